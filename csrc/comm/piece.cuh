@@ -1,0 +1,102 @@
+// One rank's piece of the product, and the cells in which it travels.
+#pragma once
+
+#include "gemm/tile.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/sync.cuh"
+
+namespace distmm {
+
+// The product is cut into cells of 64 rows by 128 bytes, each with its own flags. The cut depends
+// on no tile size, so ranks may run different tiles.
+constexpr int kCellRows = 64;
+constexpr int kCellBytes = kSwizzleBytes;
+constexpr int kLanesPerRow = kCellBytes / sizeof(Bytes16);
+constexpr int kRowsPerPass = kWarpSize / kLanesPerRow;
+
+template <class Element>
+constexpr int kCellCols = kCellBytes / sizeof(Element);
+
+// A box of the product, and where this rank's partial of it goes. The first column is rounded down
+// to 16 bytes, so the box may begin with a few columns of the piece before.
+struct Piece {
+  Coord origin;
+  Coord extent;    // all zero for an empty piece
+  u8* slot;        // this rank's slot on the owner, in the first half of the workspace
+  u64* flags;      // on the owner: one for each cell and source rank
+  i64 half_bytes;  // from there to the second half
+  i64 row_bytes;
+
+  DISTMM_DEVICE Coord local(Coord at) const {
+    return {at.batch - origin.batch, at.row - origin.row, at.col - origin.col};
+  }
+
+  DISTMM_DEVICE i64 offset(Coord local, int element_bytes) const {
+    return (i64{local.batch} * extent.row + local.row) * row_bytes + i64{local.col} * element_bytes;
+  }
+
+  template <class Element>
+  DISTMM_DEVICE bool touches(Coord cell) const {
+    const Coord at = local(cell);
+    return at.batch >= 0 && at.batch < extent.batch && at.row > -kCellRows && at.row < extent.row &&
+           at.col > -kCellCols<Element> && at.col < extent.col;
+  }
+
+  // How many cells the piece touches along each axis.
+  template <class Element>
+  DISTMM_DEVICE Coord cells() const {
+    return {extent.batch, ceil_div(origin.row % kCellRows + extent.row, kCellRows),
+            ceil_div(origin.col % kCellCols<Element> + extent.col, kCellCols<Element>)};
+  }
+
+  // The index, among those, of the cell that starts at `cell`.
+  template <class Element>
+  DISTMM_DEVICE i64 cell_index(Coord cell) const {
+    const Coord count = cells<Element>();
+    const int row = cell.row / kCellRows - origin.row / kCellRows;
+    const int col = cell.col / kCellCols<Element> - origin.col / kCellCols<Element>;
+    return (i64{cell.batch - origin.batch} * count.row + row) * count.col + col;
+  }
+};
+
+// On a whole warp: calls `visit(peer)` for each piece that the cell touches.
+template <class Element, int Peers, class Visit>
+DISTMM_DEVICE void for_each_owner(const Piece* pieces, Coord cell, Visit&& visit) {
+  if constexpr (Peers == 1) {
+    if (pieces[0].touches<Element>(cell)) visit(0);
+  } else {
+    const int lane = ptx::lane_index();
+    u32 owners = ptx::warp_ballot(lane < Peers && pieces[lane].touches<Element>(cell));
+    for (; owners != 0; owners &= owners - 1) visit(ptx::lowest_bit(owners));
+  }
+}
+
+// On a whole warp: copies the part of a cell that lies in the piece to its slot, by plain stores.
+// `read(row, byte)` gives 16 bytes of the cell.
+template <class Element, class Read>
+DISTMM_DEVICE void copy_cell(const Piece& piece, int half, Coord cell, Read&& read) {
+  constexpr int kPasses = 4;  // reads in flight
+  const int byte = ptx::lane_index() % kLanesPerRow * sizeof(Bytes16);
+  Coord at = piece.local(cell);
+  at.col += byte / int{sizeof(Element)};
+  if (at.col < 0 || at.col >= piece.extent.col) return;
+  u8* const to = piece.slot + half * piece.half_bytes + piece.offset(at, sizeof(Element));
+  const int end = lesser(kCellRows, piece.extent.row - at.row);
+  DISTMM_NO_UNROLL
+  for (int first = greater(0, -at.row) + ptx::lane_index() / kLanesPerRow; first < end;
+       first += kPasses * kRowsPerPass) {
+    Bytes16 data[kPasses];
+    DISTMM_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      const int row = first + i * kRowsPerPass;
+      if (row < end) data[i] = read(row, byte);
+    }
+    DISTMM_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      const int row = first + i * kRowsPerPass;
+      if (row < end) ptx::store_weak(to + row * piece.row_bytes, data[i]);
+    }
+  }
+}
+
+}  // namespace distmm

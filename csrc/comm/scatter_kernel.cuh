@@ -1,0 +1,46 @@
+// The reduce-scatter of a partial product that is already in memory. Needs no TMA.
+#pragma once
+
+#include "comm/exchange.cuh"
+
+namespace distmm {
+
+// Rows start on 16-byte boundaries and are padded to the next; batches follow without a gap.
+struct Partial {
+  const u8* data;
+  i64 row_bytes;
+  Coord extent;
+};
+
+template <class Wire, class Sum, class Out, int Ranks>
+DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchange) {
+  using Protocol = ExchangeProtocol<Wire, Sum, Out, Ranks>;
+  BlockState& state = ptx::dynamic_shared<BlockState>();
+  if (!Protocol::enter(exchange, state)) return;
+  ptx::block_sync();
+
+  const Piece whole{.extent = partial.extent, .row_bytes = partial.row_bytes};
+  const Coord cells = whole.cells<Wire>();
+  const int warps = ptx::block_threads() / kWarpSize;
+  const int count = cells.batch * cells.row * cells.col;
+  for (int i = ptx::warp_index() * ptx::grid_blocks() + ptx::block_index(); i < count;
+       i += warps * ptx::grid_blocks()) {
+    // Each rank starts at another place, so that they don't all send to one owner.
+    const int index = (i + count / Ranks * exchange.call.rank) % count;
+    const Coord unit = BandOrder{1}.at(cells, index);
+    const Coord cell{unit.batch, unit.row * kCellRows, unit.col * kCellCols<Wire>};
+    const u8* const from = partial.data + whole.offset(cell, sizeof(Wire));
+    for_each_owner<Wire, Ranks>(exchange.pieces, cell, [&](int owner) {
+      copy_cell<Wire>(exchange.pieces[owner], state.epoch % 2, cell, [&](int row, int byte) {
+        return ptx::load_once(from + row * partial.row_bytes + byte);
+      });
+    });
+    ptx::warp_sync();  // each lane's stores precede every lane's flag
+    if (ptx::lane_index() < Ranks)
+      Protocol::publish(exchange, ptx::lane_index(), cell, state.epoch);
+  }
+  Protocol::collect(exchange, state);
+  Protocol::leave(exchange, state);
+}
+
+}  // namespace distmm

@@ -1,0 +1,99 @@
+// The persistent, warp-specialised matmul. It names no concrete mainloop, loader, order or writer:
+// a generated stub joins them.
+#pragma once
+
+#include "gemm/config.cuh"
+#include "gemm/tile_order.cuh"
+#include "ptx/sync.cuh"
+
+namespace distmm {
+
+struct Problem {
+  Shape shape;  // no side is zero
+  float alpha;
+};
+
+template <int Peers>
+struct CTmaOps {
+  ptx::TensorMap maps[Peers];
+};
+
+namespace detail {
+
+template <class Config, class Loader, class Walk>
+DISTMM_DEVICE void load_tiles(typename Config::Shared& shared, const Loader& loader, Walk walk,
+                              int steps) {
+  typename Ring<Config::depth>::Cursor at;
+  for (; !walk.done(); walk.advance()) {
+    const Coord tile = walk.tile();
+    loader.begin_tile(tile);
+    DISTMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      shared.ring.wait_freed(at);
+      ptx::Mbarrier& landed = shared.ring.filled[at.index];
+      ptx::mbarrier_arrive_expect(landed, sizeof(shared.stages[0]));
+      loader.template load<typename Config::Element>(shared.stages[at.index], landed, tile, step);
+    }
+  }
+}
+
+template <class Config, class Loader>
+DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader) {
+  if (ptx::thread_index() == 0) {
+    shared.ring.init(1, Config::Mainloop::stage_readers);
+    shared.c_tiles.init();
+    ptx::fence_mbarrier_init();       // the barriers exist before another block signals them
+    ptx::fence_proxy_async_shared();  // and before TMA does
+  } else if (ptx::thread_index() == Config::load_warp * kWarpSize) {
+    loader.prefetch();
+  }
+  ptx::block_sync();
+  if constexpr (Config::Tile::cluster > 1) ptx::cluster_sync_relaxed();
+}
+
+}  // namespace detail
+
+template <class Config, class Loader, TileOrder Order>
+  requires OperandLoader<Loader, typename Config::Element, typename Config::Tile> &&
+           OutputWriter<typename Config::Writer, typename Config::Mainloop::Stage>
+DISTMM_DEVICE void matmul_kernel(const Loader& loader,
+                                 const CTmaOps<Config::Writer::num_peers>& c_tma_ops,
+                                 const Problem& problem, const Order& order,
+                                 const typename Config::Writer::Params& params) {
+  using Writer = typename Config::Writer;
+  auto& shared = ptx::dynamic_shared<typename Config::Shared>();
+  auto& c_tiles = shared.c_tiles;
+  const Shape& shape = problem.shape;
+  const int steps = ceil_div(shape.k, kStepElements<typename Config::Element>);
+  TileWalk<typename Config::Tile, Order> walk(order, shape);
+
+  if constexpr (Writer::needs_sync) {
+    if (!Writer::enter(c_tiles, params)) return;
+  }
+  detail::set_up<Config>(shared, loader);
+
+  const int warp = ptx::warp_index();
+  if (warp < Config::load_warp) {
+    Config::Mainloop::run(shared, loader, walk, steps, [&](auto& stage, Coord tile) {
+      Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape, problem.alpha, params);
+    });
+  } else if (warp == Config::load_warp) {
+    if (ptx::elect_one()) detail::load_tiles<Config>(shared, loader, walk, steps);
+    ptx::warp_sync();
+  } else if (warp == Config::store_warp) {
+    if constexpr (HasStoreWarp<Writer, typename Config::Mainloop::Stage>) {
+      for (; !walk.done(); walk.advance()) {
+        Writer::send(c_tma_ops.maps, c_tiles, walk.tile(), shape, walk.last(), params);
+      }
+    }
+  }
+
+  if constexpr (Writer::needs_sync) {
+    Writer::collect(c_tiles, params);
+    Writer::leave(c_tiles, params);
+  }
+  // A block's shared memory must outlive the last signal that its cluster sends there.
+  if constexpr (Config::Tile::cluster > 1) ptx::cluster_sync_relaxed();
+}
+
+}  // namespace distmm

@@ -1,0 +1,30 @@
+// The vocabulary that the kernel shares with its policies.
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace distmm {
+
+// `batch` products, each m x k by k x n.
+struct Shape {
+  int batch, m, n, k;
+};
+
+// A place in the product. A tile is named by its first element.
+struct Coord {
+  int batch, row, col;
+};
+
+// The span of the 128-byte swizzle: the width of every box that TMA moves.
+constexpr int kSwizzleBytes = 128;
+
+// What the kernel fixes about an output tile. A cluster of blocks computes `Cluster` tiles, one
+// above the other, which share their columns of b.
+template <int Rows, int Cols, int Cluster>
+struct TileShape {
+  static constexpr int rows = Rows;
+  static constexpr int cols = Cols;
+  static constexpr int cluster = Cluster;
+};
+
+}  // namespace distmm

@@ -1,0 +1,83 @@
+// Conversions between the element types. All round to nearest, ties to even.
+#pragma once
+
+#include "base.cuh"
+
+namespace distmm::ptx {
+
+DISTMM_DEVICE float widen(bf16 x) { return __uint_as_float(u32{x.bits} << 16); }
+DISTMM_DEVICE float widen(fp16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+DISTMM_DEVICE float widen(float x) { return x; }
+DISTMM_DEVICE double widen(double x) { return x; }
+
+template <class To, class From>
+DISTMM_DEVICE To round_to(From x) {
+  if constexpr (is_same<To, fp16>) {
+    fp16 narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+    return narrow;
+  } else if constexpr (is_same<To, bf16>) {
+    bf16 narrow;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+#else
+    const u32 bits = __float_as_uint(x);
+    narrow.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+    return narrow;
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+// Rounds a vector, two values an instruction where the GPU can.
+template <class To, class From, int N>
+DISTMM_DEVICE Vector<To, N> round_vector(const Vector<From, N>& x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(To) == 2 && N % 2 == 0) {
+    Vector<u32, N / 2> pairs;
+    DISTMM_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      if constexpr (is_same<To, bf16>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(x[2 * i + 1]), "f"(x[2 * i]));
+      } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(x[2 * i + 1]), "f"(x[2 * i]));
+      }
+    }
+    return bit_cast<Vector<To, N>>(pairs);
+  } else
+#endif
+  {
+    Vector<To, N> narrow;
+    DISTMM_UNROLL
+    for (int i = 0; i < N; ++i) narrow[i] = round_to<To>(x[i]);
+    return narrow;
+  }
+}
+
+// The values packed in 16 bytes, widened. Works on whole words, which keeps them in registers.
+template <class To, class From>
+DISTMM_DEVICE Vector<To, 16 / sizeof(From)> widen_vector(const Bytes16& words) {
+  Vector<To, 16 / sizeof(From)> wide;
+  DISTMM_UNROLL
+  for (int i = 0; i < wide.size; ++i) {
+    if constexpr (is_same<From, bf16>) {
+      wide[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    } else if constexpr (is_same<From, fp16>) {
+      wide[i] = widen(fp16{static_cast<u16>(words[i / 2] >> (i % 2 * 16))});
+    } else if constexpr (is_same<From, float>) {
+      wide[i] = __uint_as_float(words[i]);
+    } else {
+      wide[i] = __hiloint2double(words[2 * i + 1], words[2 * i]);
+    }
+  }
+  return wide;
+}
+
+DISTMM_DEVICE float quiet_nan() { return __uint_as_float(0x7fc00000); }
+
+}  // namespace distmm::ptx

@@ -1,0 +1,78 @@
+// Loads, stores, atomics and fences, each named for its ordering and scope.
+#pragma once
+
+#include "base.cuh"
+
+namespace distmm::ptx {
+
+DISTMM_DEVICE u64 load_acquire_sys(const u64* address) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+DISTMM_DEVICE u64 load_relaxed_sys(const u64* address) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+DISTMM_DEVICE void store_release_sys(u64* address, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+DISTMM_DEVICE void store_relaxed_sys(u64* address, u64 value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// A weak load of data that is read once: it takes no room in L1.
+DISTMM_DEVICE Bytes16 load_once(const void* address) {
+  Bytes16 v;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+// A load of data that nothing writes during the launch, which the compiler may move or merge.
+template <class T>
+DISTMM_DEVICE T load_constant(const T* address) {
+  if constexpr (sizeof(T) == 2) {
+    return {__ldg(&address->bits)};
+  } else {
+    return __ldg(address);
+  }
+}
+
+// A weak store, possibly to another GPU.
+DISTMM_DEVICE void store_weak(void* address, const Bytes16& v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v[0]), "r"(v[1]),
+               "r"(v[2]), "r"(v[3])
+               : "memory");
+}
+
+// The atomics return the old value, and are for this GPU's own memory: PCIe peers may lack them.
+DISTMM_DEVICE u64 atomic_add_acq_rel_gpu(u64* address, u64 value) {
+  u64 old;
+  asm volatile("atom.add.acq_rel.gpu.global.u64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(address), "l"(value)
+               : "memory");
+  return old;
+}
+
+DISTMM_DEVICE u64 atomic_cas_relaxed_gpu(u64* address, u64 expected, u64 value) {
+  return atomicCAS(address, expected, value);
+}
+
+DISTMM_DEVICE u32 atomic_add_shared(u32* address, u32 value) {
+  u32 old;
+  asm volatile("atom.shared.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "r"(shared_address(address)), "r"(value)
+               : "memory");
+  return old;
+}
+
+}  // namespace distmm::ptx

@@ -1,0 +1,65 @@
+// Copies by the tensor memory accelerator, and the fences between it (the async proxy) and ordinary
+// accesses. Coordinates run from the innermost dimension outwards. sm_90 and later.
+#pragma once
+
+#include "base.cuh"
+#include "mbarrier.cuh"
+
+namespace distmm::ptx {
+
+// The driver's CUtensorMap.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+DISTMM_DEVICE void tma_prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+// Lands at the same offset, and signals the same barrier, in each block of the mask.
+DISTMM_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Mbarrier& landed, int x,
+                                      int y, int z, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "h"(blocks)
+      : "memory");
+}
+
+DISTMM_DEVICE void tma_store(const TensorMap& map, const void* from, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          &map),
+      "r"(shared_address(from)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+// Groups belong to the thread that issued the stores.
+DISTMM_DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// All but the newest `Pending` groups have read their source. Their writes may be in flight.
+template <int Pending>
+DISTMM_DEVICE void tma_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// Every group's writes are complete.
+DISTMM_DEVICE void tma_wait_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+DISTMM_DEVICE void fence_proxy_async_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+DISTMM_DEVICE void fence_proxy_async_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+}  // namespace distmm::ptx

@@ -1,0 +1,71 @@
+// Writes alpha * tile + bias to a tensor on this GPU: one peer, no barrier.
+#pragma once
+
+#include "writers/output_writer.cuh"
+#include "writers/tile_store.cuh"
+
+namespace distmm {
+
+struct LocalStoreParams {
+  const void* bias;  // null, or n elements
+};
+
+template <class Element>
+struct LocalStore {
+  static constexpr bool needs_sync = false;
+  static constexpr int num_peers = 1;
+  using Params = LocalStoreParams;
+
+  template <class Stage>
+  struct CTiles {
+    // Half of the largest tile: the other half of that memory buys a fourth operand stage.
+    TileStore<Element, Stage, 32 * 1024> store;
+    // The tile's bias, which the store warp fetches while the tile is computed.
+    Element bias[Stage::Tile::cols];
+    ptx::Mbarrier bias_filled;
+
+    DISTMM_DEVICE void init() {
+      store.init();
+      ptx::mbarrier_init(bias_filled, kWarpSize);
+    }
+  };
+
+  template <class Stage>
+  DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
+                                          Stage& stage, Coord, const Shape&, float alpha,
+                                          const Params& params) {
+    auto& store = c_tiles.store;
+    if (params.bias == nullptr) {
+      store.put(stage, [&](int, int, auto fragment) { return scaled(fragment, alpha); });
+      return;
+    }
+    wait_or_trap(c_tiles.bias_filled, store.tiles_put() % 2);
+    store.put(stage, [&](int, int col, auto fragment) {
+      const auto bias =
+          *reinterpret_cast<Vector<Element, decltype(fragment)::size>*>(c_tiles.bias + col);
+      DISTMM_UNROLL
+      for (int i = 0; i < fragment.size; ++i) {
+        fragment[i] = fragment[i] * alpha + ptx::widen(bias[i]);
+      }
+      return fragment;
+    });
+  }
+
+  template <class Stage>
+  DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
+                                 Coord tile_coord, const Shape& shape, bool, const Params& params) {
+    // The last tile's bias has no readers left, since all of that tile has been sent.
+    if (const auto* bias = static_cast<const Element*>(params.bias)) {
+      DISTMM_UNROLL
+      for (int i = 0; i < Stage::Tile::cols / kWarpSize; ++i) {
+        const int col = i * kWarpSize + ptx::lane_index();
+        c_tiles.bias[col] = ptx::load_constant(bias + lesser(tile_coord.col + col, shape.n - 1));
+      }
+      ptx::mbarrier_arrive(c_tiles.bias_filled);
+    }
+    const Piece whole{.extent = {shape.batch, shape.m, shape.n}};
+    c_tiles.store.template send<num_peers>(c_tma_ops, &whole, 0, tile_coord, 0);
+  }
+};
+
+}  // namespace distmm

@@ -1,0 +1,70 @@
+// The contract between the matmul kernel and whatever takes its output tiles.
+//
+// A writer is a struct of static members. local_store.cuh is the smallest example.
+//
+//   needs_sync     Whether the kernel calls the barrier hooks below.
+//   num_peers      How many TMA descriptors `c_tma_ops` holds.
+//   Params         The writer's own kernel parameter.
+//   CTiles<Stage>  The writer's shared memory. One thread calls its `init()` before any tile. The
+//                  kernel gives the rest of shared memory to the operands' pipeline.
+//
+//   write_batched(c_tma_ops, c_tiles, stage, tile_coord, shape, alpha, params)
+//     Called for each of the block's tiles by all threads of the first `Stage::warps` warps.
+//     `tile_coord` is the tile's first element. A tile may overhang `shape`, even wholly, and holds
+//     zeros there. `alpha` has not been applied.
+//
+//   send(c_tma_ops, c_tiles, tile_coord, shape, last, params)                            (optional)
+//     Called for the same tiles, in the same order, by all lanes of a warp that does nothing else.
+//     It runs beside the next tile's arithmetic, unless `last`. The writer pairs it with
+//     write_batched through barriers in `c_tiles`.
+//
+// The barrier hooks, each called by every thread of every block:
+//
+//   enter(c_tiles, params)    First, before `init()`. To skip the launch, all blocks return false.
+//   collect(c_tiles, params)  Once a warp has no other work. Two warps have none from the start.
+//   leave(c_tiles, params)    Last.
+//
+// `stage` is the finished tile in fp32, wherever the architecture keeps it:
+//
+//   Stage::Tile::rows, ::cols
+//   stage.for_each_fragment<First, Cols>(visit)
+//     Calls `visit(row, col, fragment)` for this thread's share of the tile's columns from `First`
+//     to `First + Cols`, both multiples of 32. `fragment` is a Vector<float, N> of N neighbours in
+//     a row; `row` and `col` count from the tile's corner, and N divides `col`.
+//   stage.release()
+//     Each thread calls it once, after its last read.
+#pragma once
+
+#include "gemm/tile.cuh"
+#include "ptx/tma.cuh"
+
+namespace distmm {
+
+template <class W, class Stage>
+concept WritesTiles = requires(
+    const ptx::TensorMap* c_tma_ops, typename W::template CTiles<Stage>& c_tiles, Stage& stage,
+    Coord tile_coord, Shape shape, float alpha, const typename W::Params& params) {
+  c_tiles.init();
+  W::write_batched(c_tma_ops, c_tiles, stage, tile_coord, shape, alpha, params);
+};
+
+template <class W, class Stage>
+concept HasStoreWarp =
+    requires(const ptx::TensorMap* c_tma_ops, typename W::template CTiles<Stage>& c_tiles,
+             Coord tile_coord, Shape shape, const typename W::Params& params) {
+      W::send(c_tma_ops, c_tiles, tile_coord, shape, true, params);
+    };
+
+template <class W, class Stage>
+concept HasBarrierHooks =
+    requires(typename W::template CTiles<Stage>& c_tiles, const typename W::Params& params) {
+      bool{W::enter(c_tiles, params)};
+      W::collect(c_tiles, params);
+      W::leave(c_tiles, params);
+    };
+
+template <class W, class Stage>
+concept OutputWriter =
+    (W::num_peers >= 1) && WritesTiles<W, Stage> && (!W::needs_sync || HasBarrierHooks<W, Stage>);
+
+}  // namespace distmm

@@ -1,0 +1,168 @@
+// The store code that the built-in writers share. The mainloop's warps round a tile into shared
+// memory and go on to the next; the store warp hands it, cell by cell, to the peers that own it.
+#pragma once
+
+#include "comm/piece.cuh"
+#include "gemm/pipeline.cuh"
+#include "ptx/clock.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/sync.cuh"
+#include "ptx/tma.cuh"
+
+namespace distmm {
+
+// Spreads a tile's stores over the next tile's arithmetic. A burst that the link can't drain at
+// once holds up every SM's loads.
+class Pacer {
+ public:
+  DISTMM_DEVICE Pacer(u32 span_cycles, int stores)
+      : gap_(span_cycles / stores),
+        // Blocks finish their tiles together, so each starts at its own point in the first gap.
+        due_(ptx::cycles() + gap_ / ptx::grid_blocks() * ptx::block_index()) {}
+
+  // Returns within one gap.
+  DISTMM_DEVICE void wait_turn() {
+    while (due_ - ptx::cycles() - 1 < gap_) ptx::sleep(32);
+    due_ += gap_;
+    ptx::warp_sync();
+  }
+
+ private:
+  u32 gap_, due_;
+};
+
+// A ring of slabs, each one cell wide and as tall as the tile, in at most `MaxBytes`.
+template <class Element, class Stage, int MaxBytes>
+class TileStore {
+ public:
+  using Tile = typename Stage::Tile;
+  static constexpr int cell_cols = kCellCols<Element>;
+  static constexpr int cells_down = Tile::rows / kCellRows;
+  static constexpr int slabs = Tile::cols / cell_cols;
+  static constexpr int cells = cells_down * slabs;
+
+  DISTMM_DEVICE void init() {
+    ring_.init(Stage::warps, 1);
+    sent_ = 0;
+    for (u32& tiles : put_) tiles = 0;
+  }
+
+  DISTMM_DEVICE static Coord cell_at(Coord tile, int cell) {
+    return {tile.batch, tile.row + cell % cells_down * kCellRows,
+            tile.col + cell / cells_down * cell_cols};
+  }
+
+  // On the mainloop's warps: how many tiles this warp has put.
+  DISTMM_DEVICE u32 tiles_put() const { return put_[ptx::thread_index() / kWarpSize]; }
+
+  // On the mainloop's warps: stores `finish(row, col, fragment)` for each fragment of the stage.
+  template <class Finish>
+  DISTMM_DEVICE void put(Stage& stage, Finish&& finish) {
+    put_from<0>(stage, next_tile(put_[ptx::thread_index() / kWarpSize]), finish);
+  }
+
+  // On the store warp: sends the tile to each of `Peers` pieces that it touches, over about
+  // `span_cycles`. Returns once shared memory has been read; lane 0's writes may be in flight.
+  template <int Peers>
+  DISTMM_DEVICE void send(const ptx::TensorMap* c_tma_ops, const Piece* pieces, int half,
+                          Coord tile, u32 span_cycles) {
+    Cursor at = next_tile(sent_);
+    ring_.wait_filled(at);
+    Pacer pacer(span_cycles, cells);
+    int previous = 0;
+    DISTMM_NO_UNROLL
+    for (int slab = 0; slab < slabs; ++slab, at.advance()) {
+      ring_.wait_filled(at);
+      DISTMM_NO_UNROLL
+      for (int i = 0; i < cells_down; ++i) {
+        pacer.wait_turn();
+        send_cell<Peers>(c_tma_ops, pieces, half, slabs_[at.index] + i * kCellRows,
+                         cell_at(tile, slab * cells_down + i));
+      }
+      ptx::warp_sync();  // every lane's plain reads precede the slab's release
+      if (ptx::lane_index() == 0) {
+        ptx::tma_commit();
+        ptx::tma_wait_read<1>();
+        if (slab > 0) ptx::mbarrier_arrive(ring_.freed[previous]);
+      }
+      previous = at.index;
+    }
+    if (ptx::lane_index() == 0) {
+      ptx::tma_wait_read<0>();
+      ptx::mbarrier_arrive(ring_.freed[previous]);
+    }
+    ptx::warp_sync();
+  }
+
+ private:
+  using Line = u8[kCellBytes];
+  static constexpr int depth = lesser<int>(slabs, MaxBytes / (Tile::rows * kCellBytes));
+  static_assert(depth >= lesser(slabs, 2), "a slab is freed only after the next one is sent");
+  static_assert(slabs % depth == 0, "each tile starts at the ring's first slab");
+  using Cursor = typename Ring<depth>::Cursor;
+
+  // Where the 128-byte swizzle puts a byte of a line.
+  DISTMM_DEVICE static int swizzled(int row, int byte) { return byte ^ row % 8 * 16; }
+
+  // Counts a tile for this warp, and returns the place of its first slab.
+  DISTMM_DEVICE static Cursor next_tile(u32& tiles) {
+    const u32 before = tiles;
+    ptx::warp_sync();
+    if (ptx::lane_index() == 0) tiles = before + 1;
+    return {0, before * (slabs / depth) % 2};
+  }
+
+  template <int Slab, class Finish>
+  DISTMM_DEVICE void put_from(Stage& stage, Cursor at, Finish& finish) {
+    ring_.wait_freed(at);
+    stage.template for_each_fragment<Slab * cell_cols, cell_cols>(
+        [&](int row, int col, auto fragment) {
+          const auto rounded = ptx::round_vector<Element>(finish(row, col, fragment));
+          const int byte = swizzled(row, (col - Slab * cell_cols) * sizeof(Element));
+          using Words = Vector<u32, sizeof(rounded) / 4>;
+          static_assert(sizeof(Words) <= 16, "a fragment fits one unit of the swizzle");
+          *reinterpret_cast<Words*>(&slabs_[at.index][row][byte]) = bit_cast<Words>(rounded);
+        });
+    if constexpr (Slab + 1 == slabs) stage.release();
+    ptx::fence_proxy_async_shared();  // this thread's writes precede TMA's reads
+    ptx::warp_sync();
+    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(ring_.filled[at.index]);
+    if constexpr (Slab + 1 < slabs) {
+      at.advance();
+      put_from<Slab + 1>(stage, at, finish);
+    }
+  }
+
+  template <int Peers>
+  DISTMM_DEVICE static void send_cell(const ptx::TensorMap* c_tma_ops, const Piece* pieces,
+                                      int half, const Line* lines, Coord cell) {
+    for_each_owner<Element, Peers>(pieces, cell, [&](int peer) {
+      const Piece& piece = pieces[peer];
+      const Coord to = piece.local(cell);
+      // TMA clips what overhangs a piece's end, but can't start before its beginning.
+      if (Peers == 1 || (to.row >= 0 && to.col >= 0)) {
+        if (ptx::lane_index() == 0) {
+          ptx::tma_store(c_tma_ops[peer], lines, to.col, to.row, to.batch, half);
+        }
+      } else {
+        copy_cell<Element>(piece, half, cell, [&](int row, int byte) {
+          return *reinterpret_cast<const Bytes16*>(&lines[row][swizzled(row, byte)]);
+        });
+      }
+    });
+  }
+
+  alignas(1024) Line slabs_[depth][Tile::rows];
+  Ring<depth> ring_;
+  u32 put_[Stage::warps];  // tiles so far, for each warp
+  u32 sent_;
+};
+
+template <int N>
+DISTMM_DEVICE Vector<float, N> scaled(Vector<float, N> fragment, float alpha) {
+  DISTMM_UNROLL
+  for (int i = 0; i < N; ++i) fragment[i] *= alpha;
+  return fragment;
+}
+
+}  // namespace distmm

@@ -1,0 +1,5 @@
+import sys
+
+from distmm.cli.main import main
+
+sys.exit(main())

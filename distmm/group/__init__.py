@@ -1,0 +1,1 @@
+"""Ranks, the memory that they share, and their faults."""

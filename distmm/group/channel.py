@@ -1,0 +1,162 @@
+"""Small messages between the ranks' hosts, for setting up, growing and closing a group."""
+
+import json
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from distmm.errors import PeerTimeoutError
+from distmm.group import faults
+from distmm.group.waiting import polls
+
+_GOODBYE = b"goodbye"  # not JSON, so no message equals it
+
+
+class Channel(ABC):
+    """Each rank posts a sequence of JSON messages, which every other rank reads in order."""
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._gone: set[int] = set()
+
+    def exchange(self, value: Any, during: str) -> list[Any]:
+        """Every rank's value, in rank order. `during` names the step in an error."""
+        received = {self.rank: json.dumps(value).encode()}
+        self._post(received[self.rank])
+        for _ in polls(self.timeout):
+            for peer in self._peers:
+                if peer not in received and (message := self._next(peer)) is not None:
+                    received[peer] = message
+            if gone := sorted(self._gone):
+                raise faults.departed(gone, during)
+            if len(received) == self.size:
+                return [json.loads(received[rank]) for rank in range(self.size)]
+        raise faults.timed_out([p for p in self._peers if p not in received], self.timeout, during)
+
+    def leave(self, wait: bool) -> list[int]:
+        """Say goodbye. Returns the ranks that haven't: at once, or by the timeout if `wait`."""
+        try:
+            self._post(_GOODBYE)
+            for _ in polls(self.timeout if wait else 0):
+                for peer in self._peers:
+                    while self._next(peer) is not None:
+                        pass
+                if len(self._gone) == len(self._peers):
+                    break
+        except PeerTimeoutError:
+            return []  # the process that carried the messages has exited, so the job is over
+        return [peer for peer in self._peers if peer not in self._gone]
+
+    def _next(self, peer: int) -> bytes | None:
+        message = None if peer in self._gone else self._fetch(peer)
+        if message == _GOODBYE:
+            self._gone.add(peer)
+            return None
+        return message
+
+    @abstractmethod
+    def _post(self, message: bytes) -> None:
+        """Offer the message to every other rank, without waiting for them."""
+
+    @abstractmethod
+    def _fetch(self, peer: int) -> bytes | None:
+        """The peer's next message, if it has arrived."""
+
+
+class LoneChannel(Channel):
+    def __init__(self, timeout: float) -> None:
+        super().__init__(0, 1, timeout)
+
+    def _post(self, message: bytes) -> None:
+        pass
+
+    def _fetch(self, peer: int) -> bytes | None:
+        return None
+
+
+class StoreChannel(Channel):
+    """Over the key-value store of torchrun or of a process group, whatever its backend."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        super().__init__(rank, size, timeout)
+        ordinal = store.add(f"distmm/groups/{rank}", 1)
+        self.store = dist.PrefixStore(f"distmm/{ordinal}", store)
+        self._counts = [0] * size  # messages posted by this rank, and read from each other
+
+    def _post(self, message: bytes) -> None:
+        count = self._counts[self.rank]
+        self._counts[self.rank] += 1
+        try:
+            self.store.set(f"{self.rank}/{count}", message)  # type: ignore[arg-type]
+        except dist.DistError as error:
+            raise self._lost(error) from error
+        if message != _GOODBYE and count >= 2:
+            # Every peer has answered the message before this one, so has read the one before that.
+            with suppress(RuntimeError):  # not every store can delete
+                self.store.delete_key(f"{self.rank}/{count - 2}")
+
+    def _fetch(self, peer: int) -> bytes | None:
+        key = f"{peer}/{self._counts[peer]}"
+        try:
+            if not self.store.check([key]):
+                return None
+            message = self.store.get(key)
+        except dist.DistError as error:
+            raise self._lost(error) from error
+        self._counts[peer] += 1
+        return message
+
+    @staticmethod
+    def _lost(error: Exception) -> PeerTimeoutError:
+        return PeerTimeoutError(
+            f"the job's store is gone, so its host (the launcher or rank 0) has exited: {error}",
+            [0],
+        )
+
+
+class MpiChannel(Channel):
+    """Over a private copy of an mpi4py communicator. MPI need not be CUDA-aware."""
+
+    _TAG = 32749
+
+    def __init__(self, comm: Any, timeout: float) -> None:
+        super().__init__(comm.Get_rank(), comm.Get_size(), timeout)
+        self._sends: list[Any] = []
+        # Copying a communicator is collective, and a collective can't tell who is missing.
+        self._comm = comm
+        self.exchange(None, "init")
+        self._comm, copied = comm.Idup()
+        if not any(copied.Test() for _ in polls(timeout)):
+            raise PeerTimeoutError(f"a rank stopped during init, for more than {timeout:g} s")
+
+    def leave(self, wait: bool) -> list[int]:
+        from mpi4py import MPI
+
+        if MPI.Is_finalized():
+            return []
+        staying = super().leave(wait)
+        if not staying and any(MPI.Request.Testall(self._sends) for _ in polls(self.timeout)):
+            self._comm.Free()
+        return staying
+
+    def _post(self, message: bytes) -> None:
+        self._sends = [send for send in self._sends if not send.Test()]
+        self._sends += [self._comm.Isend(message, peer, self._TAG) for peer in self._peers]
+
+    def _fetch(self, peer: int) -> bytes | None:
+        from mpi4py import MPI
+
+        status = MPI.Status()
+        arrival = self._comm.Improbe(peer, self._TAG, status)
+        if arrival is None:
+            return None
+        buffer = bytearray(status.Get_count(MPI.BYTE))
+        received = arrival.Irecv(buffer)
+        if not any(received.Test() for _ in polls(self.timeout)):
+            raise faults.timed_out([peer], self.timeout)
+        return bytes(buffer)

@@ -1,0 +1,202 @@
+"""The ranks that compute together."""
+
+import itertools
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from distmm.errors import DistmmError
+from distmm.group import faults
+from distmm.group.channel import Channel
+from distmm.group.link import Link
+from distmm.group.network import Network
+from distmm.registry import Device
+from distmm.splits import chunk_counts
+
+_ordinals = itertools.count()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `init` that all ranks share."""
+
+    batch_invariant: bool = False
+    strict: bool = False
+    max_workspace_bytes: int | None = None
+
+
+class Team:
+    """A group's working parts, for operations and kernels."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        device: torch.device,
+        target: Device,
+        settings: Settings,
+        network: Network,
+        lock: AbstractContextManager[Any] | None = None,
+    ) -> None:
+        self.channel = channel
+        self.device = device
+        self.target = target  # the fields that all the ranks' devices share
+        self.settings = settings
+        self.network = network
+        self.lock = lock or threading.RLock()
+        self.link: Link[Any] | None = None
+        self.unlinked: str | None = None  # why calls can't use the link
+        self.plans: dict[Hashable, Any] = {}
+        self.closed = False
+        self._fault: DistmmError | None = None  # set once the caller has been told
+
+    def fall_back(self, reason: str, warn: bool) -> None:
+        """Stop using the link, as every rank does at this point."""
+        self.unlinked = reason
+        self.plans.clear()
+        if warn and self.channel.rank == 0 and not self.settings.strict:
+            warnings.warn(
+                f"distmm falls back to {self.network.backend}, which is slower: {reason}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def check(self) -> None:
+        if self.closed:
+            raise ValueError("the group is closed; make a new one with distmm.init")
+        if self._fault is None and self.link is not None:
+            self._fault = self.link.fault()
+        if self._fault is not None:
+            raise self._fault.with_traceback(None)
+
+    def run(self, step: Callable[..., None], *args: Any) -> None:
+        """Take a collective step. After a fault in one, the group refuses all others."""
+        with self.lock:
+            self.check()
+            try:
+                step(*args)
+            except faults.FAULTS as fault:
+                self._fault = fault
+                raise
+
+    def meet(self, signature: str) -> None:
+        """Compare this call with the other ranks', and move no data."""
+        if self.link is not None and self.unlinked is None:
+            self.link.meet(signature)
+            return
+        signatures = self.channel.exchange(signature, "the call")
+        if any(theirs != signature for theirs in signatures):
+            raise faults.mismatch([str(theirs) for theirs in signatures])
+
+    def synchronize(self) -> None:
+        if self.link is not None:
+            self.link.synchronize()
+        elif self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def close(self, abandon: bool) -> None:
+        with self.lock:
+            if self.closed:
+                return
+            self.closed = True
+            self.plans.clear()
+            link = self.link
+            abandon = abandon or self._fault is not None
+            unreported = None
+            if link is not None:
+                unreported = link.depart(abandon)
+                link.fabric.unmap()
+            failed = abandon or unreported is not None
+            self.network.close(failed)
+            staying = self.channel.leave(wait=not failed)
+            # Memory that a peer may still write to stays allocated until the process ends.
+            if link is not None and not staying:
+                link.fabric.free()
+            self.link = None
+        if unreported is not None and not abandon:
+            raise unreported
+        if staying and not failed:
+            raise faults.timed_out(staying, self.channel.timeout, "the closing of the group")
+
+
+class Group:
+    """The ranks that compute together. `distmm.init` makes one; it is a context manager."""
+
+    def __init__(self, team: Team, rank: int, size: int) -> None:
+        self._team = team
+        self._rank = rank
+        self._size = size
+        self._name = f"distmm{next(_ordinals)}"
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def device(self) -> torch.device:
+        return self._team.device
+
+    @property
+    def name(self) -> str:
+        """Unique within this process."""
+        return self._name
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The memory that this rank holds for its peers' partials."""
+        link = self._team.link
+        return 0 if link is None else link.fabric.workspace_bytes
+
+    def counts(self, n: int) -> list[int]:
+        """Each rank's share of a length `n` by default: what `torch.chunk` gives."""
+        try:
+            n = operator.index(n)
+        except TypeError:
+            raise TypeError(f"n must be an integer, not {n!r}") from None
+        if n < 0:
+            raise ValueError(f"n must not be negative, but is {n}")
+        return list(chunk_counts(n, self._size))
+
+    def check(self) -> None:
+        """Raise a fault that a finished call recorded. Doesn't wait."""
+        self._team.check()
+
+    def synchronize(self) -> None:
+        """Wait for the group's calls and the current stream, then `check`."""
+        self._team.check()
+        try:
+            self._team.synchronize()
+        finally:
+            self._team.check()
+
+    def close(self) -> None:
+        """Release the group, with the other ranks, and raise a fault not yet reported.
+
+        Graphs that captured its calls must not be replayed afterwards.
+        """
+        self._team.close(abandon=False)
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._team.close(abandon=kind is not None)
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._team.closed else ""
+        return f"Group(rank={self._rank}, size={self._size}, device={self.device}{state})"

@@ -1,0 +1,112 @@
+"""The protocol on CPUs, through shared memory. A call returns when it is complete."""
+
+import threading
+from collections.abc import Callable
+from ctypes import c_uint64
+from typing import NoReturn
+
+from distmm.errors import DistmmError
+from distmm.group import faults
+from distmm.group.control import Control, Signature
+from distmm.group.link import Fabric, Link
+from distmm.group.memory import Mapping
+from distmm.group.waiting import polls
+
+# A whole piece is one cell here, so the flags are one for each source rank.
+Flags = c_uint64 * faults.MAX_RANKS
+
+
+class HostLink(Link[Mapping]):
+    def __init__(self, fabric: Fabric[Mapping], timeout: float) -> None:
+        super().__init__(fabric, timeout)
+        self._controls = [Control.from_buffer(view) for view in fabric.controls]
+        self._epoch = 0
+        self._served = 0  # the last epoch for which the peers have all that they need from here
+        self._fault: DistmmError | None = None
+        self._ordering = threading.Lock()
+
+    def meet(self, signature: str) -> None:
+        self.exchange(signature, None)
+
+    def exchange(self, signature: str, send: Callable[[int], None] | None) -> int:
+        """One call. `send(half)` fills this rank's slot on each peer, in that half.
+
+        Returns the half once every rank's slot here is filled.
+        """
+        try:
+            half = self._post(signature)
+            if send is not None:
+                send(half)
+                self._fence()
+                for view in self.fabric.workspace.views:
+                    Flags.from_buffer(view)[self.rank] = self._epoch
+            self._served = self._epoch
+            headers = self._controls[self.rank].headers[half]
+            self._wait(lambda rank: headers[rank].epoch)
+            if len(set(self._signatures())) > 1:
+                self._fail(faults.MISMATCH)
+            if send is not None:
+                self._wait(Flags.from_buffer(self.fabric.workspace.views[self.rank]).__getitem__)
+        except BaseException as error:
+            # A later call's flags would pass for this one's, so there must be no later call.
+            self._fault = self._fault or DistmmError(
+                f"an earlier call was cut short by {error!r}; close the group and make a new one"
+            )
+            raise
+        return half
+
+    def fault(self) -> DistmmError | None:
+        return self._fault
+
+    def synchronize(self) -> None:
+        pass
+
+    def depart(self, abandon: bool) -> DistmmError | None:
+        for control in self._controls:
+            control.departures[self.rank] = self._served + 1
+        self._controls = []
+        return None  # a call raises its own fault
+
+    def _post(self, signature: str) -> int:
+        self._epoch += 1
+        half = self._epoch % 2
+        packed = faults.pack(signature, self.fabric.workspace.generation)
+        headers = [control.headers[half][self.rank] for control in self._controls]
+        for header in headers:
+            header.signature = Signature.from_buffer_copy(packed)
+        self._fence()
+        for header in headers:
+            header.epoch = self._epoch
+        return half
+
+    def _wait(self, epoch_of: Callable[[int], int]) -> None:
+        own = self._controls[self.rank]
+        missing = list(range(self.size))
+        for _ in polls(self.timeout):
+            if any(own.faults):
+                self._fail(0)
+            missing = [rank for rank in missing if epoch_of(rank) < self._epoch]
+            if not missing:
+                self._fence()
+                return
+            if gone := [rank for rank in missing if 0 < own.departures[rank] <= self._epoch]:
+                self._fail(faults.DEPARTED | sum(1 << rank for rank in gone))
+        self._fail(sum(1 << rank for rank in missing))
+
+    def _fail(self, word: int) -> NoReturn:
+        own = self._controls[self.rank]
+        # Every rank finds a mismatch for itself.
+        for control in [own] if word == faults.MISMATCH else self._controls:
+            control.faults[self.rank] = word
+        self._fault = faults.from_words(own.faults[: self.size], self._signatures(), self.timeout)
+        raise self._fault
+
+    def _signatures(self) -> list[bytes]:
+        headers = self._controls[self.rank].headers[self._epoch % 2]
+        return [bytes(headers[rank].signature) for rank in range(self.size)]
+
+    def _fence(self) -> None:
+        """Python has no memory fence, but a lock's release followed by its acquire is one."""
+        for _ in range(2):
+            with self._ordering:
+                pass

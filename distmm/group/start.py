@@ -1,0 +1,145 @@
+"""`init`: the ranks agree on their settings and find out how they can reach each other."""
+
+import math
+import numbers
+import os
+import socket
+from dataclasses import asdict, astuple
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from distmm.group import devices, faults, launcher
+from distmm.group.channel import Channel
+from distmm.group.device_link import DeviceLink
+from distmm.group.group import Group, Settings, Team
+from distmm.group.host_link import HostLink
+from distmm.group.link import Link, ProcessFabric
+from distmm.group.memory import DeviceMemory, HostMemory, SharingError
+from distmm.group.network import Network
+from distmm.jit import driver, nvrtc
+from distmm.registry import REGISTRY, Device
+
+# The kernels' acquire and release instructions came with Volta.
+_OLDEST_GPU = 70
+
+
+def init(
+    comm: Any = None,
+    *,
+    device: Any = None,
+    timeout: float = 600.0,
+    batch_invariant: bool = False,
+    strict: bool = False,
+    max_workspace_bytes: int | None = None,
+) -> Group:
+    """Make a new group. Every rank of `comm` must call it.
+
+    Args:
+        comm: An mpi4py communicator, a torch process group or a 1-D `DeviceMesh`. None takes all
+            the ranks that mpirun, torchrun or srun started; plain python is one rank.
+        device: This rank's device, which is made current. The default is the mesh's, else a GPU
+            that the program already selected, else the node-local rank's, else the CPU.
+        timeout: How many seconds any wait for another rank may last.
+        batch_invariant: Make a row's bits independent of M and of the rank that owns it.
+        strict: Raise `FallbackError` where a call would not take the fused kernel.
+        max_workspace_bytes: A call that needs more than this runs in pieces.
+    """
+    settings = check_settings(timeout, batch_invariant, strict, max_workspace_bytes)
+    if device is None and isinstance(comm, DeviceMesh):
+        device = comm.device_type
+    wanted = None if device is None else devices.parse(device)
+    channel = launcher.connect(comm, float(timeout))
+    try:
+        team = _assemble(channel, wanted, settings)
+    except BaseException:
+        channel.leave(wait=False)
+        raise
+    return Group(team, channel.rank, channel.size)
+
+
+def check_settings(
+    timeout: float, batch_invariant: bool, strict: bool, max_workspace_bytes: int | None
+) -> Settings:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    if not 0 < float(timeout) < math.inf:
+        raise ValueError(f"timeout must be positive and finite, but is {timeout}")
+    limit: Any = max_workspace_bytes
+    if limit is not None:
+        if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):
+            raise TypeError(f"max_workspace_bytes must be an integer or None, not {limit!r}")
+        limit = int(limit)
+        if limit <= 0:
+            raise ValueError(f"max_workspace_bytes must be positive, but is {limit}")
+    return Settings(bool(batch_invariant), bool(strict), limit)
+
+
+def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings) -> Team:
+    nodes = channel.exchange(os.environ.get("DISTMM_NODE") or socket.gethostname(), "init")
+    local_rank = launcher.local_rank()
+    if local_rank is None:
+        local_rank = nodes[: channel.rank].count(nodes[channel.rank])
+    device = devices.activate(wanted, local_rank)
+
+    everyone = channel.exchange(_facts(device, settings), "init")
+    agreed = [str(facts["agreed"]) for facts in everyone]
+    if len(set(agreed)) > 1:
+        raise faults.mismatch(agreed)
+    fields = zip(*(facts["target"] for facts in everyone), strict=True)
+    target = Device(*(values[0] if len(set(values)) == 1 else "" for values in fields))
+
+    # NCCL refuses two ranks on one GPU.
+    gpus = {facts["gpu"] for facts in everyone}
+    backend = "nccl" if device.type == "cuda" and len(gpus) == channel.size else "gloo"
+    one_node = len(set(nodes)) == 1
+    team = Team(channel, device, target, settings, Network(channel, backend, one_node))
+
+    unfit = [f"rank {r}: {facts['unfit']}" for r, facts in enumerate(everyone) if facts["unfit"]]
+    if not one_node:
+        team.fall_back(f"the ranks are on {len(set(nodes))} nodes", warn=False)
+    elif channel.size > faults.MAX_RANKS:
+        team.fall_back(f"the group has more than {faults.MAX_RANKS} ranks", warn=False)
+    elif unfit:
+        team.fall_back(unfit[0], warn=True)
+    else:
+        try:
+            team.link = _link(channel, device, settings.max_workspace_bytes)
+        except SharingError as error:
+            team.fall_back(str(error), warn=True)
+    return team
+
+
+def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
+    """What the other ranks must know of this one."""
+    kernels = sorted(
+        f"{entry.kernel.__qualname__} for {entry.name} on {entry.target}"
+        for entry in REGISTRY.entries()
+        if not entry.builtin and entry.name != "matmul"  # which is not collective
+    )
+    gpu = driver.gpu(device.index) if device.type == "cuda" else None
+    return {
+        "agreed": faults.signature(
+            call="init", device=device.type, **asdict(settings), kernels=", ".join(kernels) or None
+        ),
+        "target": astuple(devices.describe(device)),
+        "gpu": gpu and f"{gpu.uuid} {os.environ.get('NCCL_HOSTID', '')}",
+        "unfit": gpu and _unfit(gpu),
+    }
+
+
+def _unfit(gpu: driver.Gpu) -> str | None:
+    if reason := nvrtc.missing():
+        return reason
+    if gpu.capability < _OLDEST_GPU or gpu.capability not in nvrtc.architectures():
+        return f"the kernels can't be built for {gpu.arch} with this NVRTC"
+    return None
+
+
+def _link(channel: Channel, device: torch.device, limit: int | None) -> Link[Any]:
+    if device.type == "cpu":
+        return HostLink(ProcessFabric(channel, HostMemory(), limit), channel.timeout)
+    gpu = driver.gpu(device.index)
+    fabric = ProcessFabric(channel, DeviceMemory(gpu), limit)
+    return DeviceLink(fabric, channel.timeout, gpu, gpu.sm_count)

@@ -1,0 +1,100 @@
+"""A kernel build described as data, and the stub that instantiates it."""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+
+class Struct(ctypes.Structure):
+    """Mirrors the C++ struct named `cpp`. Each stub that takes one asserts that the layouts agree.
+
+    Fields whose names start with an underscore are padding.
+    """
+
+    cpp: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Build:
+    """One `__global__` function that passes its parameters to the device function `entry`."""
+
+    name: str
+    includes: tuple[str, ...]
+    entry: str
+    parameters: tuple[type[Struct], ...]
+    # C++ constant expressions, which may use names from the prelude.
+    threads: str
+    shared_bytes: str = "0"
+    cluster: int = 1
+    prelude: str = ""
+
+    def source(self) -> str:
+        names = [f"p{i}" for i in range(len(self.parameters))]
+        parameters = ",\n".join(
+            f"    const __grid_constant__ {struct.cpp} {name}"
+            for struct, name in zip(self.parameters, names, strict=True)
+        )
+        cluster = f"__cluster_dims__({self.cluster}, 1, 1) " if self.cluster > 1 else ""
+        return "\n".join(
+            [
+                *(f'#include "{header}"' for header in self.includes),
+                "using namespace distmm;",
+                self.prelude,
+                layout_checks(*self.parameters),
+                'extern "C" {',
+                f"__device__ int distmm_threads = {self.threads};",
+                f"__device__ int distmm_shared_bytes = {self.shared_bytes};",
+                f"__global__ void {cluster}__launch_bounds__({self.threads}, 1) {self.name}(",
+                f"{parameters}) {{",
+                f"  {self.entry}({', '.join(names)});",
+                "}",
+                "}",
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    ptx: str
+    log: str
+
+    @property
+    def threads(self) -> int:
+        return self._constant("distmm_threads")
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._constant("distmm_shared_bytes")
+
+    def _constant(self, name: str) -> int:
+        """Read from the PTX, since reading it from the GPU would wait for the GPU."""
+        (value,) = re.findall(rf"\.global [^;]* {name}(?: = (\d+))?;", self.ptx)
+        return int(value or 0)
+
+
+def include_directory() -> Path:
+    """csrc/: inside the package when installed from a wheel, else beside it."""
+    package = Path(__file__).resolve().parent.parent
+    inside = package / "csrc"
+    return inside if inside.is_dir() else package.parent / "csrc"
+
+
+def layout_checks(*structs: type[Struct]) -> str:
+    """C++ that compiles only if these mirrors, and those inside them, are right."""
+    return "\n".join(dict.fromkeys(line for struct in structs for line in _layout_checks(struct)))
+
+
+def _layout_checks(struct: type[Struct]) -> Iterator[str]:
+    yield f"static_assert(sizeof({struct.cpp}) == {ctypes.sizeof(struct)});"
+    for name, kind, *_ in struct._fields_:
+        if name.startswith("_"):
+            continue
+        offset = getattr(struct, name).offset
+        yield f"static_assert(__INTADDR__(&(({struct.cpp}*)0)->{name}) == {offset});"
+        element = kind._type_ if issubclass(kind, ctypes.Array) else kind
+        if issubclass(element, Struct):
+            yield from _layout_checks(element)

@@ -1,0 +1,91 @@
+"""A GPU as the CUDA driver sees it."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from distmm.errors import DistmmError
+
+_ALREADY_CURRENT = nullcontext()
+
+
+class DriverError(DistmmError):
+    """A CUDA driver call failed."""
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unwrap what a driver call returns: nothing, one value, or a tuple of several."""
+    if result[0]:
+        raise DriverError(f"the CUDA driver reported {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+class Gpu:
+    """One device and its primary context, which torch and CuPy use too."""
+
+    def __init__(self, index: int) -> None:
+        check(cu.cuInit(0))
+        self.index = index
+        self.handle = check(cu.cuDeviceGet(index))
+        self.context = int(check(cu.cuDevicePrimaryCtxRetain(self.handle)))
+        self.model: str = check(cu.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode()
+        self.uuid = str(uuid.UUID(bytes=bytes(check(cu.cuDeviceGetUuid(self.handle)).bytes)))
+        self.sm_count = self._attribute("MULTIPROCESSOR_COUNT")
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{p}") for p in ("MAJOR", "MINOR"))
+        self.capability = major * 10 + minor
+        self.arch = f"sm_{self.capability}{'a' if major >= 9 else ''}"
+        self._stream_sms: dict[int, int] = {}
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this GPU's context current for a `with` block."""
+        return _ALREADY_CURRENT if int(cu.cuCtxGetCurrent()[1]) == self.context else self._pushed()
+
+    def sms_of(self, stream: int) -> int:
+        """How many SMs the stream may use: fewer than all in a green context."""
+        if stream == 0:
+            return self.sm_count
+        sms = self._stream_sms.get(stream)
+        if sms is None:
+            sms = self._stream_sms[stream] = self._green_sms(stream) or self.sm_count
+        return sms
+
+    def _green_sms(self, stream: int) -> int | None:
+        green = check(cu.cuStreamGetGreenCtx(stream))
+        if not int(green):
+            return None
+        kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        return int(check(cu.cuGreenCtxGetDevResource(green, kind)).sm.smCount)
+
+    @contextmanager
+    def _pushed(self) -> Iterator[None]:
+        check(cu.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            check(cu.cuCtxPopCurrent())
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self.handle)))
+
+
+@cache
+def gpu(index: int) -> Gpu:
+    return Gpu(index)
+
+
+def selected_gpu() -> int | None:
+    """The GPU whose context this thread has made current, through any library."""
+    status, device = cu.cuCtxGetDevice()
+    return None if status else int(device)
+
+
+def capture_id(stream: int) -> int | None:
+    """Which graph capture the stream is part of, if any."""
+    if stream == 0 or not check(cu.cuStreamIsCapturing(stream)):
+        return None
+    return int(check(cu.cuStreamGetCaptureInfo(stream))[1])

@@ -1,0 +1,51 @@
+"""Loaded kernels, and launches whose parameters are kept between calls."""
+
+import ctypes
+from functools import cache
+
+from cuda.bindings import driver as cu
+
+from distmm.jit.build import Build, Struct
+from distmm.jit.cache import compiled
+from distmm.jit.driver import Gpu, check
+
+_SHARED_LIMIT = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+class Function:
+    """A kernel on one GPU, wholly loaded: a lazy load behind a waiting kernel could deadlock."""
+
+    def __init__(self, gpu: Gpu, build: Build) -> None:
+        code = compiled(build, gpu.arch)
+        self.threads = code.threads
+        self.shared_bytes = code.shared_bytes
+        with gpu.current():
+            module = check(cu.cuModuleLoadData(code.cubin))
+            self.handle = check(cu.cuModuleGetFunction(module, build.name.encode()))
+            check(cu.cuFuncLoad(self.handle))
+            check(cu.cuFuncSetAttribute(self.handle, _SHARED_LIMIT, self.shared_bytes))
+
+
+@cache
+def load(gpu: Gpu, build: Build) -> Function:
+    return Function(gpu, build)
+
+
+class Launch:
+    """A kernel with its parameters, which the caller edits in place between launches."""
+
+    def __init__(self, gpu: Gpu, build: Build, *parameters: Struct) -> None:
+        assert tuple(map(type, parameters)) == build.parameters
+        self._function = load(gpu, build)
+        self._parameters = parameters
+        self._pointers = (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
+        self._address = ctypes.addressof(self._pointers)
+
+    def __call__(self, blocks: int, stream: int) -> None:
+        """The GPU's context must be current."""
+        f = self._function
+        check(
+            cu.cuLaunchKernel(
+                f.handle, blocks, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, self._address, 0
+            )
+        )

@@ -1,0 +1,48 @@
+"""TMA descriptors."""
+
+import ctypes
+from collections.abc import Sequence
+
+from cuda.bindings import driver as cu
+
+from distmm.jit.driver import check
+
+TensorMap = ctypes.c_uint64 * 16
+
+# Of a tensor's address and its strides.
+ALIGNMENT = 16
+SWIZZLE_BYTES = 128
+
+# TMA only moves bytes, so the element type matters only by its size.
+_TYPES = {
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+}
+
+
+def encode(
+    address: int, itemsize: int, sizes: Sequence[int], strides: Sequence[int], box_lines: int
+) -> "ctypes.Array[ctypes.c_uint64]":
+    """Describe a tensor that moves in swizzled boxes of `box_lines` lines of 128 bytes.
+
+    `sizes` run from the contiguous dimension outwards. `strides` are in bytes, and leave that
+    dimension out. The GPU's context must be current.
+    """
+    box = [SWIZZLE_BYTES // itemsize, box_lines] + [1] * (len(sizes) - 2)
+    encoded = check(
+        cu.cuTensorMapEncodeTiled(
+            _TYPES[itemsize],
+            len(sizes),
+            address,
+            [cu.cuuint64_t(size) for size in sizes],
+            [cu.cuuint64_t(stride) for stride in strides],
+            [cu.cuuint32_t(side) for side in box],
+            [cu.cuuint32_t(1)] * len(sizes),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))

@@ -1,0 +1,124 @@
+"""Products and sums by torch, rounded as the operations promise."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from distmm.kernels.call import MatmulCall, ReduceScatterCall
+
+Tensor = torch.Tensor
+
+# BLAS picks its algorithm from the shape, so batch-invariant products all have this many rows.
+_INVARIANT_ROWS = 64
+# The sum goes through the cache in blocks of about this many elements.
+_CPU_BLOCK = 1 << 16
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def with_batch(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 3 else tensor[None]
+
+
+def multiply(call: MatmulCall, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """`out = alpha * a @ b + bias`, accumulated in fp32 or wider and rounded once."""
+    if a.dtype.itemsize == 2 and not _multiplies_narrow(a, out, call.batch_invariant):
+        a, b = a.float(), b.float()
+    if not call.batch_invariant:
+        _multiply(a, b, call.alpha, bias, out)
+        return
+    a, out = with_batch(a), with_batch(out)
+    rows = a.new_zeros(_INVARIANT_ROWS, a.shape[-1])
+    result = out.new_empty(_INVARIANT_ROWS, out.shape[-1])
+    for batch in range(len(a)):
+        weight = b if b.ndim == 2 else b[batch]
+        for first in range(0, a.shape[1], _INVARIANT_ROWS):
+            block = a[batch, first : first + _INVARIANT_ROWS]
+            rows[: len(block)] = block
+            _multiply(rows, weight, call.alpha, bias, result)
+            out[batch, first : first + len(block)] = result[: len(block)]
+
+
+def partial_product(call: ReduceScatterCall, a: Tensor, b: Tensor) -> Tensor:
+    """This rank's whole partial, `[batch, m, n]` in the wire dtype."""
+    partial = torch.empty(call.shape, dtype=call.wire_dtype, device=call.device)
+    multiply(call, a, b, None, partial if a.ndim == 3 else partial[0])
+    return partial
+
+
+def sum_partials(
+    call: ReduceScatterCall, partials: Sequence[Tensor], bias: Tensor | None, out: Tensor
+) -> None:
+    """Add the ranks' `[batch, m, n]` partials of this rank's piece, in rank order."""
+    if out.numel() == 0:
+        return
+    out, bias, wide = with_batch(out), call.own_bias(bias), accumulator(call.dtype)
+    batch, m, n = out.shape
+    step = m if out.is_cuda else max(1, _CPU_BLOCK * torch.get_num_threads() // (batch * n))
+    for first in range(0, m, step):
+        head, *rest = (partial[:, first : first + step] for partial in partials)
+        target = out[:, first : first + step]
+        total = target if out.dtype == wide else torch.empty_like(target, dtype=wide)
+        if rest and head.dtype == wide:
+            torch.add(head, rest.pop(0), out=total)
+        else:
+            total.copy_(head)
+        for partial in rest:
+            total += partial
+        if call.average:
+            # On a GPU, torch would divide by a Python number through its rounded reciprocal.
+            parts = torch.view_as_real(total) if total.is_complex() else total
+            parts /= parts.new_full((), len(partials))
+        if bias is not None:
+            total += bias
+        if total is not target:
+            target.copy_(total)
+
+
+def _multiplies_narrow(a: Tensor, out: Tensor, batch_invariant: bool) -> bool:
+    """Whether torch can take these 16-bit operands as they are and still round only once."""
+    if a.is_cuda:
+        return a.dtype == torch.float16 or torch.cuda.get_device_capability(a.device)[0] >= 8
+    return out.dtype == a.dtype and not batch_invariant and _cpu_has(a.dtype)
+
+
+@cache
+def _cpu_has(dtype: torch.dtype) -> bool:
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    query = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
+    return query is not None and bool(query())
+
+
+def _multiply(a: Tensor, b: Tensor, alpha: complex, bias: Tensor | None, out: Tensor) -> None:
+    # Every torch call has `out=`, which keeps autocast away.
+    if a.ndim == 3 and b.ndim == 2:
+        if out.is_contiguous():
+            a, out = a.flatten(0, 1), out.flatten(0, 1)
+        else:
+            b = b.expand(len(a), *b.shape)
+    # cuBLAS may add the parts of a split K in the result's dtype, so it gets an fp32 result.
+    widen = a.is_cuda and a.dtype.itemsize == 2
+    dtype = torch.float32 if widen else a.dtype
+    result = out if out.dtype == dtype else torch.empty(out.shape, dtype=dtype, device=out.device)
+    product, fused = (torch.mm, torch.addmm) if a.ndim == 2 else (torch.bmm, torch.baddbmm)
+    if a.shape[-1] == 0:
+        result.zero_()
+    elif widen:
+        dense = result.contiguous()
+        product(a, b, torch.float32, out=dense)
+        result = dense
+    elif dtype.itemsize == 2 and (alpha != 1 or bias is not None):
+        addend = result if bias is None else bias
+        fused(addend, a, b, beta=int(bias is not None), alpha=alpha, out=result)
+        return
+    else:
+        product(a, b, out=result)
+    if alpha != 1:
+        result *= alpha
+    if bias is not None:
+        result += bias
+    if result is not out:
+        out.copy_(result)

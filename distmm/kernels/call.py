@@ -1,0 +1,63 @@
+"""What a kernel class is told of a call. docs/kernels.md describes these for their users."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from distmm.group.group import Group
+
+BATCH, ROWS, COLS = range(3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulCall:
+    """`out = alpha * a @ b + bias`: `batch` products of m x k by k x n. Only k may be zero."""
+
+    device: torch.device
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    alpha: float | complex
+    has_bias: bool
+    batch_invariant: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.batch, self.m, self.n)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceScatterCall(MatmulCall):
+    """The sum over ranks of such products, of which rank r gets `counts[r]` along `axis`.
+
+    `axis` indexes `shape`. Everything but `device` and `k` is the same on all ranks.
+    """
+
+    group: Group
+    axis: int
+    counts: tuple[int, ...]
+    average: bool
+    wire_dtype: torch.dtype
+    signature: str
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.counts[:-1], initial=0))
+
+    def piece_shape(self, rank: int) -> tuple[int, int, int]:
+        batch, m, n = (self.counts[rank] if i == self.axis else s for i, s in enumerate(self.shape))
+        return (batch, m, n)
+
+    def piece(self, product: torch.Tensor, rank: int) -> torch.Tensor:
+        """The view of a whole product that the rank owns."""
+        return product.narrow(self.axis - 3, self.starts[rank], self.counts[rank])
+
+    def own_bias(self, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """The part of the whole bias that goes with this rank's piece."""
+        if bias is None or self.axis != COLS:
+            return bias
+        return self.piece(bias, self.group.rank)

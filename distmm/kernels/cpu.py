@@ -1,0 +1,73 @@
+"""The CPU kernels: torch's matmul, and slots in shared memory."""
+
+from typing import cast
+
+import torch
+
+from distmm.group.host_link import HostLink
+from distmm.group.memory import Mapping
+from distmm.group.workspace import Workspace
+from distmm.kernels.arithmetic import multiply, partial_product, sum_partials
+from distmm.kernels.call import ROWS, MatmulCall, ReduceScatterCall
+from distmm.kernels.collective import LinkKernel, link_of
+from distmm.kernels.slots import SlotLayout
+from distmm.registry import register_builtin
+
+Tensor = torch.Tensor
+
+# With this many rows an owner, reading b once for each costs less than copying the product.
+_DIRECT_ROWS = 256
+
+
+class TorchMatmul:
+    def __init__(self, call: MatmulCall) -> None:
+        self._call = call
+
+    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        multiply(self._call, a, b, bias, out)
+
+
+@register_builtin("matmul", type="cpu")
+class CpuMatmul(TorchMatmul):
+    pass
+
+
+@register_builtin("matmul_reduce_scatter", type="cpu")
+class CpuReduceScatter(LinkKernel):
+    def __init__(self, call: ReduceScatterCall) -> None:
+        self._call = call
+        self._link = cast(HostLink, link_of(call))
+        self._layout = SlotLayout.for_call(call)
+        self._need = self._layout.need
+        self._direct = call.axis == ROWS and max(call.counts) >= _DIRECT_ROWS
+
+    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        call, link = self._call, self._link
+        workspace = link.reserve(call.signature, self._need)
+
+        def send(half: int) -> None:
+            partial = None if self._direct else partial_product(call, a, b)
+            for step in range(1, link.size + 1):
+                owner = (link.rank + step) % link.size
+                if not call.counts[owner]:
+                    continue
+                slot = self._slots(workspace, half, owner)[link.rank]
+                if partial is None:
+                    multiply(call, call.piece(a, owner), b, None, slot if a.ndim == 3 else slot[0])
+                else:
+                    slot.copy_(call.piece(partial, owner))
+
+        half = link.exchange(call.signature, send)
+        if call.counts[link.rank]:
+            sum_partials(call, self._slots(workspace, half, link.rank).unbind(), bias, out)
+
+    def _slots(self, workspace: Workspace[Mapping], half: int, owner: int) -> Tensor:
+        """The owner's slots, as `[source, batch, m, n]`. Not kept: the memory may be replaced."""
+        dtype, box = self._call.wire_dtype, self._layout.boxes[owner]
+        flag_bytes, half_bytes = workspace.capacity
+        strides = (self._layout.slot_bytes, box.extent[1] * box.row_bytes, box.row_bytes)
+        return torch.frombuffer(workspace.views[owner], dtype=dtype).as_strided(
+            (self._link.size, *self._call.piece_shape(owner)),
+            (*(stride // dtype.itemsize for stride in strides), 1),
+            (flag_bytes + half * half_bytes) // dtype.itemsize + box.spare_cols,
+        )

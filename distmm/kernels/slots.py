@@ -1,0 +1,73 @@
+"""Where a reduce-scatter's partials lie in the workspace. Mirrors csrc/comm/piece.cuh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from distmm.group.workspace import Need
+from distmm.kernels.call import COLS, ReduceScatterCall
+from distmm.splits import ceil_div, round_up
+
+CELL_ROWS = 64
+CELL_BYTES = 128
+VECTOR_BYTES = 16
+FLAG_BYTES = 8
+
+Triple = tuple[int, int, int]
+
+
+class Box(NamedTuple):
+    """One rank's piece, widened on the left to a 16-byte boundary."""
+
+    origin: Triple = (0, 0, 0)
+    extent: Triple = (0, 0, 0)
+    spare_cols: int = 0
+    row_bytes: int = 0
+    cells: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent[0] * self.extent[1] * self.row_bytes
+
+
+@dataclass(frozen=True)
+class SlotLayout:
+    """Depends only on what the ranks agree on. Each has one slot for every rank, all one size."""
+
+    boxes: tuple[Box, ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], axis: int, counts: Sequence[int], size: int) -> "SlotLayout":
+        """For elements of `size` bytes."""
+        boxes, start = [], 0
+        for count in counts:
+            boxes.append(_box(shape, axis, start, count, size) if count else Box())
+            start += count
+        return cls(tuple(boxes))
+
+    @classmethod
+    def for_call(cls, call: ReduceScatterCall) -> "SlotLayout":
+        return cls.of(call.shape, call.axis, call.counts, call.wire_dtype.itemsize)
+
+    @property
+    def slot_bytes(self) -> int:
+        return round_up(max(box.nbytes for box in self.boxes), CELL_BYTES)
+
+    @property
+    def need(self) -> Need:
+        ranks = len(self.boxes)
+        cells = max(box.cells for box in self.boxes)
+        return Need(cells * ranks * FLAG_BYTES, ranks * self.slot_bytes)
+
+
+def _box(shape: Sequence[int], axis: int, start: int, count: int, size: int) -> Box:
+    spare = start % (VECTOR_BYTES // size) if axis == COLS else 0
+    batch0, row0, col0 = (start - spare if i == axis else 0 for i in range(3))
+    batches, rows, cols = (count + spare if i == axis else shape[i] for i in range(3))
+    cell_cols = CELL_BYTES // size
+    down = ceil_div(row0 % CELL_ROWS + rows, CELL_ROWS)
+    across = ceil_div(col0 % cell_cols + cols, cell_cols)
+    row_bytes = round_up(cols * size, VECTOR_BYTES)
+    return Box(
+        (batch0, row0, col0), (batches, rows, cols), spare, row_bytes, batches * down * across
+    )

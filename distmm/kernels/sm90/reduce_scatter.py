@@ -1,0 +1,96 @@
+"""The fused `matmul_reduce_scatter` on Hopper."""
+
+from ctypes import c_int, c_uint32
+
+import torch
+
+from distmm.group.devices import current_stream
+from distmm.jit import tensor_map
+from distmm.jit.build import Build, Struct
+from distmm.kernels.call import ROWS, ReduceScatterCall
+from distmm.kernels.collective import LinkKernel
+from distmm.kernels.exchange import CPP_TYPES, BandOrder, Exchange, ExchangeBinding
+from distmm.kernels.slots import CELL_ROWS
+from distmm.kernels.sm90 import gemm, tiles
+from distmm.registry import register_builtin
+from distmm.splits import ceil_div
+
+Tensor = torch.Tensor
+
+# A tile's stores are spread over this share of the least time that the next tile can take.
+PACE = 0.85
+
+
+class OwnerOrder(Struct):
+    cpp = "OwnerOrder"
+    _fields_ = (("bands", BandOrder), ("axis", c_int), ("owners", c_int), ("first_batch", c_int))
+
+
+class ReduceScatterParams(Struct):
+    cpp = "ReduceScatterParams"
+    _fields_ = (("exchange", Exchange), ("pace_cycles", c_uint32))
+
+
+def reduce_scatter_build(
+    dtype: torch.dtype, wire: torch.dtype, out: torch.dtype, ranks: int, tile: tiles.Tile
+) -> Build:
+    return gemm.gemm_build(
+        name="distmm_reduce_scatter",
+        dtype=dtype,
+        tile=tile,
+        header="writers/reduce_scatter.cuh",
+        writer=f"ReduceScatter<{CPP_TYPES[wire]}, {CPP_TYPES[out]}, {ranks}>",
+        peers=ranks,
+        order=OwnerOrder,
+        params=ReduceScatterParams,
+    )
+
+
+@register_builtin("matmul_reduce_scatter", type="gpu", api="cuda", arch="sm_90a")
+class HopperReduceScatter(LinkKernel):
+    @classmethod
+    def declines(cls, call: ReduceScatterCall) -> str | None:
+        return super().declines(call) or gemm.declines(call)
+
+    def __init__(self, call: ReduceScatterCall) -> None:
+        self._call = call
+        params = ReduceScatterParams()
+        self._binding = binding = ExchangeBinding(call, params.exchange)
+        link = binding.link
+        ranks, sms = link.size, link.sm_count
+        self._tile = tile = tiles.choose(*call.shape, call.wire_dtype.itemsize, sms)
+
+        band = tile.band(sms)
+        order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
+        # A band of units brings this rank about this many rows.
+        rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
+        params.exchange.sum_order.band = rows // CELL_ROWS
+        steps = ceil_div(call.k, tiles.STEP)
+        params.pace_cycles = min(int(PACE * steps * tile.step_cycles), 2**30)
+
+        build = reduce_scatter_build(call.dtype, call.wire_dtype, call.out_dtype, ranks, tile)
+        self._gemm = gemm.Gemm(link.gpu, call, tile, sms, build, order, params)
+
+    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        binding, kernel, cluster = self._binding, self._gemm, self._tile.cluster
+        link = binding.link
+        stream = current_stream(link.gpu.index)
+        with link.gpu.current():
+            if binding.reserve():
+                self._describe_slots()
+            _copies = kernel.load_from(a, b)
+            binding.aim(bias, out)
+            blocks = min(kernel.blocks, link.sms(stream) // cluster * cluster)
+            link.launch(kernel.launch, blocks, stream)
+
+    def _describe_slots(self) -> None:
+        """One descriptor a peer, bounded by its piece. The kernel picks the half by its epoch."""
+        itemsize = self._call.wire_dtype.itemsize
+        for owner, box in enumerate(self._binding.layout.boxes):
+            if box.cells:
+                piece = self._binding.exchange.pieces[owner]
+                sizes = (*reversed(box.extent), 2)
+                strides = (box.row_bytes, box.extent[1] * box.row_bytes, piece.half_bytes)
+                self._gemm.c_tma_ops.maps[owner] = tensor_map.encode(
+                    piece.slot, itemsize, sizes, strides, CELL_ROWS
+                )

@@ -1,0 +1,131 @@
+"""The caller's arrays as torch tensors, and results as the caller's kind of array."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+Tensor = torch.Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_NAMES = ("a", "b", "bias", "out")
+
+
+def plain(a: Any, b: Any, bias: Any, out: Any) -> bool:
+    """Whether an operation can take these as they are."""
+    for tensor in (a, b, bias, out):
+        if tensor is not None and (
+            type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return a is not None and b is not None
+
+
+def as_tensors(a: Any, b: Any, bias: Any, out: Any) -> list[Any]:
+    """Views of the same memory, where its layout allows. `bias` and `out` may stay None."""
+    arrays = dict(zip(_NAMES, (a, b, bias, out), strict=True))
+    given = {name: x for name, x in arrays.items() if x is not None or name in ("a", "b")}
+    kinds = {name: _kind(name, array) for name, array in given.items()}
+    for name, kind in kinds.items():
+        if kind != kinds["a"]:
+            raise TypeError(f"a is a {kinds['a']} array but {name} is a {kind} array; use one kind")
+    return [
+        _as_tensor(name, given[name], kinds[name]) if name in given else None for name in _NAMES
+    ]
+
+
+def adapt(operation: Callable[..., Tensor], a: Any, b: Any, bias: Any, out: Any) -> Any:
+    """Run `operation(a, b, bias, out)`, which takes plain tensors, on any kind of array."""
+    tensors = as_tensors(a, b, bias, out)
+    kind = _kind("a", a)
+    if kind == "torch" and torch.is_grad_enabled():
+        tracked = [x for x in (a, b, bias, out) if x is not None and x.requires_grad]
+        if tracked and out is not None:
+            raise ValueError("out can't be used with tensors that require gradients")
+        if tracked:
+            return _NoGradient.apply(lambda: operation(*tensors), *tracked)
+    with _cupy_stream(tensors[0].device) if kind == "CuPy" else nullcontext():
+        result = operation(*tensors)
+        if out is not None:
+            if kind == "NumPy" and not _viewable(out):
+                out[...] = result.numpy()
+            return out
+        if kind == "torch":
+            return result
+        if result.dtype == torch.bfloat16:
+            raise TypeError(f"out_dtype is bfloat16, which {kind} doesn't have")
+        return result.numpy() if kind == "NumPy" else _cupy().from_dlpack(result)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run on parameters, and makes a backward pass an error."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Tensor], *tracked: Tensor) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError("distmm's operations have no gradients")
+
+
+def _kind(name: str, array: Any) -> str:
+    if isinstance(array, Tensor) and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return "torch"
+    if isinstance(array, np.ndarray):
+        return "NumPy"
+    if type(array).__module__.startswith("cupy") and isinstance(array, _cupy().ndarray):
+        return "CuPy"
+    raise TypeError(
+        f"{name} must be a plain torch tensor or a NumPy or CuPy array, not {type(array).__name__}"
+    )
+
+
+def _viewable(array: Any) -> bool:
+    """Whether torch can view the array's memory."""
+    whole_steps = all(s >= 0 and s % array.itemsize == 0 for s in array.strides)
+    return whole_steps and array.dtype.isnative and getattr(array.flags, "aligned", True)
+
+
+def _as_tensor(name: str, array: Any, kind: str) -> Tensor:
+    if kind == "torch":
+        return array.detach().as_subclass(Tensor)  # type: ignore[no-any-return]
+    if array.dtype.kind not in "fc":
+        raise TypeError(f"{name} has dtype {array.dtype}, but must be floating-point or complex")
+    if kind == "CuPy":
+        if name == "out" and not _viewable(array):
+            raise ValueError(f"out has strides {array.strides}; a CuPy out can't run backwards")
+        with _cupy_stream(torch.device("cuda", array.device.id)):
+            return torch.from_dlpack(array if _viewable(array) else array.copy())
+    if not array.flags.writeable:
+        if name == "out":
+            raise ValueError("out is read-only")
+        array = np.asarray(_Writable(array))
+    if not _viewable(array):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+class _Writable:
+    """Hides that an input is read-only, of which torch would warn. Nothing writes to it."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        interface = array.__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+
+
+def _cupy() -> Any:
+    import cupy
+
+    return cupy
+
+
+def _cupy_stream(device: torch.device) -> Any:
+    """Make CuPy's current stream torch's."""
+    handle = _cupy().cuda.get_current_stream(device.index).ptr
+    if handle == 0:
+        return torch.cuda.stream(torch.cuda.default_stream(device))
+    return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))

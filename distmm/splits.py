@@ -1,0 +1,15 @@
+"""How a length is shared out between ranks."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def chunk_counts(length: int, ranks: int) -> tuple[int, ...]:
+    """The sizes that `torch.chunk` gives, with empty pieces at the end."""
+    size = ceil_div(length, ranks)
+    return tuple(max(0, min(size, length - rank * size)) for rank in range(ranks))

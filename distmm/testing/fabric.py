@@ -1,0 +1,92 @@
+"""Memory for ranks that live in one process.
+
+One thread may drive them, rank after rank. While the first rank's kernel waits, that thread must
+never wait for the GPU, so whichever rank first needs a larger workspace makes everyone's.
+"""
+
+import threading
+from ctypes import sizeof
+from dataclasses import replace
+
+from distmm.group.control import Control
+from distmm.group.link import Fabric, Link
+from distmm.group.memory import Memory
+from distmm.group.workspace import Need, Workspace
+
+
+class Pool:
+    """What the ranks share."""
+
+    def __init__(self, memory: Memory[int], ranks: int, limit: int | None) -> None:
+        self.lock = threading.RLock()
+        self.memory = memory
+        self.limit = limit
+        self.controls = [memory.allocate(sizeof(Control)) for _ in range(ranks)]
+        self.workspaces: list[Workspace[int]] = [Workspace()]  # oldest first
+        self.fabrics = [LocalFabric(self, rank) for rank in range(ranks)]
+        self.open_ranks = ranks
+
+    def add_workspace(self, need: Need) -> None:
+        new = self.workspaces[-1].successor(need, self.memory.granule, self.limit)
+        new = replace(new, views=[self.memory.allocate(new.nbytes) for _ in self.fabrics])
+        self.workspaces.append(new)
+        if len({fabric.launches for fabric in self.fabrics}) > 1:
+            return  # the ranks behind will follow when they reach this call
+        # Every launch has its partners queued, so freeing, which waits for the GPU, is safe.
+        for fabric in self.fabrics:
+            fabric.workspace = new
+        for old in self.workspaces[:-1]:
+            if not old.captured:
+                self._free(old)
+
+    def close(self) -> None:
+        for workspace in list(self.workspaces):
+            self._free(workspace)
+        for control in self.controls:
+            self.memory.free(control)
+
+    def _free(self, workspace: Workspace[int]) -> None:
+        self.workspaces.remove(workspace)
+        for view in workspace.views:
+            self.memory.free(view)
+
+
+class LocalFabric(Fabric[int]):
+    name = "GPU memory (one process)"
+
+    def __init__(self, pool: Pool, rank: int) -> None:
+        self._pool = pool
+        self.rank = rank
+        self.memory = pool.memory
+        self.limit = pool.limit
+        self.controls = pool.controls
+        self.workspace = pool.workspaces[0]
+        self.launches = 0
+
+    def grow(self, link: Link[int], signature: str, need: Need) -> None:
+        pool = self._pool
+        while not self.workspace.capacity.covers(need):
+            if self.workspace is pool.workspaces[-1]:
+                pool.add_workspace(need)
+            else:
+                self.workspace = pool.workspaces[pool.workspaces.index(self.workspace) + 1]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(workspace.nbytes for workspace in self._pool.workspaces)
+
+    def note_launch(self, stream: int) -> None:
+        if stream == 0 and len(self.controls) > 1:
+            raise ValueError(
+                "the ranks of split_gpu can't share the default stream, where each would wait "
+                "behind another; make the call inside `with torch.cuda.stream(group.stream)`"
+            )
+        self.launches += 1
+
+    def unmap(self) -> None:
+        pass
+
+    def free(self) -> None:
+        self._pool.open_ranks -= 1
+        if not self._pool.open_ranks:
+            self._pool.close()

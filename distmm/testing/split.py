@@ -1,0 +1,86 @@
+"""Several ranks at once on one GPU."""
+
+from typing import Any
+
+import torch
+
+from distmm.group import devices
+from distmm.group.channel import LoneChannel
+from distmm.group.device_link import DeviceLink
+from distmm.group.faults import MAX_RANKS
+from distmm.group.group import Group, Settings, Team
+from distmm.group.memory import DeviceMemory
+from distmm.group.network import Network
+from distmm.group.start import check_settings
+from distmm.jit import driver
+from distmm.testing.fabric import Pool
+from distmm.testing.partitions import partitions
+
+
+class SplitGroup(Group):
+    """One rank of `split_gpu`. Make its calls with `stream` current."""
+
+    def __init__(self, team: Team, link: DeviceLink, stream: torch.cuda.Stream) -> None:
+        super().__init__(team, link.rank, link.size)
+        self.stream = stream
+        self.sm_count = link.sm_count
+
+    def synchronize(self) -> None:
+        with torch.cuda.stream(self.stream):
+            super().synchronize()
+
+
+def split_gpu(
+    n: int,
+    *,
+    device: Any = None,
+    timeout: float = 60.0,
+    batch_invariant: bool = False,
+    strict: bool = False,
+    max_workspace_bytes: int | None = None,
+) -> list[SplitGroup]:
+    """Return the n ranks of a new group, all in this process, each on its own SMs of one GPU.
+
+    One thread may drive them, rank after rank, if it doesn't wait for the GPU until every rank's
+    call is queued. The keywords are those of `distmm.init`.
+    """
+    if isinstance(n, bool) or not isinstance(n, int):
+        raise TypeError(f"n must be an integer, not {n!r}")
+    if not 1 <= n <= MAX_RANKS:
+        raise ValueError(f"n must be from 1 to {MAX_RANKS}, but is {n}")
+    settings = check_settings(timeout, batch_invariant, strict, max_workspace_bytes)
+    wanted = devices.parse("cuda" if device is None else device)
+    if wanted.type != "cuda":
+        raise ValueError(f"device must be a GPU, not {wanted}")
+    chosen = devices.activate(wanted, 0)
+    gpu = driver.gpu(chosen.index)
+    sm_count, streams = partitions(gpu, n)
+    _load_copy_kernels(chosen)
+    pool = Pool(DeviceMemory(gpu), n, settings.max_workspace_bytes)
+    return [
+        in_process_group(pool, DeviceLink(fabric, timeout, gpu, sm_count), settings, stream)
+        for fabric, stream in zip(pool.fabrics, streams, strict=True)
+    ]
+
+
+def in_process_group(
+    pool: Pool, link: DeviceLink, settings: Settings, stream: torch.cuda.Stream
+) -> SplitGroup:
+    channel = LoneChannel(link.timeout)
+    device = torch.device("cuda", link.gpu.index)
+    network = Network(channel, "gloo", one_node=True)
+    team = Team(channel, device, devices.describe(device), settings, network, pool.lock)
+    team.link = link
+    return SplitGroup(team, link, stream)
+
+
+def _load_copy_kernels(device: torch.device) -> None:
+    """Run the kernels that repair an odd layout, which a later rank may be the first to need.
+
+    CUDA loads a kernel at its first launch, and may wait for the running ones to do so.
+    """
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        square = torch.zeros(8, 8, dtype=dtype, device=device)
+        square.mT.contiguous()
+        square[0].float()
+        square[:, 0].float()
