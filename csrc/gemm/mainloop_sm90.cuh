@@ -14,6 +14,7 @@ class RegisterStage {
  public:
   using Tile = TileType;
   static constexpr int warps = Tile::rows / 16;
+  static constexpr int fragment_cols = 2;
 
   DISTMM_DEVICE explicit RegisterStage(const float (&sums)[Tile::cols / 2]) : sums_(sums) {}
 

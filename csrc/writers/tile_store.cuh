@@ -102,7 +102,7 @@ class TileStore {
   using Cursor = typename Ring<depth>::Cursor;
 
   // Where the 128-byte swizzle puts a byte of a line.
-  DISTMM_DEVICE static int swizzled(int row, int byte) { return byte ^ row % 8 * 16; }
+  DISTMM_DEVICE static int swizzled(int row, int byte) { return byte ^ (row & 7) * 16; }
 
   // Counts a tile for this warp, and returns the place of its first slab.
   DISTMM_DEVICE static Cursor next_tile(u32& tiles) {
@@ -112,17 +112,34 @@ class TileStore {
     return {0, before * (slabs / depth) % 2};
   }
 
+  // Rounding a run of columns before storing any lets `finish` read shared memory without waiting
+  // for a store each time.
+  static constexpr int kRunCols = 32;
+
+  template <int First, class Finish>
+  DISTMM_DEVICE void put_run(Stage& stage, int slab, Finish& finish) {
+    using Words = Vector<u32, Stage::fragment_cols * sizeof(Element) / 4>;
+    static_assert(sizeof(Words) <= 16, "a fragment fits one unit of the swizzle");
+    constexpr int count = Tile::rows * kRunCols / (Stage::warps * kWarpSize * Stage::fragment_cols);
+    Words words[count];
+    int offsets[count];
+    int i = 0;
+    stage.template for_each_fragment<First, kRunCols>([&](int row, int col, auto fragment) {
+      const int byte = (col - First / cell_cols * cell_cols) * sizeof(Element);
+      words[i] = bit_cast<Words>(ptx::round_vector<Element>(finish(row, col, fragment)));
+      offsets[i++] = row * kCellBytes + swizzled(row, byte);
+    });
+    DISTMM_UNROLL
+    for (i = 0; i < count; ++i) {
+      *reinterpret_cast<Words*>(reinterpret_cast<u8*>(slabs_[slab]) + offsets[i]) = words[i];
+    }
+    if constexpr ((First + kRunCols) % cell_cols) put_run<First + kRunCols>(stage, slab, finish);
+  }
+
   template <int Slab, class Finish>
   DISTMM_DEVICE void put_from(Stage& stage, Cursor at, Finish& finish) {
     ring_.wait_freed(at);
-    stage.template for_each_fragment<Slab * cell_cols, cell_cols>(
-        [&](int row, int col, auto fragment) {
-          const auto rounded = ptx::round_vector<Element>(finish(row, col, fragment));
-          const int byte = swizzled(row, (col - Slab * cell_cols) * sizeof(Element));
-          using Words = Vector<u32, sizeof(rounded) / 4>;
-          static_assert(sizeof(Words) <= 16, "a fragment fits one unit of the swizzle");
-          *reinterpret_cast<Words*>(&slabs_[at.index][row][byte]) = bit_cast<Words>(rounded);
-        });
+    put_run<Slab * cell_cols>(stage, at.index, finish);
     if constexpr (Slab + 1 == slabs) stage.release();
     ptx::fence_proxy_async_shared();  // this thread's writes precede TMA's reads
     ptx::warp_sync();

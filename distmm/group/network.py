@@ -52,14 +52,15 @@ class Network:
 
     def _connect(self) -> Any:
         channel = self._channel
-        store = dist.PrefixStore("network", self._store())
+        store = dist.PrefixStore("network", self.store())
         if self.backend == "gloo":
             return dist.ProcessGroupGloo(store, channel.rank, channel.size, self._timeout)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = self._timeout
         return dist.ProcessGroupNCCL(store, channel.rank, channel.size, options)
 
-    def _store(self) -> dist.Store:
+    def store(self) -> dist.Store:
+        """One that all ranks reach. Collective."""
         channel = self._channel
         if isinstance(channel, StoreChannel):
             return channel.store

@@ -21,9 +21,6 @@ from distmm.group.network import Network
 from distmm.jit import driver, nvrtc
 from distmm.registry import REGISTRY, Device
 
-# The kernels' acquire and release instructions came with Volta.
-_OLDEST_GPU = 70
-
 
 def init(
     comm: Any = None,
@@ -132,7 +129,7 @@ def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
 def _unfit(gpu: driver.Gpu) -> str | None:
     if reason := nvrtc.missing():
         return reason
-    if gpu.capability < _OLDEST_GPU or gpu.capability not in nvrtc.architectures():
+    if gpu.capability < driver.OLDEST_CAPABILITY or gpu.capability not in nvrtc.architectures():
         return f"the kernels can't be built for {gpu.arch} with this NVRTC"
     return None
 

@@ -10,6 +10,9 @@ from cuda.bindings import driver as cu
 
 from distmm.errors import DistmmError
 
+# The kernels' acquire and release instructions came with Volta.
+OLDEST_CAPABILITY = 70
+
 _ALREADY_CURRENT = nullcontext()
 
 
@@ -37,7 +40,7 @@ class Gpu:
         self.sm_count = self._attribute("MULTIPROCESSOR_COUNT")
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{p}") for p in ("MAJOR", "MINOR"))
         self.capability = major * 10 + minor
-        self.arch = f"sm_{self.capability}{'a' if major >= 9 else ''}"
+        self.arch = arch_name(self.capability)
         self._stream_sms: dict[int, int] = {}
 
     def current(self) -> AbstractContextManager[None]:
@@ -76,6 +79,10 @@ class Gpu:
 @cache
 def gpu(index: int) -> Gpu:
     return Gpu(index)
+
+
+def arch_name(capability: int) -> str:
+    return f"sm_{capability}{'a' if capability >= 90 else ''}"
 
 
 def selected_gpu() -> int | None:

@@ -5,8 +5,8 @@ never wait for the GPU, so whichever rank first needs a larger workspace makes e
 """
 
 import threading
+from collections.abc import Sequence
 from ctypes import sizeof
-from dataclasses import replace
 
 from distmm.group.control import Control
 from distmm.group.link import Fabric, Link
@@ -15,11 +15,15 @@ from distmm.group.workspace import Need, Workspace
 
 
 class Pool:
-    """What the ranks share."""
+    """What the ranks share. Rank r's workspace comes from `homes[r]`."""
 
-    def __init__(self, memory: Memory[int], ranks: int, limit: int | None) -> None:
+    def __init__(
+        self, memory: Memory[int], homes: Sequence[Memory[int]], limit: int | None
+    ) -> None:
+        ranks = len(homes)
         self.lock = threading.RLock()
         self.memory = memory
+        self.homes = homes
         self.limit = limit
         self.controls = [memory.allocate(sizeof(Control)) for _ in range(ranks)]
         self.workspaces: list[Workspace[int]] = [Workspace()]  # oldest first
@@ -28,7 +32,7 @@ class Pool:
 
     def add_workspace(self, need: Need) -> None:
         new = self.workspaces[-1].successor(need, self.memory.granule, self.limit)
-        new = replace(new, views=[self.memory.allocate(new.nbytes) for _ in self.fabrics])
+        new.views = [home.allocate(new.nbytes) for home in self.homes]
         self.workspaces.append(new)
         if len({fabric.launches for fabric in self.fabrics}) > 1:
             return  # the ranks behind will follow when they reach this call
@@ -47,8 +51,8 @@ class Pool:
 
     def _free(self, workspace: Workspace[int]) -> None:
         self.workspaces.remove(workspace)
-        for view in workspace.views:
-            self.memory.free(view)
+        for home, view in zip(self.homes, workspace.views, strict=False):  # the first has none
+            home.free(view)
 
 
 class LocalFabric(Fabric[int]):

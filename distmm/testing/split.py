@@ -56,7 +56,8 @@ def split_gpu(
     gpu = driver.gpu(chosen.index)
     sm_count, streams = partitions(gpu, n)
     _load_copy_kernels(chosen)
-    pool = Pool(DeviceMemory(gpu), n, settings.max_workspace_bytes)
+    memory = DeviceMemory(gpu)
+    pool = Pool(memory, [memory] * n, settings.max_workspace_bytes)
     return [
         in_process_group(pool, DeviceLink(fabric, timeout, gpu, sm_count), settings, stream)
         for fabric, stream in zip(pool.fabrics, streams, strict=True)

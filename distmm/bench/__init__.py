@@ -1,0 +1,1 @@
+"""The benchmarks behind `distmm bench`. docs/performance.md gives their method."""

@@ -1,0 +1,34 @@
+"""The time that a call takes in Python, with a product too small to hold the host up."""
+
+import time
+from functools import partial
+
+import torch
+
+import distmm
+from distmm.bench.accuracy import require_agreement
+from distmm.bench.shapes import Shape
+from distmm.bench.timing import Case, Contender, Row, Setup, interleave
+
+_CALLS = 200
+
+
+def cases(setup: Setup) -> list[Case]:
+    return [partial(_measure, setup, name) for name in ("matmul", "matmul_reduce_scatter")]
+
+
+def _clock(contender: Contender) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        contender()
+    return (time.perf_counter() - start) / _CALLS * 1e6
+
+
+def _measure(setup: Setup, name: str) -> Row:
+    a, b = Shape(64, 256, 256).operands(setup.group.device, torch.bfloat16)
+    ours = partial(getattr(distmm, name), a, b, *([] if name == "matmul" else [setup.group]))
+    require_agreement(ours(), a @ b, name)
+    times = interleave({"distmm": ours, "torch.mm": partial(torch.mm, a, b)}, setup.rounds, _clock)
+    ratios = {"time over torch.mm": times["distmm"].median / times["torch.mm"].median}
+    return Row("host time of a repeated call", name, times, ratios)

@@ -1,0 +1,73 @@
+"""Show versions, devices, which ranks reach which, and the kernels chosen."""
+
+import argparse
+import socket
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+from rich.console import Console
+from rich.table import Table
+
+import distmm
+from distmm.bench.report import versions
+from distmm.cli.options import DTYPES, add_device
+from distmm.group.devices import describe
+from distmm.jit import cache, driver
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    with distmm.init(device=options.device) as group:
+        own = [socket.gethostname(), str(group.device), str(describe(group.device))]
+        everyone = group._team.channel.exchange(own, "distmm info")
+        if group.rank == 0:
+            console = Console(highlight=False, markup=False)
+            for name, value in {**versions(), "kernel cache": cache.directory()}.items():
+                console.print(f"{name}: {value}", soft_wrap=True)
+            if torch.cuda.is_available():
+                console.print(_gpus())
+            console.print(_ranks(group, everyone))
+            console.print(_kernels(group))
+    return 0
+
+
+def _gpus() -> Table:
+    table = Table("GPU", "model", "arch", "peer access to", title="GPUs that rank 0 sees")
+    indices = range(torch.cuda.device_count())
+    for index in indices:
+        found = torch.cuda.get_device_properties(index)
+        peers = [
+            j for j in indices if j != index and driver.check(cu.cuDeviceCanAccessPeer(index, j))
+        ]
+        arch = driver.arch_name(found.major * 10 + found.minor)
+        table.add_row(str(index), found.name, arch, ", ".join(map(str, peers)) or "none")
+    return table
+
+
+def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
+    team = group._team
+    if team.link is not None and team.unlinked is None:
+        reach = f"all, by {team.link.fabric.name}"
+    else:
+        reach = f"all, by {team.network.backend}: {team.unlinked}"
+    table = Table("rank", "host", "device", "kind", "reaches", title="Ranks")
+    for rank, facts in enumerate(everyone):
+        table.add_row(str(rank), *map(str, facts), reach)
+    return table
+
+
+def _kernels(group: distmm.Group) -> Table:
+    table = Table(title="Kernels")
+    for column in ("dtype", "matmul", "matmul_reduce_scatter"):
+        table.add_column(column, no_wrap=True)
+    table.add_column("transport")
+    for name, dtype in DTYPES.items():
+        x = torch.empty(64, 64, dtype=dtype, device=group.device)
+        local = distmm.explain(distmm.matmul, x, x)
+        fused = distmm.explain(distmm.matmul_reduce_scatter, x, x, group)
+        table.add_row(name, local.kernel.__name__, fused.kernel.__name__, fused.transport)
+    return table

@@ -1,0 +1,144 @@
+"""What only separate processes can show: communicators, fallbacks and clean-up."""
+
+import errno
+import os
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.launching import UNDER_TORCHRUN
+from support.machine import DEVICE
+from support.worlds import World
+from torch.distributed.device_mesh import init_device_mesh
+
+import distmm
+from distmm.group.memory import DeviceMemory, HostMemory
+
+MEMORY = DeviceMemory if DEVICE == "cuda" else HostMemory
+
+
+@pytest.fixture
+def rank(world):
+    return world.groups[0].rank
+
+
+@pytest.fixture(scope="module")
+def subgroup(world):
+    """Makes the launcher's own kind of communicator for some ranks; None on the others."""
+    rank = world.groups[0].rank
+    if UNDER_TORCHRUN:
+        dist.init_process_group("gloo")
+
+        def make(ranks):
+            made = dist.new_group(ranks)
+            return made if rank in ranks else None
+
+        yield make
+        dist.destroy_process_group()
+    else:
+        from mpi4py import MPI
+
+        yield lambda ranks: MPI.COMM_WORLD.Split(0 if rank in ranks else MPI.UNDEFINED) or None
+
+
+def check(group, seed=0, **options):
+    world = World([group])
+    world.check(world.operands((70, 24), (24, 40), seed=seed), **options)
+
+
+def transport(group):
+    x = torch.ones(8, 8, dtype=torch.bfloat16, device=group.device)
+    return distmm.explain(distmm.matmul_reduce_scatter, x, x, group)
+
+
+def test_groups_that_share_ranks_each_work_alone(world, subgroup):
+    everyone = list(range(world.size))
+    comms = [subgroup(ranks) for ranks in (everyone[:2], everyone[-2:], everyone)]
+    groups = [distmm.init(comm, device=DEVICE) for comm in comms if comm is not None]
+    assert groups[-1].size == world.size and groups[0].size in (2, world.size)
+    for seed in range(3):
+        for group in groups:
+            check(group, seed)
+    for group in groups:
+        group.close()
+
+
+@pytest.mark.skipif(not UNDER_TORCHRUN, reason="meshes need torch.distributed")
+def test_a_mesh(world, subgroup):
+    with distmm.init(init_device_mesh("cpu", (world.size,))) as group:
+        assert group.device.type == "cpu"
+        check(group)
+    with pytest.raises(ValueError, match="2 dimensions"):
+        distmm.init(init_device_mesh("cpu", (world.size, 1)))
+
+
+def test_settings_must_agree(rank):
+    with pytest.raises(distmm.MismatchError, match="differ in batch_invariant"):
+        distmm.init(device=DEVICE, batch_invariant=rank == 1)
+
+
+def test_registries_must_agree(rank, registry):
+    if rank == 1:
+        distmm.register("matmul_reduce_scatter")(type("Lonely", (), {}))
+    with pytest.raises(distmm.MismatchError, match="Lonely"):
+        distmm.init(device=DEVICE)
+
+
+def fail(*arguments):
+    raise OSError(errno.ENOSPC, "no room for this")
+
+
+def test_all_fall_back_when_one_rank_cannot_open_a_peer(rank, monkeypatch):
+    if rank == 1:
+        monkeypatch.setattr(MEMORY, "open", fail)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        group = distmm.init(device=DEVICE)
+    with group:
+        assert ["no room for this" in str(w.message) for w in caught] == [True] * (rank == 0)
+        choice = transport(group)
+        assert choice.fallback and choice.transport in ("gloo", "nccl")
+        assert "rank 1 could not open" in str(choice)
+        for dim in (0, 1):
+            check(group, scatter_dim=dim, counts=group.counts((70, 40)[dim])[::-1])
+        with pytest.raises(distmm.MismatchError, match="differ in op"):
+            check(group, op="avg" if rank else "sum")
+    with distmm.init(device=DEVICE, strict=True) as group, pytest.raises(distmm.FallbackError):
+        check(group)
+
+
+@pytest.mark.filterwarnings("ignore:distmm falls back")
+def test_all_fall_back_when_one_rank_cannot_grow(rank, monkeypatch):
+    with distmm.init(device=DEVICE) as group:
+        if rank == 1:
+            monkeypatch.setattr(MEMORY, "allocate", fail)
+        check(group)
+        assert "rank 1 could not allocate" in str(transport(group))
+
+
+def test_ranks_on_two_nodes(rank, monkeypatch):
+    monkeypatch.setenv("DISTMM_NODE", f"node{rank % 2}")
+    with distmm.init(device=DEVICE) as group:
+        assert "2 nodes" in str(transport(group))
+        check(group, op="avg")
+
+
+def test_rounds_of_init_and_close_leak_nothing(world):
+    def held():
+        maps = Path("/proc/self/maps").read_text().count("/dev/shm/distmm")
+        check(world.groups[0])  # every rank is here before the GPU's memory is read
+        free = torch.cuda.mem_get_info()[0] if DEVICE == "cuda" else 0
+        check(world.groups[0])
+        return len(os.listdir("/proc/self/fd")), maps, free
+
+    def rounds(count):
+        for _ in range(count):
+            with distmm.init(device=DEVICE) as group:
+                check(group)
+
+    rounds(2)
+    held()
+    before = held()
+    rounds(50 if DEVICE == "cpu" or world.size == 2 else 3)
+    assert held() == before

@@ -1,0 +1,82 @@
+"""One test body for every way of having ranks."""
+
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import torch
+
+import distmm
+from support import data
+from support.machine import DEVICE
+
+
+class World:
+    """The ranks of one group that live in this process: one, or all of `split_gpu`'s."""
+
+    def __init__(self, groups):
+        self.groups = groups
+        self.size = groups[0].size
+        self.device = groups[0].device
+
+    def each(self, step):
+        """Queues `step(group)` for each local rank, and returns the results by rank."""
+        results = {}
+        for group in self.groups:
+            with self.stream_of(group):
+                results[group.rank] = step(group)
+        return results
+
+    def run(self, step):
+        """The same, after all earlier work on any stream, and waits for it."""
+        self.settle()
+        results = self.each(step)
+        self.settle()
+        for group in self.groups:
+            group.check()
+        return results
+
+    def stream_of(self, group):
+        return torch.cuda.stream(group.stream) if hasattr(group, "stream") else nullcontext()
+
+    def settle(self):
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def operands(self, a_shape, b_shape, dtype=torch.bfloat16, seed=0, make=data.integers):
+        """Every rank's `(a, b)`. A shape may be a function of the rank."""
+
+        def one(shape, rank, salt):
+            shape = shape(rank) if callable(shape) else shape
+            return make(shape, dtype, (seed * 64 + rank) * 2 + salt).to(self.device)
+
+        return [(one(a_shape, rank, 0), one(b_shape, rank, 1)) for rank in range(self.size)]
+
+    def pieces(self, whole, scatter_dim=-2, counts=None):
+        if counts is None:
+            chunks = whole.chunk(self.size, scatter_dim)
+            counts = [chunk.shape[scatter_dim] for chunk in chunks]
+            counts += [0] * (self.size - len(counts))
+        return whole.split(list(counts), scatter_dim)
+
+    def reduce_scatter(self, operands, **options):
+        return self.run(lambda g: distmm.matmul_reduce_scatter(*operands[g.rank], g, **options))
+
+    def expect(self, results, operands, scatter_dim=-2, counts=None, **options):
+        pieces = self.pieces(data.promised_sum(operands, **options), scatter_dim, counts)
+        for rank, result in results.items():
+            data.assert_same(result, pieces[rank])
+
+    def check(self, operands, **options):
+        """The call gives exactly what it promises."""
+        self.expect(self.reduce_scatter(operands, **options), operands, **options)
+
+
+@contextmanager
+def open_world(split, **settings):
+    """`split` ranks of this GPU, or with None the ranks that the launcher started."""
+    settings.setdefault("timeout", 20 if split else 120)
+    if split:
+        groups = distmm.testing.split_gpu(split, **settings)
+    else:
+        groups = [distmm.init(device=DEVICE, **settings)]
+    with ExitStack() as stack:
+        yield World([stack.enter_context(group) for group in groups])

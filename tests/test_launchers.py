@@ -1,0 +1,67 @@
+"""Starts the tests of ranks/ on several processes, and programs that must die."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support.launching import OPEN_MPI, PROGRAMS, launch, start_unsupervised
+from support.machine import DEVICE
+
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
+
+
+def run_ranks(launcher, ranks, *selection):
+    flags = () if launcher == "torchrun" else ("--with-mpi",)
+    _, output = launch(launcher, ranks, *PYTEST, *flags, *selection)
+    counts = [int(count) for count in re.findall(r"(\d+) passed", output)]
+    assert len(counts) == ranks and len(set(counts)) == 1, output
+    assert "need --with-mpi" not in output
+    return counts[0]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
+def test_ranks(launcher, ranks):
+    assert run_ranks(launcher, ranks, "tests/ranks") > 100
+
+
+@pytest.mark.skipif(not OPEN_MPI or DEVICE == "cuda", reason="for a second MPI beside the first")
+def test_ranks_under_open_mpi():
+    assert run_ranks("openmpi", 3, "tests/ranks") > 100
+
+
+def test_a_failure_on_one_rank_ends_the_job():
+    failing = PROGRAMS / "fails_on_one_rank.py"
+    status, output = launch("mpirun", 2, *PYTEST, failing, check=False, timeout=120)
+    assert status != 0
+    assert "rank 1 is told to fail" in output and "fails_on_one_rank.py:" in output
+
+
+@pytest.mark.parametrize("moment", ["init", "growth", "call"])
+def test_a_killed_rank_is_named_and_nothing_is_left(moment):
+    before = set(Path("/dev/shm").glob("distmm-*"))
+    processes = start_unsupervised(3, PROGRAMS / "one_rank_dies.py", DEVICE, moment)
+    try:
+        outputs = [process.communicate(timeout=120)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0, -9], outputs
+    for output in outputs[:2]:
+        assert "PeerTimeoutError: rank 2 didn't join" in output
+    assert set(Path("/dev/shm").glob("distmm-*")) <= before
+
+
+@pytest.mark.gpu
+def test_agrees_with_nccl_and_pytorchs_fused_operation():
+    shapes = ("512x1024x256", "8x264x72", "4096x4096x512")
+    _, output = launch("torchrun", 2, PROGRAMS / "bench_on_one_gpu.py", "--shape", *shapes)
+    for shape in shapes:
+        assert f"{shape} agrees with cuBLAS + NCCL, PyTorch's fused" in output
+
+
+@pytest.mark.gpu
+def test_expandable_segments_and_one_visible_gpu():
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "CUDA_VISIBLE_DEVICES": "0"}
+    _, output = launch("mpirun", 2, "-m", "distmm", "demo", CUDA_MODULE_LOADING="LAZY", **settings)
+    assert "HopperReduceScatter" in output and "CUDA IPC" in output and "PASS" in output

@@ -1,0 +1,173 @@
+"""`matmul`, on the GPU where there is one."""
+
+import random
+import shutil
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from support import data
+from support.launching import PROGRAMS, run
+
+import distmm
+from distmm.kernels.sm90 import tiles
+from distmm.ops import matmul as operation
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def operands(a_shape, b_shape, device, dtype=BF16, make=data.integers):
+    return make(a_shape, dtype, 1).to(device), make(b_shape, dtype, 2).to(device)
+
+
+def check(a, b, alpha=1, bias=None, out_dtype=None, **options):
+    expected = alpha * (data.exact(a) @ data.exact(b)) + (0 if bias is None else bias)
+    result = distmm.matmul(a, b, alpha=alpha, bias=bias, out_dtype=out_dtype, **options)
+    data.assert_same(result, expected.to(out_dtype or a.dtype))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_shapes_and_strides(device, seed):
+    rng = random.Random(seed)
+    batch = [rng.randint(1, 3) for _ in range(rng.choice([0, 0, 1, 2]))]
+    m, n, k = (rng.choice([rng.randint(0, 9), rng.randint(1, 400), 256, 72]) for _ in range(3))
+    a_batch, b_batch = ([rng.choice([size, size, 1]) for size in batch] for _ in range(2))
+    a, b = operands((*a_batch, m, k), (*rng.choice([b_batch, []]), k, n), device)
+    bias = data.integers((n,), BF16, seed)
+    a, b, bias = (data.laid_out(x, rng.choice(data.LAYOUTS), device) for x in (a, b, bias))
+    poison = torch.matmul(a.float(), b.float()).to(BF16) * torch.nan
+    out = data.laid_out(poison, rng.choice(data.LAYOUTS), device, 999)
+    check(a, b, alpha=rng.choice([1, -0.5]), bias=rng.choice([None, bias]), out=out)
+    assert not out.isnan().any() and data.surroundings_intact(out, 999)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"),
+    [(FP16, None), (BF16, FP32), (FP32, None), (torch.float64, None), (torch.complex64, None)],
+    ids=str,
+)
+def test_dtypes(device, dtype, out_dtype):
+    a, b = operands((2, 70, 600), (600, 72), device, dtype)
+    check(a, b, 2, data.integers((72,), dtype, 3).to(device), out_dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_random_data_is_as_accurate_as_torch(device, dtype):
+    a, b = operands((120, 1000), (1000, 136), device, dtype, data.normal)
+    data.assert_as_accurate(distmm.matmul(a, b), a @ b, a.double() @ b.double())
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_batch_invariance(device, dtype):
+    n = 4096 if device.type == "cuda" else 136
+    a, b = operands((2048, 520), (520, n), device, dtype, data.normal)
+    whole = distmm.matmul(a, b, batch_invariant=True)
+    for rows in (slice(1664), slice(37, 42), slice(100, 400), slice(2047, None)):
+        data.assert_same(distmm.matmul(a[rows], b, batch_invariant=True), whole[rows])
+
+
+def test_autocast_changes_nothing(device):
+    a, b = operands((20, 30), (30, 40), device, FP32, data.normal)
+    with torch.autocast(device.type, BF16):
+        inside = distmm.matmul(a, b)
+    data.assert_same(inside, distmm.matmul(a, b))
+
+
+def test_conjugated_views(device):
+    a, b = operands((9, 5), (5, 7), device, torch.complex64)
+    check(a.conj(), b.mH.contiguous().mH, 1j, b[0].conj())
+
+
+def test_parameters_run_forward_and_refuse_backward(device):
+    a, b = operands((4, 8), (8, 8), device)
+    result = distmm.matmul(a, torch.nn.Parameter(b))
+    data.assert_same(result.detach(), distmm.matmul(a, b))
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        result.sum().backward()
+
+
+def test_threads_share_a_plan(device):
+    a, b = operands((4, 64, 64), (64, 64), device)
+    results = {}
+
+    def work(i):
+        results[i] = torch.stack([distmm.matmul(a[i], b) for _ in range(200)])
+
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for i in range(4):
+        assert (results[i] == (a[i].float() @ b.float()).to(BF16)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.complex128])
+def test_numpy_in_numpy_out(dtype):
+    a, b = (np.arange(r * c).reshape(r, c).astype(dtype) for r, c in ((3, 4), (4, 5)))
+    b.flags.writeable = False
+    result = distmm.matmul(np.asfortranarray(a), b[::-1])
+    assert isinstance(result, np.ndarray) and result.dtype == dtype
+    np.testing.assert_array_equal(result, a @ b[::-1])
+    out = np.zeros((3, 5), dtype)
+    assert distmm.matmul(a, b, out=out[::-1]).base is out
+    np.testing.assert_array_equal(out[::-1], a @ b)
+    with distmm.init(device="cpu") as group:
+        np.testing.assert_array_equal(
+            distmm.matmul_reduce_scatter(a, b, group, wire_dtype=dtype), a @ b
+        )
+
+
+@pytest.mark.gpu
+def test_cupy_in_cupy_out_on_its_stream():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        a = cupy.asarray(np.arange(64 * 8).reshape(64, 8) % 5, dtype=np.float16, order="F")
+        result = distmm.matmul(a, a.T)
+        assert isinstance(result, cupy.ndarray)
+        np.testing.assert_array_equal(result.get(), a.get() @ a.get().T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", tiles.TILES, ids=str)
+def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
+    monkeypatch.setattr(tiles, "choose", lambda *arguments: tile)
+    monkeypatch.setattr(operation, "_plans", {})
+    bias = data.integers((4360,), BF16, 3).to(device)
+    for steps in range(1, 10):
+        a, b = operands((2440, 64 * steps - 8), (64 * steps - 8, 4360), device)
+        a = data.laid_out(a, "transposed" if steps & 1 else "dense", device)
+        b = data.laid_out(b, "transposed" if steps & 2 else "dense", device)
+        check(a, b, bias=bias if steps & 4 else None, strict=True)
+        out = a.new_empty(2440, 4360)
+        torch.cuda.reset_peak_memory_stats()
+        distmm.matmul(a, b, out=out)
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements(device):
+    a, b = operands((2**16 + 256, 16), (16, 2**15), device)
+    data.assert_same(distmm.matmul(a, b)[-300:], (a[-300:].float() @ b.float()).to(BF16))
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_strict_refuses_the_portable_kernel(device):
+    a, b = operands((8, 8), (8, 8), device, FP32)
+    assert "not float32" in str(distmm.explain(distmm.matmul, a, b))
+    with pytest.raises(distmm.FallbackError, match="not float32"):
+        distmm.matmul(a, b, strict=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean():
+    sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1"]
+    sanitizer += ["--kernel-name", "kns=distmm", "--target-processes", "all"]
+    command = [*sanitizer, "launch/mpirun.sh", 3, PROGRAMS / "ragged_calls.py"]
+    # Without torch's pooling, an access just outside a tensor is outside an allocation.
+    _, output = run(command, PYTORCH_NO_CUDA_MEMORY_CACHING="1", PYTHON=sys.executable)
+    assert output.count("all right") == 3 and "ERROR SUMMARY: 0 errors" in output
