@@ -62,7 +62,11 @@ DISTMM_DEVICE void named_barrier_sync(int id, int warps) {
 template <class T>
 DISTMM_DEVICE T& static_shared() {
   __shared__ T object;
-  return object;
+  // On sm_90 the address comes from a slow special register. Hiding its origin keeps the compiler
+  // from reading that again in each branch.
+  u32 address = shared_address(&object);
+  asm("" : "+r"(address));
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 DISTMM_DEVICE float exp(float x) { return expf(x); }
