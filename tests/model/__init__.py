@@ -1,0 +1,1 @@
+"""A model of csrc/ptx/ that runs the kernels on a CPU, and the tests that use it."""

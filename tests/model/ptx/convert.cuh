@@ -1,0 +1,43 @@
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace distmm::ptx {
+
+DISTMM_DEVICE float widen(bf16 x) { return __builtin_bit_cast(float, u32{x.bits} << 16); }
+DISTMM_DEVICE float widen(fp16 x) { return __builtin_bit_cast(_Float16, x.bits); }
+DISTMM_DEVICE float widen(float x) { return x; }
+DISTMM_DEVICE double widen(double x) { return x; }
+
+template <class To, class From>
+DISTMM_DEVICE To round_to(From x) {
+  if constexpr (is_same<To, fp16>) {
+    return {__builtin_bit_cast(u16, _Float16(float{x}))};
+  } else if constexpr (is_same<To, bf16>) {
+    const u32 bits = __builtin_bit_cast(u32, float{x});
+    const u32 upper = bits >> 16, lower = bits & 0xffff;
+    return {u16(x != x ? 0x7fff : upper + (lower + upper % 2 > 0x8000))};
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+// Not inlined, since an epilogue holds dozens.
+template <class To, class From, int N>
+[[gnu::noinline]] Vector<To, N> round_vector(Vector<From, N> x) {
+  Vector<To, N> narrow;
+  for (int i = 0; i < N; ++i) narrow[i] = round_to<To>(x[i]);
+  return narrow;
+}
+
+template <class To, class From>
+DISTMM_DEVICE Vector<To, 16 / sizeof(From)> widen_vector(const Bytes16& words) {
+  const auto narrow = bit_cast<Vector<From, 16 / sizeof(From)>>(words);
+  Vector<To, 16 / sizeof(From)> wide;
+  for (int i = 0; i < wide.size; ++i) wide[i] = widen(narrow[i]);
+  return wide;
+}
+
+DISTMM_DEVICE float quiet_nan() { return __builtin_nanf(""); }
+
+}  // namespace distmm::ptx

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace distmm::ptx {
+
+DISTMM_DEVICE u64 load_acquire_sys(const u64* address) {
+  return model::load(address, 8, model::Order::acquire, model::Scope::system);
+}
+DISTMM_DEVICE u64 load_relaxed_sys(const u64* address) {
+  return model::load(address, 8, model::Order::relaxed, model::Scope::system);
+}
+DISTMM_DEVICE void store_release_sys(u64* address, u64 value) {
+  model::store(address, 8, value, model::Order::release, model::Scope::system);
+}
+DISTMM_DEVICE void store_relaxed_sys(u64* address, u64 value) {
+  model::store(address, 8, value, model::Order::relaxed, model::Scope::system);
+}
+
+DISTMM_DEVICE u32 load_relaxed_shared(const u32* address) {
+  return model::load(address, 4, model::Order::relaxed, model::Scope::block);
+}
+DISTMM_DEVICE void store_relaxed_shared(u32* address, u32 value) {
+  model::store(address, 4, value, model::Order::relaxed, model::Scope::block);
+}
+
+DISTMM_DEVICE Bytes16 load_once(const void* address) {
+  return *static_cast<const Bytes16*>(address);
+}
+template <class T>
+DISTMM_DEVICE T load_constant(const T* address) {
+  return *address;
+}
+DISTMM_DEVICE void store_weak(void* address, const Bytes16& v) {
+  *static_cast<Bytes16*>(address) = v;
+}
+
+DISTMM_DEVICE u64 atomic_add_acq_rel_gpu(u64* address, u64 value) {
+  return model::atomic_add(address, 8, value, model::Order::acq_rel, model::Scope::gpu);
+}
+DISTMM_DEVICE u64 atomic_cas_relaxed_gpu(u64* address, u64 expected, u64 value) {
+  return model::atomic_cas(address, 8, expected, value, model::Order::relaxed, model::Scope::gpu);
+}
+DISTMM_DEVICE u32 atomic_add_shared(u32* address, u32 value) {
+  return model::atomic_add(address, 4, value, model::Order::relaxed, model::Scope::gpu);
+}
+
+}  // namespace distmm::ptx

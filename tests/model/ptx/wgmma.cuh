@@ -1,0 +1,25 @@
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace distmm::ptx {
+
+DISTMM_DEVICE void wgmma_fence() { model::wgmma_fence(); }
+DISTMM_DEVICE void wgmma_commit() { model::wgmma_commit(); }
+template <int Pending>
+DISTMM_DEVICE void wgmma_wait() {
+  model::wgmma_wait(Pending);
+}
+
+// Speaks only to the compiler.
+template <int N>
+DISTMM_DEVICE void pin_registers(float (&)[N]) {}
+
+template <class Element, bool TransposeA, bool TransposeB, int Count>
+DISTMM_DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, bool add) {
+  static_assert(is_same<Element, bf16> || is_same<Element, fp16>);
+  constexpr auto format = is_same<Element, bf16> ? model::Format::bf16 : model::Format::fp16;
+  model::wgmma(d, {a, b, 2 * Count, format, TransposeA, TransposeB, add});
+}
+
+}  // namespace distmm::ptx

@@ -1,0 +1,56 @@
+"""The Hopper kernel with the local-store writer."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from distmm.kernels.sm90 import tiles
+
+from .workloads import PAIRED, SMALL, Product, check_matmul
+
+LAYOUTS = list(itertools.product((False, True), repeat=2))
+every_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=lambda t: "x".join(map(str, t)))
+
+
+@every_tile
+def test_each_operand_layout_with_ragged_edges(compiler, tile):
+    product = Product(1, tile.rows * tile.cluster + 9, tile.cols + 24, 77, alpha=-2)
+    for seed, layout in enumerate(LAYOUTS):
+        check_matmul(compiler, product, tile, seed, by_columns=layout)
+
+
+@every_tile
+@pytest.mark.parametrize("steps", [7, 17])
+def test_the_rings_wrap_within_and_between_tiles(compiler, tile, steps):
+    """One cluster takes three tiles. Short and long K get different depths; 17 passes any."""
+    product = Product(3, tile.rows * tile.cluster, tile.cols, steps * tiles.STEP - 5, bias=True)
+    check_matmul(compiler, product, tile, seed=1, sms=tile.cluster)
+
+
+@every_tile
+def test_random_shapes(compiler, tile):
+    for seed in range(8):
+        rng = random.Random(f"{tile} {seed}")
+        sizes = (rng.randint(1, most) for most in (2, 2 * tile.rows + 20, 2 * tile.cols + 20, 140))
+        product = Product(*sizes, alpha=rng.choice((1, 0.5)), bias=rng.random() < 0.5)
+        sms, layout = rng.randint(tile.cluster, 5), rng.choice(LAYOUTS)
+        check_matmul(compiler, product, tile, seed, sms, layout, aligned=rng.random() < 0.7)
+
+
+@pytest.mark.parametrize("tile", [SMALL, PAIRED])
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 1, 264, 3), (1, 70, 1, 64), (2, 5, 8, 0)])
+def test_degenerate_shapes(compiler, tile, sizes):
+    for seed, layout in enumerate(LAYOUTS):
+        check_matmul(compiler, Product(*sizes, bias=True), tile, seed, by_columns=layout)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float32)]
+)
+def test_other_dtypes(compiler, dtype, out_dtype):
+    tile = tiles.usable(out_dtype.itemsize)[0]
+    product = Product(2, 140, 280, 100, dtype, out_dtype, alpha=37, bias=True)
+    for seed, layout in enumerate(LAYOUTS):
+        check_matmul(compiler, product, tile, seed, by_columns=layout)
