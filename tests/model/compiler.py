@@ -12,7 +12,7 @@ from distmm.jit.build import Build, include_directory
 
 HERE = Path(__file__).parent
 
-_COMMON = ("g++", "-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wall")
+_COMMON = ("g++", "-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing")
 # A fortified _longjmp refuses to change stacks.
 _RUNTIME = ("-O3", "-march=native", "-fvisibility=hidden", "-fno-exceptions", "-U_FORTIFY_SOURCE")
 # The sanitizers make g++ report each memory access. The runtime takes the reports in place of
@@ -20,7 +20,6 @@ _RUNTIME = ("-O3", "-march=native", "-fvisibility=hidden", "-fno-exceptions", "-
 _KERNEL = (
     *("-Og", "-g1", "-fsanitize=thread,alignment", "-fno-sanitize-recover=alignment"),
     *("--param=tsan-instrument-func-entry-exit=0", "-nostdlib", "-fno-exceptions"),
-    *("-Wno-unknown-pragmas", "-Wno-sign-compare"),
 )
 _NVRTC_OFFSETOF = re.compile(r"__INTADDR__\(&\(\((.+?)\*\)0\)->(\w+)\)")
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from types import SimpleNamespace

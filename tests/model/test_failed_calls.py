@@ -14,12 +14,14 @@ from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter
 SCATTER = Scatter(Product(1, 100, 72, 8), ROWS)
 SECOND = 10**9
 
-pytestmark = [
-    pytest.mark.parametrize(
-        "kernel", [SMALL, PAIRED, PORTABLE], ids=["hopper", "clusters", "portable"]
-    ),
-    pytest.mark.parametrize("seed", range(2)),
-]
+pytestmark = pytest.mark.parametrize(
+    "kernel", [SMALL, PAIRED, PORTABLE], ids=["hopper", "clusters", "portable"]
+)
+
+
+@pytest.fixture(params=range(2))
+def seed(request):
+    return request.param
 
 
 def three_ranks(compiler, seed, kernel, timeout=600):
@@ -63,6 +65,23 @@ def test_a_slow_rank_within_the_timeout_is_no_fault(compiler, seed, kernel):
     with three_ranks(compiler, seed, kernel, timeout=0.1) as group:
         group.gpus[1].delay_ns = int(0.09 * SECOND)
         group.check(SCATTER)
+
+
+def test_a_rank_that_comes_as_the_others_give_up_leaves_no_wrong_number(compiler, kernel):
+    """Bisects the delay, which closes in on the moment at which the waits end."""
+    early, late = 10_000, 10_000_000
+    for seed in range(16):
+        with Ranks(compiler, seed // 8, [kernel] * 2, [4, 4], timeout=1e-6) as group:
+            delay = group.gpus[1].delay_ns = round((early * late) ** 0.5)
+            outputs = group.queue(SCATTER)
+            group.synchronize()
+            for link, output in zip(group.links, outputs, strict=True):
+                if link.fault():
+                    output.check_is_right_or_nan()
+                else:
+                    output.check()
+            early, late = (early, delay) if group.links[0].fault() else (delay, late)
+    assert 10_000 < early <= late < 10_000_000
 
 
 @pytest.mark.parametrize("wait_ns", [0, 1_000_000], ids=["before", "during"])

@@ -13,7 +13,7 @@ from .machine import ModelError
 from .reductions import check_whole_block
 from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter, check_matmul
 
-SEEDS = range(12)
+SEEDS = range(20)
 WRONG_RESULT = "Tensor-likes are not equal"
 
 

@@ -60,6 +60,10 @@ class Output:
     def check(self) -> None:
         torch.testing.assert_close(self._whole, self._expected, rtol=0, atol=0, equal_nan=True)
 
+    def check_is_right_or_nan(self) -> None:
+        self._expected[self._place][self.tensor.isnan()] = torch.nan
+        self.check()
+
     def check_is_nan(self) -> None:
         self._expected[self._place] = torch.nan
         self.check()
