@@ -29,10 +29,10 @@ struct Control {
   u64 faults[kMaxRanks];
   u64 departures[kMaxRanks];  // zero, or the first epoch that a closed rank will not serve
   u64 probes[kMaxRanks];      // the host proves each link with these
-  // Private to the rank. The first two change only as a launch ends, so its blocks agree on them.
-  u64 epoch;  // of the last launch
-  u64 stopped;
-  u64 blocks_done;
+  // Private to the rank.
+  u64 epoch;         // of the last launch; advances once all of a launch's blocks have read it
+  u64 blocks_begun;  // of the running launch
+  u64 failed_epoch;  // zero, or that of the first launch to fail
 };
 
 // In host memory, so that the host can see a fault without waiting for the GPU.
@@ -51,9 +51,18 @@ struct Call {
 
   DISTMM_DEVICE Control& own() const { return *controls[rank]; }
 
+  // The launch's epoch, or zero if an earlier launch failed. All of its blocks get the same answer.
+  DISTMM_DEVICE u64 begin() const {
+    const u64 epoch = ptx::load_relaxed_sys(&own().epoch) + 1;
+    const u64 failed = ptx::load_relaxed_sys(&own().failed_epoch);
+    return failed != 0 && failed < epoch ? 0 : epoch;
+  }
+
   // On a whole warp: waits until `*word >= epoch` on lanes 0 to ranks - 1, where lane r watches a
-  // word that rank r releases. Returns false after a fault, here or elsewhere.
-  DISTMM_DEVICE bool wait_for_ranks(const u64* word, u64 epoch) const {
+  // word that rank r releases. Calls `pause()` between tries. Returns false after a fault, here or
+  // elsewhere.
+  template <class Pause>
+  DISTMM_DEVICE bool wait_for_ranks(const u64* word, u64 epoch, Pause&& pause) const {
     const int lane = ptx::lane_index();
     bool waiting = lane < ranks;
     u64 start = 0;
@@ -61,104 +70,83 @@ struct Call {
       if (waiting) waiting = ptx::load_acquire_sys(word) < epoch;
       const u32 missing = ptx::warp_ballot(waiting);
       if (missing == 0) break;
-      ptx::sleep(lesser(tries, 16u) * 16);
+      pause();
       if (tries % 64 != 0) continue;
-      if (faulted()) return false;
+      if (faulted()) return fail(epoch, 0);
       const u64 departure = waiting ? ptx::load_relaxed_sys(&own().departures[lane]) : 0;
-      if (const u32 gone = ptx::warp_ballot(departure != 0 && departure <= epoch)) {
-        raise(kDeparted | gone);
-        return false;
-      }
+      const u32 gone = ptx::warp_ballot(departure != 0 && departure <= epoch);
+      if (gone != 0) return fail(epoch, kDeparted | gone);
       const u64 now = ptx::nanoseconds();
       if (start == 0) start = now;
-      if (ptx::warp_ballot(now - start > timeout_ns)) {
-        raise(missing);
-        return false;
-      }
+      if (ptx::warp_ballot(now - start > timeout_ns)) return fail(epoch, missing);
     }
     ptx::warp_sync();  // each lane's acquire precedes every lane's reads
     return true;
   }
 
-  // On one warp of the launch: posts this call to every rank, and compares theirs with it.
-  DISTMM_DEVICE void meet(u64 epoch) const {
+  // On one warp of each block, after the block's `begin`. Posts this call
+  // to every rank, and returns whether theirs match it.
+  DISTMM_DEVICE bool meet(u64 epoch) const {
     const int lane = ptx::lane_index();
-    if (lane < kSignatureWords) {
-      for (int peer = 0; peer < ranks; ++peer) {
-        Header& header = controls[peer]->headers[epoch % 2][rank];
-        ptx::store_relaxed_sys(&header.signature[lane], signature[lane]);
-      }
+    if (ptx::block_index() == 0) post(epoch);
+    if (lane == 0 &&
+        ptx::atomic_add_acq_rel_gpu(&own().blocks_begun, 1) + 1 == ptx::grid_blocks()) {
+      ptx::store_relaxed_sys(&own().blocks_begun, 0);
+      ptx::store_relaxed_sys(&own().epoch, epoch);
     }
-    ptx::warp_sync();  // the whole signature precedes the release of its epoch
-    if (lane < ranks)
-      ptx::store_release_sys(&controls[lane]->headers[epoch % 2][rank].epoch, epoch);
-
     const Header& theirs = own().headers[epoch % 2][lane % kMaxRanks];
-    if (!wait_for_ranks(&theirs.epoch, epoch)) return;
+    if (!wait_for_ranks(&theirs.epoch, epoch, [] { ptx::sleep(100); })) return false;
     const bool differs = lane < ranks && ptx::load_relaxed_sys(theirs.signature) != signature[0];
-    if (ptx::warp_ballot(differs)) raise(kMismatch);
-  }
-
-  // On every thread of the launch, last. Returns true in one block if the call failed: the last to
-  // get here, whose writes therefore follow all others.
-  DISTMM_DEVICE bool finish(u64 epoch) const {
-    ptx::block_sync();  // the block's writes precede its count
-    bool failed = false;
-    if (ptx::warp_index() == 0 && is_last_block()) {
-      failed = faulted();
-      if (failed) write_report(epoch);
-      if (ptx::lane_index() == 0) {
-        own().blocks_done = 0;
-        own().epoch = epoch;
-        own().stopped = failed;
-      }
-    }
-    return ptx::block_sync_any(failed);
+    if (ptx::warp_ballot(differs)) return fail(epoch, kMismatch);
+    return faulted() ? fail(epoch, 0) : true;
   }
 
  private:
+  DISTMM_DEVICE void post(u64 epoch) const {
+    const int lane = ptx::lane_index();
+    for (int peer = 0; peer < ranks && lane < kSignatureWords; ++peer) {
+      Header& header = controls[peer]->headers[epoch % 2][rank];
+      ptx::store_relaxed_sys(&header.signature[lane], signature[lane]);
+    }
+    ptx::warp_sync();  // the whole signature precedes the release of its epoch
+    if (lane < ranks) {
+      ptx::store_release_sys(&controls[lane]->headers[epoch % 2][rank].epoch, epoch);
+    }
+  }
+
   DISTMM_DEVICE bool faulted() const {
     const int lane = ptx::lane_index();
     return ptx::warp_ballot(lane < ranks && ptx::load_relaxed_sys(&own().faults[lane]) != 0);
   }
 
-  // Keeps this rank's first fault. Every rank finds a mismatch for itself, in the same headers, so
-  // that is not passed on.
-  DISTMM_DEVICE void raise(u64 fault) const {
-    if (ptx::lane_index() == 0 && ptx::atomic_cas_relaxed_gpu(&own().faults[rank], 0, fault) == 0 &&
-        fault != kMismatch) {
-      for (int peer = 0; peer < ranks; ++peer) {
-        if (peer != rank) ptx::store_relaxed_sys(&controls[peer]->faults[rank], fault);
-      }
-    }
-    ptx::warp_sync();
-  }
-
-  DISTMM_DEVICE bool is_last_block() const {
-    const bool last = ptx::lane_index() == 0 &&
-                      ptx::atomic_add_acq_rel_gpu(&own().blocks_done, 1) + 1 == ptx::grid_blocks();
-    ptx::warp_sync();  // lane 0's acquire precedes every lane's reads
-    return ptx::warp_ballot(last);
-  }
-
-  DISTMM_DEVICE void write_report(u64 epoch) const {
+  // Returns false. The rank's first warp to get here records `fault`, which is zero if another rank
+  // found it. Every rank finds a mismatch for itself, in the same headers, so that is not passed
+  // on.
+  DISTMM_DEVICE bool fail(u64 epoch, u64 fault) const {
     const int lane = ptx::lane_index();
-    if (lane < ranks) report->faults[lane] = ptx::load_relaxed_sys(&own().faults[lane]);
+    const bool first = lane == 0 && ptx::atomic_cas_relaxed_gpu(&own().failed_epoch, 0, epoch) == 0;
+    if (!ptx::warp_ballot(first)) return false;
+    if (lane < ranks) {
+      if (fault != 0 && (lane == rank || fault != kMismatch)) {
+        ptx::store_relaxed_sys(&controls[lane]->faults[rank], fault);
+      }
+      report->faults[lane] = ptx::load_relaxed_sys(&own().faults[lane]);
+    }
     for (int peer = 0; peer < ranks && lane < kSignatureWords; ++peer) {
       report->signatures[peer][lane] =
           ptx::load_relaxed_sys(&own().headers[epoch % 2][peer].signature[lane]);
     }
     ptx::warp_sync();  // the whole report precedes its release
     if (lane == 0) ptx::store_release_sys(&report->ready, 1);
+    return false;
   }
 };
 
 // A launch of one warp that moves no data: the barrier alone.
 DISTMM_DEVICE void meet_kernel(const Call& call) {
-  if (call.own().stopped) return;
-  const u64 epoch = call.own().epoch + 1;
-  call.meet(epoch);
-  call.finish(epoch);
+  const u64 epoch = call.begin();
+  ptx::warp_sync();
+  if (epoch != 0) call.meet(epoch);
 }
 
 // A launch of one warp, the rank's last: spares the others a timeout if they call again.

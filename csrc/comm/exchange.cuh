@@ -16,26 +16,30 @@ struct Exchange {
   TensorSink sink;
   int spare_cols;       // columns of this rank's box that belong to the piece before
   BandOrder sum_order;  // of this rank's cells: about the order in which they arrive
+  u32 poll_cycles;      // between looks at a flag, while the block has other work
 };
 
 // In shared memory.
 struct BlockState {
   u64 epoch;
   u32 strips_taken;
+  u32 hurried;
+  u32 failed;
 };
 
 template <class Wire, class Sum, class Out, int Ranks>
 struct ExchangeProtocol {
-  // A block barrier must follow. Returns false if an earlier launch failed.
+  // On every thread, first. Returns false if an earlier launch failed.
   DISTMM_DEVICE static bool enter(const Exchange& exchange, BlockState& state) {
-    const Control& control = exchange.call.own();
-    const u64 epoch = control.epoch + 1;
-    if (control.stopped) {
-      exchange.sink.fill_with_nan<Out>(ptx::block_index(), ptx::grid_blocks());
-      return false;
-    }
-    if (ptx::thread_index() == 0) state = {epoch, 0};
-    return true;
+    if (ptx::thread_index() == ptx::block_threads() - 1) state = {exchange.call.begin()};
+    ptx::block_sync();
+    if (state.epoch == 0) fill_with_nan(exchange);
+    return state.epoch != 0;
+  }
+
+  // Says that the block has sent all it owes, so that only the sum is left.
+  DISTMM_DEVICE static void hurry(BlockState& state) {
+    ptx::store_relaxed_shared(&state.hurried, 1);
   }
 
   // Tells `owner`, if the cell touches its piece, that this rank's partial has landed. The release
@@ -47,42 +51,18 @@ struct ExchangeProtocol {
                            epoch);
   }
 
-  // On any warps of the block, at any time; the block's last warp must be among them. Blocks take
-  // this rank's cells in turn, and a block's warps share them out in strips of rows.
+  // On any warps of the block, at any time; the block's last warp must be among them.
   DISTMM_DEVICE static void collect(const Exchange& exchange, BlockState& state) {
-    const Call& call = exchange.call;
-    const u64 epoch = state.epoch;
-    const int lane = ptx::lane_index();
-    if (ptx::block_index() == 0 && ptx::warp_index() == ptx::block_threads() / kWarpSize - 1) {
-      call.meet(epoch);
-    }
-
-    const Piece& piece = exchange.pieces[call.rank];
-    const Coord cells = piece.cells<Wire>();
-    const u32 strips = greater(1, ceil_div(lesser(piece.extent.row, kCellRows), kStripRows));
-    int landed = -1;
-    Coord cell{};
-    while (true) {
-      const u32 taken =
-          ptx::warp_broadcast(lane == 0 ? ptx::atomic_add_shared(&state.strips_taken, 1) : 0, 0);
-      const int index = taken / strips * ptx::grid_blocks() + ptx::block_index();
-      if (index >= cells.batch * cells.row * cells.col) return;
-      if (index != landed) {
-        const Coord unit = exchange.sum_order.at(cells, index);
-        cell = {piece.origin.batch + unit.batch,
-                (piece.origin.row / kCellRows + unit.row) * kCellRows,
-                (piece.origin.col / kCellCols<Wire> + unit.col) * kCellCols<Wire>};
-        const u64* flags = piece.flags + piece.cell_index<Wire>(cell) * Ranks;
-        if (!call.wait_for_ranks(flags + lane % Ranks, epoch)) return;
-        landed = index;
-      }
-      sum_strip(exchange, piece, epoch % 2, piece.local(cell), taken % strips);
+    const bool meets = ptx::warp_index() == ptx::block_threads() / kWarpSize - 1;
+    if ((meets && !exchange.call.meet(state.epoch)) || !sum_cells(exchange, state)) {
+      ptx::store_relaxed_shared(&state.failed, 1);
     }
   }
 
   // On every thread, last.
   DISTMM_DEVICE static void leave(const Exchange& exchange, const BlockState& state) {
-    if (exchange.call.finish(state.epoch)) exchange.sink.fill_with_nan<Out>(0, 1);
+    ptx::block_sync();  // the block's sums precede the NaNs that replace them
+    if (state.failed) fill_with_nan(exchange);
   }
 
  private:
@@ -90,13 +70,68 @@ struct ExchangeProtocol {
   static constexpr int kPasses = Ranks <= 2 ? 8 : Ranks <= 4 ? 4 : 2;
   static constexpr int kStripRows = kPasses * kRowsPerPass;
 
+  // Blocks take this rank's cells in turn. Gives the block's `turn`th, if there is one.
+  DISTMM_DEVICE static bool own_cell(const Exchange& exchange, int turn, Coord& cell) {
+    const Piece& piece = exchange.pieces[exchange.call.rank];
+    const Coord cells = piece.cells<Wire>();
+    const int index = turn * ptx::grid_blocks() + ptx::block_index();
+    if (index >= cells.batch * cells.row * cells.col) return false;
+    const Coord unit = exchange.sum_order.at(cells, index);
+    cell = {piece.origin.batch + unit.batch, (piece.origin.row / kCellRows + unit.row) * kCellRows,
+            piece.origin.col + unit.col * kCellCols<Wire>};
+    return true;
+  }
+
+  // The block's warps share its cells out in strips of rows. Returns false after a fault.
+  DISTMM_DEVICE static bool sum_cells(const Exchange& exchange, BlockState& state) {
+    const Piece& piece = exchange.pieces[exchange.call.rank];
+    const u64 epoch = state.epoch;
+    const int lane = ptx::lane_index();
+    const u32 strips = greater(1, ceil_div(lesser(piece.extent.row, kCellRows), kStripRows));
+    const auto pause = [&] {
+      const u32 start = ptx::cycles();
+      do {
+        ptx::sleep(ptx::load_relaxed_shared(&state.hurried) ? 32 : 256);
+      } while (ptx::cycles() - start < exchange.poll_cycles &&
+               !ptx::load_relaxed_shared(&state.hurried));
+    };
+    int landed = -1;
+    Coord cell{};
+    while (true) {
+      const u32 taken =
+          ptx::warp_broadcast(lane == 0 ? ptx::atomic_add_shared(&state.strips_taken, 1) : 0, 0);
+      const int turn = taken / strips;
+      if (turn != landed) {
+        if (!own_cell(exchange, turn, cell)) return true;
+        const u64* flags = piece.flags + piece.cell_index<Wire>(cell) * Ranks;
+        if (!exchange.call.wait_for_ranks(flags + lane % Ranks, epoch, pause)) return false;
+        landed = turn;
+      }
+      sum_strip(exchange, piece, epoch % 2, piece.local(cell), taken % strips);
+    }
+  }
+
+  // On every thread: spoils the block's cells of the result.
+  DISTMM_DEVICE static void fill_with_nan(const Exchange& exchange) {
+    Coord cell;
+    for (int turn = 0; own_cell(exchange, turn, cell); ++turn) {
+      const Coord first = exchange.pieces[exchange.call.rank].local(cell);
+      DISTMM_NO_UNROLL
+      for (int i = ptx::thread_index(); i < kCellRows * kCellCols<Wire>;
+           i += ptx::block_threads()) {
+        exchange.sink.spoil<Out>({first.batch, first.row + i / kCellCols<Wire>,
+                                  first.col + i % kCellCols<Wire> - exchange.spare_cols});
+      }
+    }
+  }
+
   DISTMM_DEVICE static void sum_strip(const Exchange& exchange, const Piece& piece, int half,
                                       Coord cell, int strip) {
     const int lane = ptx::lane_index();
     const Coord at{cell.batch, greater(cell.row, 0) + strip * kStripRows + lane / kLanesPerRow,
                    cell.col + lane % kLanesPerRow * int{sizeof(Bytes16) / sizeof(Wire)}};
     const int rows_left = lesser(cell.row + kCellRows, piece.extent.row) - at.row;
-    if (rows_left <= 0 || at.col < 0 || at.col >= piece.extent.col) return;
+    if (rows_left <= 0 || at.col >= piece.extent.col) return;
     sum_slots<Wire, Sum, Ranks, kPasses>(
         exchange.slots + half * piece.half_bytes + piece.offset(at, sizeof(Wire)),
         exchange.slot_bytes, kRowsPerPass * piece.row_bytes, ceil_div(rows_left, kRowsPerPass),

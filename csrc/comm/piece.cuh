@@ -18,35 +18,48 @@ template <class Element>
 constexpr int kCellCols = kCellBytes / sizeof(Element);
 
 // A box of the product, and where this rank's partial of it goes. The first column is rounded down
-// to 16 bytes, so the box may begin with a few columns of the piece before.
+// to a cell's, so the box may begin with columns of the piece before.
+//
+// In memory a box is a series of row-major panels, each 2^panel_shift columns wide. A slot's panels
+// are one cell wide, which makes each cell one contiguous write: a link carries scattered rows far
+// more slowly. An ordinary tensor is a single panel.
 struct Piece {
   Coord origin;
-  Coord extent;    // all zero for an empty piece
+  Coord extent;  // all zero for an empty piece
+  int panel_shift = 30;
+  int panels = 1;  // in each batch
   u8* slot;        // this rank's slot on the owner, in the first half of the workspace
   u64* flags;      // on the owner: one for each cell and source rank
   i64 half_bytes;  // from there to the second half
-  i64 row_bytes;
+  i64 row_bytes;   // within a panel
 
   DISTMM_DEVICE Coord local(Coord at) const {
     return {at.batch - origin.batch, at.row - origin.row, at.col - origin.col};
   }
 
+  // The panel, counted through all batches, and the place in it.
+  DISTMM_DEVICE Coord in_panel(Coord local) const {
+    return {local.batch * panels + (local.col >> panel_shift), local.row,
+            local.col & ((1 << panel_shift) - 1)};
+  }
+
   DISTMM_DEVICE i64 offset(Coord local, int element_bytes) const {
-    return (i64{local.batch} * extent.row + local.row) * row_bytes + i64{local.col} * element_bytes;
+    const Coord at = in_panel(local);
+    return (i64{at.batch} * extent.row + at.row) * row_bytes + i64{at.col} * element_bytes;
   }
 
   template <class Element>
   DISTMM_DEVICE bool touches(Coord cell) const {
     const Coord at = local(cell);
     return at.batch >= 0 && at.batch < extent.batch && at.row > -kCellRows && at.row < extent.row &&
-           at.col > -kCellCols<Element> && at.col < extent.col;
+           at.col >= 0 && at.col < extent.col;
   }
 
   // How many cells the piece touches along each axis.
   template <class Element>
   DISTMM_DEVICE Coord cells() const {
     return {extent.batch, ceil_div(origin.row % kCellRows + extent.row, kCellRows),
-            ceil_div(origin.col % kCellCols<Element> + extent.col, kCellCols<Element>)};
+            ceil_div(extent.col, kCellCols<Element>)};
   }
 
   // The index, among those, of the cell that starts at `cell`.
@@ -54,7 +67,7 @@ struct Piece {
   DISTMM_DEVICE i64 cell_index(Coord cell) const {
     const Coord count = cells<Element>();
     const int row = cell.row / kCellRows - origin.row / kCellRows;
-    const int col = cell.col / kCellCols<Element> - origin.col / kCellCols<Element>;
+    const int col = (cell.col - origin.col) / kCellCols<Element>;
     return (i64{cell.batch - origin.batch} * count.row + row) * count.col + col;
   }
 };
@@ -79,7 +92,7 @@ DISTMM_DEVICE void copy_cell(const Piece& piece, int half, Coord cell, Read&& re
   const int byte = ptx::lane_index() % kLanesPerRow * sizeof(Bytes16);
   Coord at = piece.local(cell);
   at.col += byte / int{sizeof(Element)};
-  if (at.col < 0 || at.col >= piece.extent.col) return;
+  if (at.col >= piece.extent.col) return;
   u8* const to = piece.slot + half * piece.half_bytes + piece.offset(at, sizeof(Element));
   const int end = lesser(kCellRows, piece.extent.row - at.row);
   DISTMM_NO_UNROLL

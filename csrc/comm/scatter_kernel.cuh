@@ -17,7 +17,6 @@ DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchan
   using Protocol = ExchangeProtocol<Wire, Sum, Out, Ranks>;
   BlockState& state = ptx::dynamic_shared<BlockState>();
   if (!Protocol::enter(exchange, state)) return;
-  ptx::block_sync();
 
   const Piece whole{.extent = partial.extent, .row_bytes = partial.row_bytes};
   const Coord cells = whole.cells<Wire>();
@@ -39,6 +38,7 @@ DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchan
     if (ptx::lane_index() < Ranks)
       Protocol::publish(exchange, ptx::lane_index(), cell, state.epoch);
   }
+  Protocol::hurry(state);
   Protocol::collect(exchange, state);
   Protocol::leave(exchange, state);
 }

@@ -61,7 +61,7 @@ struct TensorSink {
     }
     const Vector<Out, N> rounded = ptx::round_vector<Out>(sum);
     Out* const to = address<Out>(at);
-    if (aligned && inside(N - 1)) {
+    if (aligned && inside(0) && inside(N - 1)) {
       using Words = Vector<u32, sizeof(rounded) / 4>;
       *reinterpret_cast<Words*>(to) = bit_cast<Words>(rounded);
     } else {
@@ -72,19 +72,11 @@ struct TensorSink {
     }
   }
 
-  // On every thread of `blocks` blocks, of which this is number `block`.
+  // Writes NaN, if `at` is inside.
   template <class Out>
-  DISTMM_DEVICE void fill_with_nan(int block, int blocks) const {
-    const Out nan = ptx::round_to<Out>(ptx::quiet_nan());
-    DISTMM_NO_UNROLL
-    for (int batch = 0; batch < extent.batch; ++batch) {
-      DISTMM_NO_UNROLL
-      for (int row = block; row < extent.row; row += blocks) {
-        DISTMM_NO_UNROLL
-        for (int col = ptx::thread_index(); col < extent.col; col += ptx::block_threads()) {
-          *address<Out>({batch, row, col}) = nan;
-        }
-      }
+  DISTMM_DEVICE void spoil(Coord at) const {
+    if (u32(at.row) < u32(extent.row) && u32(at.col) < u32(extent.col)) {
+      *address<Out>(at) = ptx::round_to<Out>(ptx::quiet_nan());
     }
   }
 

@@ -31,14 +31,15 @@ DISTMM_DEVICE void load_tiles(typename Config::Shared& shared, const Loader& loa
     for (int step = 0; step < steps; ++step, at.advance()) {
       shared.ring.wait_freed(at);
       ptx::Mbarrier& landed = shared.ring.filled[at.index];
-      ptx::mbarrier_arrive_expect(landed, sizeof(shared.stages[0]));
+      ptx::mbarrier_arrive_expect(landed, loader.template stage_bytes<typename Config::Tile>());
       loader.template load<typename Config::Element>(shared.stages[at.index], landed, tile, step);
     }
   }
 }
 
 template <class Config, class Loader>
-DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader) {
+DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
+                          const ptx::TensorMap* c_tma_ops) {
   if (ptx::thread_index() == 0) {
     shared.ring.init(1, Config::Mainloop::stage_readers);
     shared.c_tiles.init();
@@ -46,9 +47,11 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader)
     ptx::fence_proxy_async_shared();  // and before TMA does
   } else if (ptx::thread_index() == Config::load_warp * kWarpSize) {
     loader.prefetch();
+  } else if (ptx::thread_index() == Config::store_warp * kWarpSize) {
+    for (int peer = 0; peer < Config::Writer::num_peers; ++peer) {
+      ptx::tma_prefetch_map(c_tma_ops[peer]);
+    }
   }
-  ptx::block_sync();
-  if constexpr (Config::Tile::cluster > 1) ptx::cluster_sync_relaxed();
 }
 
 }  // namespace detail
@@ -67,10 +70,12 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   const int steps = ceil_div(shape.k, kStepElements<typename Config::Element>);
   TileWalk<typename Config::Tile, Order> walk(order, shape);
 
+  detail::set_up<Config>(shared, loader, c_tma_ops.maps);
   if constexpr (Writer::needs_sync) {
     if (!Writer::enter(c_tiles, params)) return;
   }
-  detail::set_up<Config>(shared, loader);
+  ptx::block_sync();
+  if constexpr (Config::Tile::cluster > 1) ptx::cluster_sync_relaxed();
 
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {

@@ -23,13 +23,14 @@ struct alignas(1024) OperandStage {
 
 // A loader is a kernel parameter. One thread calls `prefetch` once, then for each tile
 // `begin_tile`, which may wait for the tile's operands, and `load` for each step of K. The loads of
-// a cluster's blocks must together bring one whole stage to each block's `landed` barrier.
+// a cluster's blocks must together bring `stage_bytes` to each block's `landed` barrier.
 template <class T, class Element, class Tile>
 concept OperandLoader =
     requires(const T loader, OperandStage<Tile>& stage, ptx::Mbarrier& landed, Coord tile, int k) {
       loader.prefetch();
       loader.begin_tile(tile);
       loader.template load<Element>(stage, landed, tile, k);
+      u32{loader.template stage_bytes<Tile>()};
       bool{loader.a_transposed()};
       bool{loader.b_transposed()};
     };
@@ -39,9 +40,11 @@ struct TensorLoader {
   struct Layout {
     int transposed;  // M or N is contiguous, not K
     int batched;     // else one matrix serves every batch
+    int lines;       // of 128 bytes, that a block loads in a step
   };
 
-  // With K contiguous a map's box is all that a block loads in a step; else it is one panel.
+  // With K contiguous a map's box is all that a block loads in a step; else it is one panel. TMA is
+  // slow at filling in rows that don't exist, so where a has fewer than a tile, so has its box.
   ptx::TensorMap a_map, b_map;
   Layout a, b;
 
@@ -51,6 +54,11 @@ struct TensorLoader {
   DISTMM_DEVICE void prefetch() const {
     ptx::tma_prefetch_map(a_map);
     ptx::tma_prefetch_map(b_map);
+  }
+
+  template <class Tile>
+  DISTMM_DEVICE u32 stage_bytes() const {
+    return (a.lines + b.lines * Tile::cluster) * kSwizzleBytes;
   }
 
   DISTMM_DEVICE void begin_tile(Coord) const {}

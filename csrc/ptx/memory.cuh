@@ -66,6 +66,20 @@ DISTMM_DEVICE u64 atomic_cas_relaxed_gpu(u64* address, u64 expected, u64 value) 
   return atomicCAS(address, expected, value);
 }
 
+DISTMM_DEVICE u32 load_relaxed_shared(const u32* address) {
+  u32 value;
+  asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];"
+               : "=r"(value)
+               : "r"(shared_address(address))
+               : "memory");
+  return value;
+}
+
+DISTMM_DEVICE void store_relaxed_shared(u32* address, u32 value) {
+  asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(shared_address(address)), "r"(value)
+               : "memory");
+}
+
 DISTMM_DEVICE u32 atomic_add_shared(u32* address, u32 value) {
   u32 old;
   asm volatile("atom.shared.add.u32 %0, [%1], %2;"

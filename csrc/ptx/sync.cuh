@@ -19,7 +19,6 @@ DISTMM_DEVICE int lowest_bit(u32 mask) { return __ffs(mask) - 1; }
 DISTMM_DEVICE int warp_index() { return warp_broadcast(thread_index() / kWarpSize, 0); }
 
 DISTMM_DEVICE void block_sync() { __syncthreads(); }
-DISTMM_DEVICE bool block_sync_any(bool vote) { return __syncthreads_or(vote); }
 
 // True on one lane, the same each time. sm_90 and later.
 DISTMM_DEVICE bool elect_one() {

@@ -28,15 +28,17 @@ DISTMM_DEVICE void pin_registers(float (&d)[N]) {
 #define DISTMM_NAMES_64 DISTMM_NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define DISTMM_NAMES_128 DISTMM_NAMES_64 \
+#define DISTMM_NAMES_96 DISTMM_NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define DISTMM_NAMES_128 DISTMM_NAMES_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define DISTMM_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define DISTMM_D16(i) DISTMM_D4(i), DISTMM_D4(i + 4), DISTMM_D4(i + 8), DISTMM_D4(i + 12)
 #define DISTMM_D32(i) DISTMM_D16(i), DISTMM_D16(i + 16)
 #define DISTMM_D64(i) DISTMM_D32(i), DISTMM_D32(i + 32)
+#define DISTMM_D96(i) DISTMM_D64(i), DISTMM_D32(i + 64)
 #define DISTMM_D128(i) DISTMM_D64(i), DISTMM_D64(i + 64)
 #define DISTMM_WGMMA(shape, types, count, A, B, ADD, TA, TB)                               \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADD ", 0;"                                \
@@ -49,6 +51,8 @@ DISTMM_DEVICE void pin_registers(float (&d)[N]) {
     DISTMM_WGMMA("m64n64k16", types, 32, "%32", "%33", "%34", "%35", "%36");               \
   } else if constexpr (Count == 64) {                                                      \
     DISTMM_WGMMA("m64n128k16", types, 64, "%64", "%65", "%66", "%67", "%68");              \
+  } else if constexpr (Count == 96) {                                                      \
+    DISTMM_WGMMA("m64n192k16", types, 96, "%96", "%97", "%98", "%99", "%100");             \
   } else {                                                                                 \
     DISTMM_WGMMA("m64n256k16", types, 128, "%128", "%129", "%130", "%131", "%132");        \
   }
@@ -58,7 +62,7 @@ DISTMM_DEVICE void pin_registers(float (&d)[N]) {
 // shared-memory descriptors. An operand is "transposed" when K is not its contiguous dimension.
 template <class Element, bool TransposeA, bool TransposeB, int Count>
 DISTMM_DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, bool add) {
-  static_assert(Count == 32 || Count == 64 || Count == 128);
+  static_assert(Count == 32 || Count == 64 || Count == 96 || Count == 128);
   if constexpr (is_same<Element, bf16>) {
     DISTMM_WGMMA_ANY_N("bf16.bf16")
   } else {

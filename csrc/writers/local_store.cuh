@@ -10,7 +10,9 @@ struct LocalStoreParams {
   const void* bias;  // null, or n elements
 };
 
-template <class Element>
+// Without `Whole` the tile passes through less shared memory, which leaves more for the operands
+// but makes the mainloop wait for the first stores. That pays unless K is short.
+template <class Element, bool Whole>
 struct LocalStore {
   static constexpr bool needs_sync = false;
   static constexpr int num_peers = 1;
@@ -18,8 +20,7 @@ struct LocalStore {
 
   template <class Stage>
   struct CTiles {
-    // Half of the largest tile: the other half of that memory buys a fourth operand stage.
-    TileStore<Element, Stage, 32 * 1024> store;
+    TileStore<Element, Stage, Whole> store;
     // The tile's bias, which the store warp fetches while the tile is computed.
     Element bias[Stage::Tile::cols];
     ptx::Mbarrier bias_filled;

@@ -10,8 +10,8 @@
 //
 //   write_batched(c_tma_ops, c_tiles, stage, tile_coord, shape, alpha, params)
 //     Called for each of the block's tiles by all threads of the first `Stage::warps` warps.
-//     `tile_coord` is the tile's first element. A tile may overhang `shape`, even wholly, and holds
-//     zeros there. `alpha` has not been applied.
+//     `tile_coord` is the tile's first element. A tile may overhang `shape`, even wholly, and its
+//     values there mean nothing. `alpha` has not been applied.
 //
 //   send(c_tma_ops, c_tiles, tile_coord, shape, last, params)                            (optional)
 //     Called for the same tiles, in the same order, by all lanes of a warp that does nothing else.
@@ -20,7 +20,7 @@
 //
 // The barrier hooks, each called by every thread of every block:
 //
-//   enter(c_tiles, params)    First, before `init()`. To skip the launch, all blocks return false.
+//   enter(c_tiles, params)    First. To skip the launch, all return false.
 //   collect(c_tiles, params)  Once a warp has no other work. Two warps have none from the start.
 //   leave(c_tiles, params)    Last.
 //

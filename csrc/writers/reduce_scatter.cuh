@@ -48,7 +48,7 @@ struct ReduceScatter {
   template <class Stage>
   struct CTiles {
     // Holds a whole tile, so that paced stores never hold up the mainloop.
-    TileStore<Wire, Stage, 64 * 1024> store;
+    TileStore<Wire, Stage, true> store;
     BlockState state;
 
     DISTMM_DEVICE void init() { store.init(); }
@@ -80,6 +80,7 @@ struct ReduceScatter {
       Protocol::publish(params.exchange, i / store.cells,
                         store.cell_at(tile_coord, i % store.cells), epoch);
     }
+    if (last) Protocol::hurry(c_tiles.state);
     ptx::warp_sync();
   }
 

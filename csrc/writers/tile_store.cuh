@@ -31,8 +31,8 @@ class Pacer {
   u32 gap_, due_;
 };
 
-// A ring of slabs, each one cell wide and as tall as the tile, in at most `MaxBytes`.
-template <class Element, class Stage, int MaxBytes>
+// A ring of slabs, each one cell wide and as tall as the tile, for the whole tile or for two slabs.
+template <class Element, class Stage, bool Whole>
 class TileStore {
  public:
   using Tile = typename Stage::Tile;
@@ -96,8 +96,8 @@ class TileStore {
 
  private:
   using Line = u8[kCellBytes];
-  static constexpr int depth = lesser<int>(slabs, MaxBytes / (Tile::rows * kCellBytes));
-  static_assert(depth >= lesser(slabs, 2), "a slab is freed only after the next one is sent");
+  // At least two, since a slab is freed only after the next one is sent.
+  static constexpr int depth = Whole || slabs % 2 ? slabs : 2;
   static_assert(slabs % depth == 0, "each tile starts at the ring's first slab");
   using Cursor = typename Ring<depth>::Cursor;
 
@@ -155,9 +155,9 @@ class TileStore {
                                       int half, const Line* lines, Coord cell) {
     for_each_owner<Element, Peers>(pieces, cell, [&](int peer) {
       const Piece& piece = pieces[peer];
-      const Coord to = piece.local(cell);
+      const Coord to = piece.in_panel(piece.local(cell));
       // TMA clips what overhangs a piece's end, but can't start before its beginning.
-      if (Peers == 1 || (to.row >= 0 && to.col >= 0)) {
+      if (Peers == 1 || to.row >= 0) {
         if (ptx::lane_index() == 0) {
           ptx::tma_store(c_tma_ops[peer], lines, to.col, to.row, to.batch, half);
         }

@@ -3,6 +3,7 @@
 import atexit
 import sys
 import time
+from collections.abc import Callable
 from functools import cache, partial
 
 import torch
@@ -37,7 +38,9 @@ def _measure(setup: Setup, shape: Shape) -> Row:
     group = setup.group
     on_gpu = group.device.type == "cuda"
     a, b = shape.operands(group.device, torch.bfloat16 if on_gpu else torch.float32)
-    contenders = {"distmm": lambda: distmm.matmul_reduce_scatter(a, b, group)}
+    contenders: dict[str, Callable[[], Tensor]] = {
+        "distmm": lambda: distmm.matmul_reduce_scatter(a, b, group)
+    }
     contenders.update(_baselines(group, a, b))
     ours, *others = (contender() for contender in contenders.values())
     group.synchronize()

@@ -8,7 +8,7 @@ import torch
 import distmm
 from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
-from distmm.bench.timing import Case, Row, Setup, gpu_clock, interleave, on_streams
+from distmm.bench.timing import Case, Contender, Row, Setup, gpu_clock, interleave, on_streams
 from distmm.group.control import Header
 from distmm.group.device_link import DeviceLink
 from distmm.group.group import Settings
@@ -66,7 +66,7 @@ def _k_of_equal_times(device: torch.device) -> float:
 
 
 def _one_of_eight(setup: Setup, share: float) -> Row:
-    """Rank 0 on the whole GPU. Its peers don't run, so what it awaits of them is put there first."""
+    """Rank 0 on the whole GPU. Its peers don't run: what it awaits of them is put there first."""
     ranks, rows, device = 8, SIDE // 8, setup.group.device
     gpu = driver.gpu(device.index)
     shape = Shape(SIDE, SIDE, round_up(int(_k_of_equal_times(device) / share), 64))
@@ -96,7 +96,7 @@ def _one_of_eight(setup: Setup, share: float) -> Row:
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with in_process_group(pool, link, Settings(), stream) as group, torch.cuda.stream(stream):
-        contenders = {
+        contenders: dict[str, Contender] = {
             "distmm": lambda: distmm.matmul_reduce_scatter(a, b, group, out=result),
             "cuBLAS": lambda: torch.mm(a, b, out=product),
             "transfer": lambda: landed.copy_(product[rows:], non_blocking=True),

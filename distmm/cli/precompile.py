@@ -87,7 +87,7 @@ def _builds(arch: str, dtypes: list[str], group_sizes: list[int]) -> Iterator[tu
             continue
         for tile in tiles.TILES:
             variant = f"{name}-{tile.rows}x{tile.cols}x{tile.cluster}"
-            yield f"matmul-{variant}", matmul_build(dtype, dtype, tile)
+            yield f"matmul-{variant}", matmul_build(dtype, dtype, tile, False)
             for ranks in group_sizes:
                 build = reduce_scatter_build(dtype, dtype, dtype, ranks, tile)
                 yield f"reduce_scatter-{variant}-{ranks}ranks", build

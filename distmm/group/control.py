@@ -29,8 +29,8 @@ class Control(Struct):
         ("departures", c_uint64 * MAX_RANKS),
         ("probes", c_uint64 * MAX_RANKS),
         ("epoch", c_uint64),
-        ("stopped", c_uint64),
-        ("blocks_done", c_uint64),
+        ("blocks_begun", c_uint64),
+        ("failed_epoch", c_uint64),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ from distmm.group.link import Link
 from distmm.group.network import Network
 from distmm.registry import Device
 from distmm.splits import chunk_counts
+
+_Group = TypeVar("_Group", bound="Group")
 
 _ordinals = itertools.count()
 
@@ -186,7 +188,7 @@ class Group:
         """
         self._team.close(abandon=False)
 
-    def __enter__(self) -> "Group":
+    def __enter__(self: _Group) -> _Group:
         return self
 
     def __exit__(

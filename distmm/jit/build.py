@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class Struct(ctypes.Structure):
@@ -95,6 +95,6 @@ def _layout_checks(struct: type[Struct]) -> Iterator[str]:
             continue
         offset = getattr(struct, name).offset
         yield f"static_assert(__INTADDR__(&(({struct.cpp}*)0)->{name}) == {offset});"
-        element = kind._type_ if issubclass(kind, ctypes.Array) else kind
+        element: Any = kind._type_ if issubclass(kind, ctypes.Array) else kind
         if issubclass(element, Struct):
             yield from _layout_checks(element)

@@ -1,17 +1,20 @@
 """The CPU kernels: torch's matmul, and slots in shared memory."""
 
+import ctypes
+import math
 from typing import cast
 
 import torch
 
-from distmm.group.host_link import HostLink
+from distmm.group.host_link import Flags, HostLink
 from distmm.group.memory import Mapping
-from distmm.group.workspace import Workspace
+from distmm.group.workspace import Need, Workspace
 from distmm.kernels.arithmetic import multiply, partial_product, sum_partials
 from distmm.kernels.call import ROWS, MatmulCall, ReduceScatterCall
 from distmm.kernels.collective import LinkKernel, link_of
-from distmm.kernels.slots import SlotLayout
+from distmm.kernels.slots import CELL_BYTES
 from distmm.registry import register_builtin
+from distmm.splits import round_up
 
 Tensor = torch.Tensor
 
@@ -37,8 +40,10 @@ class CpuReduceScatter(LinkKernel):
     def __init__(self, call: ReduceScatterCall) -> None:
         self._call = call
         self._link = cast(HostLink, link_of(call))
-        self._layout = SlotLayout.for_call(call)
-        self._need = self._layout.need
+        # Slots hold dense pieces here, so that torch can multiply straight into them.
+        largest = max(math.prod(call.piece_shape(rank)) for rank in range(call.group.size))
+        self._slot_bytes = round_up(largest * call.wire_dtype.itemsize, CELL_BYTES)
+        self._need = Need(ctypes.sizeof(Flags), call.group.size * self._slot_bytes)
         self._direct = call.axis == ROWS and max(call.counts) >= _DIRECT_ROWS
 
     def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -63,11 +68,10 @@ class CpuReduceScatter(LinkKernel):
 
     def _slots(self, workspace: Workspace[Mapping], half: int, owner: int) -> Tensor:
         """The owner's slots, as `[source, batch, m, n]`. Not kept: the memory may be replaced."""
-        dtype, box = self._call.wire_dtype, self._layout.boxes[owner]
+        dtype, (batch, m, n) = self._call.wire_dtype, self._call.piece_shape(owner)
         flag_bytes, half_bytes = workspace.capacity
-        strides = (self._layout.slot_bytes, box.extent[1] * box.row_bytes, box.row_bytes)
         return torch.frombuffer(workspace.views[owner], dtype=dtype).as_strided(
-            (self._link.size, *self._call.piece_shape(owner)),
-            (*(stride // dtype.itemsize for stride in strides), 1),
-            (flag_bytes + half * half_bytes) // dtype.itemsize + box.spare_cols,
+            (self._link.size, batch, m, n),
+            (self._slot_bytes // dtype.itemsize, m * n, n, 1),
+            (flag_bytes + half * half_bytes) // dtype.itemsize,
         )

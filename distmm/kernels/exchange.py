@@ -1,6 +1,6 @@
 """The parameters of csrc/comm/exchange.cuh, which every GPU reduce-scatter takes."""
 
-from ctypes import c_int, c_int64, c_uint64
+from ctypes import c_int, c_int64, c_uint32, c_uint64
 from typing import cast
 
 import torch
@@ -12,7 +12,7 @@ from distmm.group.workspace import Workspace
 from distmm.jit.build import Struct
 from distmm.kernels.call import COLS, ReduceScatterCall
 from distmm.kernels.collective import link_of
-from distmm.kernels.slots import VECTOR_BYTES, SlotLayout
+from distmm.kernels.slots import CELL_BYTES, VECTOR_BYTES, SlotLayout
 
 CPP_TYPES = {
     torch.bfloat16: "bf16",
@@ -37,6 +37,8 @@ class Piece(Struct):
     _fields_ = (
         ("origin", Coord),
         ("extent", Coord),
+        ("panel_shift", c_int),
+        ("panels", c_int),
         ("slot", c_uint64),
         ("flags", c_uint64),
         ("half_bytes", c_int64),
@@ -67,6 +69,7 @@ class Exchange(Struct):
         ("sink", TensorSink),
         ("spare_cols", c_int),
         ("sum_order", BandOrder),
+        ("poll_cycles", c_uint32),
     )
 
 
@@ -92,7 +95,9 @@ class ExchangeBinding:
         self._bias_offset = call.starts[self.link.rank] * self._itemsize * (call.axis == COLS)
 
         own = self.layout.boxes[self.link.rank]
-        self._spare_cols = exchange.spare_cols = own.spare_cols
+        exchange.spare_cols = own.spare_cols
+        self._panel_shift = (CELL_BYTES * parts // call.wire_dtype.itemsize).bit_length() - 1
+        self._spare_bytes = own.spare_cols * self._itemsize // parts
         exchange.slot_bytes = self.layout.slot_bytes
         exchange.sum_order.band = 1
         self._sink = exchange.sink
@@ -111,7 +116,14 @@ class ExchangeBinding:
         exchange.slots = workspace.views[link.rank] + flag_bytes
         for owner, (box, base) in enumerate(zip(self.layout.boxes, workspace.views, strict=True)):
             exchange.pieces[owner] = Piece(
-                Coord(*box.origin), Coord(*box.extent), base + slot, base, half_bytes, box.row_bytes
+                Coord(*box.origin),
+                Coord(*box.extent),
+                self._panel_shift,
+                box.panels,
+                base + slot,
+                base,
+                half_bytes,
+                box.row_bytes,
             )
         return True
 
@@ -122,5 +134,5 @@ class ExchangeBinding:
         sink.bias = 0 if bias is None else bias.data_ptr() + self._bias_offset
         sink.batch_stride = batch_stride * self.parts
         sink.row_stride = row_stride * self.parts
-        misaligned = (address | (batch_stride | row_stride) * self._itemsize) % VECTOR_BYTES
-        sink.aligned = not (misaligned or self._spare_cols)
+        offsets = address | self._spare_bytes | (batch_stride | row_stride) * self._itemsize
+        sink.aligned = offsets % VECTOR_BYTES == 0

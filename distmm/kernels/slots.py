@@ -17,17 +17,18 @@ Triple = tuple[int, int, int]
 
 
 class Box(NamedTuple):
-    """One rank's piece, widened on the left to a 16-byte boundary."""
+    """One rank's piece, widened on the left to a cell's edge, in panels one cell wide."""
 
     origin: Triple = (0, 0, 0)
     extent: Triple = (0, 0, 0)
     spare_cols: int = 0
     row_bytes: int = 0
+    panels: int = 0  # in each batch
     cells: int = 0
 
     @property
     def nbytes(self) -> int:
-        return self.extent[0] * self.extent[1] * self.row_bytes
+        return self.extent[0] * self.panels * self.extent[1] * self.row_bytes
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,11 @@ class SlotLayout:
 
 
 def _box(shape: Sequence[int], axis: int, start: int, count: int, size: int) -> Box:
-    spare = start % (VECTOR_BYTES // size) if axis == COLS else 0
+    cell_cols = CELL_BYTES // size
+    spare = start % cell_cols if axis == COLS else 0
     batch0, row0, col0 = (start - spare if i == axis else 0 for i in range(3))
     batches, rows, cols = (count + spare if i == axis else shape[i] for i in range(3))
-    cell_cols = CELL_BYTES // size
-    down = ceil_div(row0 % CELL_ROWS + rows, CELL_ROWS)
-    across = ceil_div(col0 % cell_cols + cols, cell_cols)
-    row_bytes = round_up(cols * size, VECTOR_BYTES)
-    return Box(
-        (batch0, row0, col0), (batches, rows, cols), spare, row_bytes, batches * down * across
-    )
+    row_bytes = min(CELL_BYTES, round_up(cols * size, VECTOR_BYTES))
+    panels = ceil_div(cols, cell_cols)
+    cells = batches * ceil_div(row0 % CELL_ROWS + rows, CELL_ROWS) * panels
+    return Box((batch0, row0, col0), (batches, rows, cols), spare, row_bytes, panels, cells)

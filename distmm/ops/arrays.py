@@ -45,7 +45,7 @@ def adapt(operation: Callable[..., Tensor], a: Any, b: Any, bias: Any, out: Any)
         if tracked and out is not None:
             raise ValueError("out can't be used with tensors that require gradients")
         if tracked:
-            return _NoGradient.apply(lambda: operation(*tensors), *tracked)
+            return _NoGradient.apply(lambda: operation(*tensors), *tracked)  # type: ignore[no-untyped-call]
     with _cupy_stream(tensors[0].device) if kind == "CuPy" else nullcontext():
         result = operation(*tensors)
         if out is not None:

@@ -93,7 +93,8 @@ def fail(*arguments):
 def test_all_fall_back_when_one_rank_cannot_open_a_peer(rank, monkeypatch):
     if rank == 1:
         monkeypatch.setattr(MEMORY, "open", fail)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         group = distmm.init(device=DEVICE)
     with group:
         assert ["no room for this" in str(w.message) for w in caught] == [True] * (rank == 0)

@@ -25,7 +25,7 @@ KEPT_MAPS = 256
 
 class Layout(Struct):
     cpp = "TensorLoader::Layout"
-    _fields_ = (("transposed", c_int), ("batched", c_int))
+    _fields_ = (("transposed", c_int), ("batched", c_int), ("lines", c_int))
 
 
 class TensorLoader(Struct):
@@ -35,7 +35,7 @@ class TensorLoader(Struct):
         ("b_map", TensorMap),
         ("a", Layout),
         ("b", Layout),
-        ("_padding", c_uint8 * 112),
+        ("_padding", c_uint8 * 104),
     )
 
 
@@ -107,9 +107,10 @@ def tma_strides(matrix: Tensor) -> tuple[int, int] | None:
 class Operand:
     """Describes `a` or `b` to the loader, through a copy where TMA can't address it."""
 
-    def __init__(self, k_last: bool, box_lines: int) -> None:
+    def __init__(self, k_last: bool, lines: int, needed_lines: int) -> None:
         self._k_last = k_last
-        self._box_lines = box_lines
+        self._lines = lines
+        self._needed_lines = needed_lines
         self._maps: dict[tuple[int, tuple[int, ...]], tuple[Any, Layout, None]] = {}
 
     def describe(self, tensor: Tensor) -> tuple[Any, Layout, Tensor | None]:
@@ -139,9 +140,10 @@ class Operand:
         assert strides is not None
         batches = len(matrix) if matrix.ndim == 3 else 1
         sizes = (matrix.shape[-1], matrix.shape[-2], batches)
-        lines = PANEL_SIDE if transposed else self._box_lines
-        encoded = tensor_map.encode(matrix.data_ptr(), matrix.itemsize, sizes, strides, lines)
-        return encoded, Layout(transposed, batches > 1)
+        lines = self._lines if transposed else self._needed_lines
+        box_lines = PANEL_SIDE if transposed else lines
+        encoded = tensor_map.encode(matrix.data_ptr(), matrix.itemsize, sizes, strides, box_lines)
+        return encoded, Layout(transposed, batches > 1, lines)
 
 
 class Gemm:
@@ -160,8 +162,8 @@ class Gemm:
         self.blocks = min(tile.units(*call.shape), sms // tile.cluster) * tile.cluster
         self.c_tma_ops = build.parameters[1]()
         self._loader = TensorLoader()
-        self._a = Operand(True, tile.rows)
-        self._b = Operand(False, tile.cols // tile.cluster)
+        self._a = Operand(True, tile.rows, min(tile.rows, call.m))
+        self._b = Operand(False, tile.cols // tile.cluster, tile.cols // tile.cluster)
         problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
         self.launch = Launch(gpu, build, self._loader, self.c_tma_ops, problem, order, params)
 

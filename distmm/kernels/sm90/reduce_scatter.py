@@ -19,6 +19,8 @@ Tensor = torch.Tensor
 
 # A tile's stores are spread over this share of the least time that the next tile can take.
 PACE = 0.85
+# How often, in that time, a warp that waits for a tile looks at its flags.
+POLLS = 8
 
 
 class OwnerOrder(Struct):
@@ -67,6 +69,7 @@ class HopperReduceScatter(LinkKernel):
         params.exchange.sum_order.band = rows // CELL_ROWS
         steps = ceil_div(call.k, tiles.STEP)
         params.pace_cycles = min(int(PACE * steps * tile.step_cycles), 2**30)
+        params.exchange.poll_cycles = min(params.pace_cycles // POLLS, 2**20)
 
         build = reduce_scatter_build(call.dtype, call.wire_dtype, call.out_dtype, ranks, tile)
         self._gemm = gemm.Gemm(link.gpu, call, tile, sms, build, order, params)
@@ -86,11 +89,13 @@ class HopperReduceScatter(LinkKernel):
     def _describe_slots(self) -> None:
         """One descriptor a peer, bounded by its piece. The kernel picks the half by its epoch."""
         itemsize = self._call.wire_dtype.itemsize
-        for owner, box in enumerate(self._binding.layout.boxes):
-            if box.cells:
-                piece = self._binding.exchange.pieces[owner]
-                sizes = (*reversed(box.extent), 2)
-                strides = (box.row_bytes, box.extent[1] * box.row_bytes, piece.half_bytes)
-                self._gemm.c_tma_ops.maps[owner] = tensor_map.encode(
-                    piece.slot, itemsize, sizes, strides, CELL_ROWS
-                )
+        binding, maps = self._binding, self._gemm.c_tma_ops.maps
+        boxes = binding.layout.boxes
+        for owner in range(len(boxes)):
+            # The kernel prefetches every descriptor, so an empty piece borrows another's.
+            described = owner if boxes[owner].cells else boxes.index(max(boxes))
+            box, piece = boxes[described], binding.exchange.pieces[described]
+            batches, rows, _ = box.extent
+            sizes = (box.row_bytes // itemsize, rows, batches * box.panels, 2)
+            strides = (box.row_bytes, rows * box.row_bytes, piece.half_bytes)
+            maps[owner] = tensor_map.encode(piece.slot, itemsize, sizes, strides, CELL_ROWS)

@@ -10,6 +10,8 @@ STEP = 64  # of K
 _MULTIPLY_ADDS_PER_CYCLE = 2048
 # What one SM draws from L2 when all do.
 _BYTES_PER_CYCLE = 40
+# The reduce-scatter writer holds a whole tile, beside at least three stages of operands.
+LARGEST_BYTES = 72 * 1024
 
 
 class Tile(NamedTuple):
@@ -32,7 +34,7 @@ class Tile(NamedTuple):
     def band(self, sms: int) -> int:
         """How many units down make one wave of them about square, as a power of two."""
         side = math.sqrt(sms * self.rows * self.cols)
-        return 2 ** max(0, round(math.log2(side / (self.rows * self.cluster))))
+        return 1 << max(0, round(math.log2(side / (self.rows * self.cluster))))
 
 
 TILES = (
@@ -46,8 +48,7 @@ TILES = (
 
 
 def usable(out_itemsize: int) -> list[Tile]:
-    """The reduce-scatter writer holds a whole tile, in 64 KiB."""
-    return [tile for tile in TILES if tile.rows * tile.cols * out_itemsize <= 64 * 1024]
+    return [tile for tile in TILES if tile.rows * tile.cols * out_itemsize <= LARGEST_BYTES]
 
 
 def choose(batch: int, m: int, n: int, out_itemsize: int, sms: int) -> Tile:

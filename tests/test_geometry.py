@@ -1,0 +1,88 @@
+"""Splits, foldings, slots and workspaces: pure logic, which needs no ranks."""
+
+import itertools
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distmm.group.workspace import Need, Workspace
+from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
+from distmm.kernels.sm90 import tiles
+from distmm.ops import shapes
+from distmm.splits import chunk_counts
+
+RANKS = st.integers(1, 8)
+
+
+@st.composite
+def splits(draw, length):
+    cuts = sorted(draw(st.lists(st.integers(0, length), max_size=7)))
+    return tuple(b - a for a, b in itertools.pairwise([0, *cuts, length]))
+
+
+@given(st.integers(1, 300), RANKS)
+def test_default_counts_follow_torch_chunk(length, ranks):
+    sizes = [len(chunk) for chunk in torch.empty(length).chunk(ranks)]
+    assert list(chunk_counts(length, ranks)) == sizes + [0] * (ranks - len(sizes))
+
+
+@given(st.data())
+def test_a_folded_product_unfolds_to_each_ranks_piece(data):
+    batch = data.draw(st.lists(st.integers(1, 3), max_size=3))
+    m, n, k = (data.draw(st.integers(1, 5)) for _ in range(3))
+
+    def operand(*sides):
+        outer = [data.draw(st.sampled_from([1, size])) for size in batch]
+        shape = (*outer[data.draw(st.integers(0, len(batch))) :], *sides)
+        return torch.arange(math.prod(shape), dtype=torch.float64).view(shape)
+
+    a, b = operand(m, k), operand(k, n)
+    product = a @ b
+    dim = data.draw(st.integers(0, product.ndim - 1))
+    counts = data.draw(splits(product.shape[dim]))
+    for rank, expected in enumerate(product.split(counts, dim)):
+        folding = shapes.fold_scattered(tuple(a.shape), tuple(b.shape), dim, counts, rank)
+        folded = (folding.fold_a(a) @ folding.fold_b(b)).view(folding.batch, folding.m, n)
+        result = torch.full(folding.result, torch.nan, dtype=torch.float64)
+        folding.unfold_into(result, folded.split(folding.counts, folding.axis)[rank])
+        assert torch.equal(result, expected)
+
+
+@given(st.data(), st.sampled_from([2, 4, 8]), st.integers(0, 2))
+def test_slots_hold_each_piece_with_a_flag_for_each_cell(data, size, axis):
+    shape = [data.draw(st.integers(1, top)) for top in (4, 300, 300)]
+    counts = data.draw(splits(shape[axis]))
+    layout = SlotLayout.of(shape, axis, counts, size)
+    sides = (1, CELL_ROWS, CELL_BYTES // size)
+    start = 0
+    for count, box in zip(counts, layout.boxes, strict=True):
+        spans = [range(start, start + count) if i == axis else range(shape[i]) for i in range(3)]
+        cells = [{x // side for x in span} for span, side in zip(spans, sides, strict=True)]
+        assert box.cells == math.prod(map(len, cells))
+        assert math.prod(map(len, spans)) * size <= box.nbytes <= layout.slot_bytes
+        if count:
+            assert box.origin[2] + box.spare_cols == spans[2][0]
+            assert [o + e for o, e in zip(box.origin, box.extent, strict=True)] == [
+                span.stop for span in spans
+            ]
+        start += count
+
+
+@given(st.lists(st.builds(Need, st.integers(8, 2**20), st.integers(16, 2**26)), max_size=6))
+def test_a_grown_workspace_serves_every_call_so_far_with_little_to_spare(needs):
+    workspace, granule = Workspace(), 2 << 20
+    for count, need in enumerate(needs, 1):
+        workspace = workspace.successor(need, granule, None)
+        assert all(workspace.capacity.covers(earlier) for earlier in needs[:count])
+        assert workspace.capacity.total(granule) <= workspace.nbytes
+        flags, half = map(max, zip(*needs[:count], strict=True))
+        assert workspace.nbytes <= flags + 2 * half + granule + 3072
+
+
+@given(*[st.integers(1, 20000)] * 2, st.sampled_from([2, 4]), st.integers(1, 132))
+def test_the_chosen_tile_fits(m, n, itemsize, sms):
+    tile = tiles.choose(1, m, n, itemsize, sms)
+    assert tile.rows * tile.cols * itemsize <= tiles.LARGEST_BYTES
+    assert tile.cluster <= sms and tile.band(sms) >= 1

@@ -1,0 +1,111 @@
+"""What NVRTC 12 and 13 make of the kernels. One GPU would forgive a missing fence; this doesn't."""
+
+import os
+import re
+import sys
+
+import pytest
+from support.launching import ROOT, environment, run
+
+from distmm.jit import nvrtc
+from distmm.kernels.sm90.tiles import TILES
+
+CUDA_12 = ROOT / ".venv" / "cuda12"
+
+
+@pytest.fixture(scope="module", params=[12, 13], ids="NVRTC {}".format)
+def compile_to(request, tmp_path_factory):
+    major, extra = request.param, {}
+    if nvrtc.version()[0] != major:
+        if major == 12 and (CUDA_12.is_dir() or "CI" in os.environ):
+            libraries = CUDA_12 / "nvidia" / "cuda_nvrtc" / "lib"
+            extra = {
+                "PYTHONPATH": f"{CUDA_12}{os.pathsep}{environment()['PYTHONPATH']}",
+                "LD_LIBRARY_PATH": str(libraries),
+                "LD_PRELOAD": "libnvrtc.so.12",  # else the newest one installed is found
+            }
+        else:
+            pytest.skip(f"NVRTC {major} is not installed")
+
+    def build(*options):
+        out = tmp_path_factory.mktemp("kernels")
+        command = [sys.executable, "-m", "distmm", "compile", "--out", out, *options]
+        assert f"by NVRTC {major}." in run(command, **extra)[1]
+        return out
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def hopper(compile_to):
+    return compile_to("--arch", "sm_90a", "--ranks", 3, 8)
+
+
+def texts(folder, pattern, count):
+    found = [path.read_text() for path in folder.glob(pattern)]
+    assert len(found) == count
+    return found
+
+
+def instructions(ptx):
+    """The instructions that order or move memory, and the warp's barrier, in program order."""
+    names = r"cp\.async\.bulk|fence|mbarrier|bar\.warp|st\.\w+\.sys|ld\.\w+\.sys|ld\.global\.cg"
+    return re.findall(rf"\b((?:{names})[\w.:]*)", ptx)
+
+
+def test_no_spills_and_no_serialised_wgmma(hopper):
+    for log in texts(hopper, "*.log", 4 + 3 * len(TILES)):
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+        assert "Performance Loss" not in log and "warning" not in log
+
+
+def test_the_matmul_uses_tma_and_wgmma(hopper):
+    for ptx in texts(hopper, "*matmul-*.ptx", len(TILES)):
+        assert "wgmma.mma_async" in ptx
+        assert "cp.async.bulk.tensor.3d.shared::cluster.global" in ptx
+        assert "cp.async.bulk.tensor.4d.global.shared::cta" in ptx
+
+
+def test_the_local_store_has_no_barrier_between_gpus(hopper):
+    for ptx in texts(hopper, "matmul-*.ptx", len(TILES)):
+        assert not re.search(r"\.sys\b|\.gpu\b|\batom\.|\bred\.|membar|globaltimer", ptx)
+
+
+def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", 2 * len(TILES)):
+        stream = " ".join(instructions(ptx))
+        handover = "fence.proxy.async.shared::cta bar.warp.sync mbarrier.arrive.shared::cta.b64"
+        # The other fence follows the barriers' set-up.
+        assert stream.count(handover) == stream.count("fence.proxy.async.shared::cta") - 1 > 0
+
+
+def test_a_tile_is_written_and_fenced_before_its_flag(hopper):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", 2 * len(TILES)):
+        stream = instructions(ptx)
+        full_wait = stream.index("cp.async.bulk.wait_group")
+        assert stream[full_wait : full_wait + 4] == [
+            "cp.async.bulk.wait_group",
+            "fence.proxy.async.global",
+            "bar.warp.sync",
+            "st.release.sys.global.u64",
+        ]
+        assert "cp.async.bulk.wait_group 0;" in ptx
+        store = stream.index("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group")
+        assert store < stream.index("cp.async.bulk.commit_group") < full_wait
+
+
+def test_slots_are_read_only_after_an_acquire(hopper):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", 2 * len(TILES)):
+        before = instructions(ptx)
+        before = before[: before.index("ld.global.cg.v4.u32")]
+        # One acquire for the headers and one for the flags.
+        assert before.count("ld.acquire.sys.global.u64") >= 2
+        assert not re.search(r"\b(atom|red)\.[\w.]*sys", ptx)  # PCIe peers may lack them
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_100a"])
+def test_the_portable_kernel_builds_for_other_gpus(compile_to, arch):
+    folder = compile_to("--arch", arch)
+    (ptx,) = texts(folder, "scatter-*.ptx", 1)
+    assert f".target {arch}" in ptx and "st.release.sys" in ptx and "ld.acquire.sys" in ptx
+    assert all(" 0 bytes spill stores" in log for log in texts(folder, "*.log", 3))

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Fills .venv with what it takes to `run`, `test` or `lint` the checkout. The Makefile calls it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+python=.venv/bin/python
+cpu_torch='torch==2.13.0+cpu'
+
+install() { "$python" -m pip install --quiet --disable-pip-version-check "$@"; }
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
+has_torch() { "$1" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))'; }
+
+case $1 in
+run)
+  if [ ! -x "$python" ]; then
+    # A torch that the machine already has was chosen for its driver.
+    flags=()
+    if has_torch "${PYTHON:-python3}"; then flags=(--system-site-packages); fi
+    "${PYTHON:-python3}" -m venv "${flags[@]}" .venv
+  fi
+  if ! has_gpu && ! has_torch "$python"; then
+    # The default build brings gigabytes of CUDA. pip's own sources come first: they may be mirrors.
+    echo "No GPU here: installing torch's CPU build"
+    install "$cpu_torch" 2>/dev/null ||
+      install --extra-index-url https://download.pytorch.org/whl/cpu "$cpu_torch" ||
+      echo "No CPU build is to be had, so this takes the default one" >&2
+  fi
+  install --editable '.[mpi]'
+  command -v mpirun >/dev/null || install mpich
+  ;;
+test)
+  install --editable '.[test]'
+  if ! has_gpu; then
+    # Without a GPU the tests check what both NVRTCs make of the kernels, and use MPICH even where
+    # the machine has Open MPI. The two versions can't share a folder.
+    install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc==13.0.*' mpich
+    install --no-deps --upgrade --target .venv/cuda12 'cuda-bindings>=12.8,<13' \
+      'nvidia-cuda-nvrtc-cu12==12.8.*'
+  fi
+  ;;
+lint) install --editable '.[lint,plot]' ;;
+esac
