@@ -1,6 +1,8 @@
 # `make demo` and `make test` set up .venv first. PYTHON picks the interpreter for that.
 PYTHON ?= python3
 RANKS ?= 4
+# Many tests start several ranks each.
+WORKERS ?= $(shell n=$$(( $$(nproc) / 3 )); echo $$(( n > 6 ? 6 : n )))
 
 BIN := .venv/bin
 CPP := $(shell find csrc tests benchmarks -name '*.cuh' -o -name '*.cu' -o -name '*.hpp' -o -name '*.cpp')
@@ -11,7 +13,7 @@ demo: .venv/.runs
 	PYTHON=$(BIN)/python launch/mpirun.sh $(RANKS) -m distmm demo
 
 test: .venv/.tests
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
 
 lint: .venv/.lints
 	$(BIN)/ruff check .

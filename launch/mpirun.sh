@@ -7,16 +7,9 @@
 set -euo pipefail
 . "$(dirname "$0")/common.sh"
 
-# The mpich wheel puts its mpirun beside python, and mpi4py prefers that library too.
-beside=$(dirname "$(command -v "$python")")/mpirun
-[ -x "$beside" ] || beside=mpirun
-mpirun=${MPIRUN:-$beside}
-
-flags=()
-if [[ $("$mpirun" --version 2>&1) =~ Open\ ?(MPI|RTE) ]]; then
-  flags=(--oversubscribe --bind-to none)
-  [ "$(id -u)" != 0 ] || flags+=(--allow-run-as-root)
-fi
+[ $# -ge 2 ] && is_count "$1" || usage RANKS
+share_cores "$1"
+find_mpirun
 
 # With -m mpi4py, an exception on one rank ends them all.
-exec "$mpirun" "${flags[@]}" -n "$ranks" "$python" -m mpi4py "$@"
+exec "${mpirun[@]}" -n "$1" "$python" -m mpi4py "${@:2}"

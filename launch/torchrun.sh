@@ -7,6 +7,9 @@
 set -euo pipefail
 . "$(dirname "$0")/common.sh"
 
-exec "$python" -m torch.distributed.run --nproc-per-node "$ranks" \
+[ $# -ge 2 ] && is_count "$1" || usage RANKS
+share_cores "$1"
+
+exec "$python" -m torch.distributed.run --nproc-per-node "$1" \
   --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
-  --no-python -- "$python" "$@"
+  --no-python -- "$python" "${@:2}"

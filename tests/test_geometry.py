@@ -7,7 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distmm.group.topology import nodes_of
 from distmm.group.workspace import Need, Workspace
+from distmm.kernels import routes
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
 from distmm.kernels.sm90 import tiles
 from distmm.ops import shapes
@@ -30,8 +32,8 @@ def test_default_counts_follow_torch_chunk(length, ranks):
 
 @given(st.data())
 def test_a_folded_product_unfolds_to_each_ranks_piece(data):
-    batch = data.draw(st.lists(st.integers(1, 3), max_size=3))
-    m, n, k = (data.draw(st.integers(1, 5)) for _ in range(3))
+    batch = data.draw(st.lists(st.integers(0, 3), max_size=3))
+    m, n, k = (data.draw(st.integers(0, 5)) for _ in range(3))
 
     def operand(*sides):
         outer = [data.draw(st.sampled_from([1, size])) for size in batch]
@@ -46,6 +48,7 @@ def test_a_folded_product_unfolds_to_each_ranks_piece(data):
         folding = shapes.fold_scattered(tuple(a.shape), tuple(b.shape), dim, counts, rank)
         folded = (folding.fold_a(a) @ folding.fold_b(b)).view(folding.batch, folding.m, n)
         result = torch.full(folding.result, torch.nan, dtype=torch.float64)
+        assert folding.fold_result(result, rank).numel() == expected.numel()
         folding.unfold_into(result, folded.split(folding.counts, folding.axis)[rank])
         assert torch.equal(result, expected)
 
@@ -83,6 +86,31 @@ def test_a_grown_workspace_serves_every_call_so_far_with_little_to_spare(needs):
 
 @given(*[st.integers(1, 20000)] * 2, st.sampled_from([2, 4]), st.integers(1, 132))
 def test_the_chosen_tile_fits(m, n, itemsize, sms):
-    tile = tiles.choose(1, m, n, itemsize, sms)
+    tile = tiles.choose(1, m, n, itemsize, sms, True)
     assert tile.rows * tile.cols * itemsize <= tiles.LARGEST_BYTES
     assert tile.cluster <= sms and tile.band(sms) >= 1
+
+
+@given(st.lists(st.sampled_from("abc"), min_size=1, max_size=30))
+def test_nodes_cover_the_ranks_and_fit_the_kernel(names):
+    nodes = nodes_of(names)
+    assert sorted(rank for node in nodes for rank in node) == list(range(len(names)))
+    assert all(len(node) <= 8 and len({names[rank] for rank in node}) == 1 for node in nodes)
+    assert len(nodes) == sum(math.ceil(names.count(name) / 8) for name in set(names))
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 9)), min_size=1), st.booleans())
+def test_each_node_sums_each_element_once(ranks, pipelined):
+    names, counts = zip(*ranks, strict=True)
+    nodes = nodes_of(names)
+    steps = routes.steps(nodes, counts, pipelined)
+    for node in nodes:
+        held = [[x for rank in node for x in shares[rank]] for shares in steps]
+        assert sorted(itertools.chain(*held)) == list(range(sum(counts)))
+        for shares in steps:
+            assert all(shares[x].stop == shares[y].start for x, y in itertools.pairwise(node))
+
+
+def test_with_the_usual_numbering_the_last_step_sends_nothing():
+    counts = [5] * 12
+    assert routes.steps(nodes_of("aaaabbbbcccc"), counts, True)[-1] == routes.spans(counts)

@@ -1,5 +1,6 @@
 """Starts the tests of ranks/ on several processes, and programs that must die."""
 
+import os
 import re
 from pathlib import Path
 
@@ -22,7 +23,38 @@ def run_ranks(launcher, ranks, *selection):
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
 def test_ranks(launcher, ranks):
-    assert run_ranks(launcher, ranks, "tests/ranks") > 100
+    # Ranks that share a GPU take turns on it, so there the launchers split the slower tests.
+    chosen = "random or scatters or sum_is or late_rank or 64_calls or graph or stalled"
+    if DEVICE == "cpu" or (launcher, ranks) in (("mpirun", 2), ("torchrun", 4)):
+        assert run_ranks(launcher, ranks, "tests/ranks") > 100
+    else:
+        assert run_ranks(launcher, ranks, "tests/ranks", "-k", f"({chosen}) and not nodes") > 50
+
+
+def test_more_than_eight_ranks():
+    _, output = launch("mpirun", 10, "-m", "distmm", "demo", "--device", "cpu")
+    assert "shared memory within a node, gloo between nodes" in output and "PASS" in output
+
+
+def test_mpirun_with_a_list_of_hosts():
+    _, output = launch("mpirun-nodes", "localhost", 2, "-m", "distmm", "demo", "--device", "cpu")
+    assert "2 ranks" in output and "PASS" in output
+
+
+def test_srun_is_detected(tmp_path):
+    """With a stand-in that sets srun's documented variables."""
+    srun = tmp_path / "srun"
+    srun.write_text(
+        f"""#!/bin/bash
+        tasks=$(($2 * $4)); shift 5
+        export SLURM_STEP_NUM_TASKS=$tasks SLURM_STEP_NODELIST='127.0.0.[1-2],other'
+        export SLURM_JOB_ID={os.getpid()} SLURM_STEP_ID=0
+        for task in $(seq 0 $((tasks - 1))); do SLURM_PROCID=$task "$@" & done; wait"""
+    )
+    srun.chmod(0o755)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    _, output = launch("slurm", 1, 3, "-m", "distmm", "demo", "--device", "cpu", PATH=path)
+    assert "3 ranks" in output and "PASS" in output
 
 
 @pytest.mark.skipif(not OPEN_MPI or DEVICE == "cuda", reason="for a second MPI beside the first")

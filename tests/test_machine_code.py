@@ -11,6 +11,7 @@ from distmm.jit import nvrtc
 from distmm.kernels.sm90.tiles import TILES
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
+LOCAL = sum(tile.cluster == 1 for tile in TILES)
 
 
 @pytest.fixture(scope="module", params=[12, 13], ids="NVRTC {}".format)
@@ -54,20 +55,20 @@ def instructions(ptx):
 
 
 def test_no_spills_and_no_serialised_wgmma(hopper):
-    for log in texts(hopper, "*.log", 4 + 3 * len(TILES)):
+    for log in texts(hopper, "*.log", 4 + LOCAL + 2 * len(TILES)):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
 
 
 def test_the_matmul_uses_tma_and_wgmma(hopper):
-    for ptx in texts(hopper, "*matmul-*.ptx", len(TILES)):
+    for ptx in texts(hopper, "matmul-*.ptx", LOCAL):
         assert "wgmma.mma_async" in ptx
         assert "cp.async.bulk.tensor.3d.shared::cluster.global" in ptx
         assert "cp.async.bulk.tensor.4d.global.shared::cta" in ptx
 
 
 def test_the_local_store_has_no_barrier_between_gpus(hopper):
-    for ptx in texts(hopper, "matmul-*.ptx", len(TILES)):
+    for ptx in texts(hopper, "matmul-*.ptx", LOCAL):
         assert not re.search(r"\.sys\b|\.gpu\b|\batom\.|\bred\.|membar|globaltimer", ptx)
 
 

@@ -167,6 +167,10 @@ def test_strict_refuses_the_portable_kernel(device):
 def test_memcheck_is_clean():
     sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1"]
     sanitizer += ["--kernel-name", "kns=distmm", "--target-processes", "all"]
+    sanitizer += [
+        "--report-api-errors",
+        "no",
+    ]  # cuda-bindings asks for functions that may not exist
     command = [*sanitizer, "launch/mpirun.sh", 3, PROGRAMS / "ragged_calls.py"]
     # Without torch's pooling, an access just outside a tensor is outside an allocation.
     _, output = run(command, PYTORCH_NO_CUDA_MEMORY_CACHING="1", PYTHON=sys.executable)

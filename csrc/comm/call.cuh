@@ -18,10 +18,13 @@ struct Header {
   u64 signature[kSignatureWords];
 };
 
-// A fault word is zero, kMismatch, or the set of ranks that a wait gave up on: with kDeparted if
-// they had closed their groups, else after the timeout. The host sets other bits to end a launch.
-constexpr u64 kMismatch = u64{1} << 32;
-constexpr u64 kDeparted = u64{1} << 33;
+// A fault word is zero, or the failed call's epoch above a fault. That is kMismatch, or the set of
+// ranks that a wait gave up on: with kDeparted if they had closed their groups, else after the
+// timeout. It ends no earlier call, which a slower rank may still finish. The host sets another
+// bit, with no epoch, to end a launch.
+constexpr u64 kMismatch = 1 << kMaxRanks;
+constexpr u64 kDeparted = 2 << kMaxRanks;
+constexpr int kFaultBits = 16;
 
 // Each rank has one, mapped by all. Entry r of an array is written by rank r alone.
 struct Control {
@@ -72,7 +75,7 @@ struct Call {
       if (missing == 0) break;
       pause();
       if (tries % 64 != 0) continue;
-      if (faulted()) return fail(epoch, 0);
+      if (faulted(epoch)) return fail(epoch, 0);
       const u64 departure = waiting ? ptx::load_relaxed_sys(&own().departures[lane]) : 0;
       const u32 gone = ptx::warp_ballot(departure != 0 && departure <= epoch);
       if (gone != 0) return fail(epoch, kDeparted | gone);
@@ -98,7 +101,7 @@ struct Call {
     if (!wait_for_ranks(&theirs.epoch, epoch, [] { ptx::sleep(100); })) return false;
     const bool differs = lane < ranks && ptx::load_relaxed_sys(theirs.signature) != signature[0];
     if (ptx::warp_ballot(differs)) return fail(epoch, kMismatch);
-    return faulted() ? fail(epoch, 0) : true;
+    return faulted(epoch) ? fail(epoch, 0) : true;
   }
 
  private:
@@ -114,9 +117,10 @@ struct Call {
     }
   }
 
-  DISTMM_DEVICE bool faulted() const {
+  DISTMM_DEVICE bool faulted(u64 epoch) const {
     const int lane = ptx::lane_index();
-    return ptx::warp_ballot(lane < ranks && ptx::load_relaxed_sys(&own().faults[lane]) != 0);
+    const u64 word = lane < ranks ? ptx::load_relaxed_sys(&own().faults[lane]) : 0;
+    return ptx::warp_ballot(word != 0 && word >> kFaultBits <= epoch);
   }
 
   // Returns false. The rank's first warp to get here records `fault`, which is zero if another rank
@@ -128,7 +132,7 @@ struct Call {
     if (!ptx::warp_ballot(first)) return false;
     if (lane < ranks) {
       if (fault != 0 && (lane == rank || fault != kMismatch)) {
-        ptx::store_relaxed_sys(&controls[lane]->faults[rank], fault);
+        ptx::store_relaxed_sys(&controls[lane]->faults[rank], epoch << kFaultBits | fault);
       }
       report->faults[lane] = ptx::load_relaxed_sys(&own().faults[lane]);
     }

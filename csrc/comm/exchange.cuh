@@ -68,6 +68,7 @@ struct ExchangeProtocol {
  private:
   // Up to 16 loads in flight on each lane.
   static constexpr int kPasses = Ranks <= 2 ? 8 : Ranks <= 4 ? 4 : 2;
+  static constexpr int kLaneCols = sizeof(Bytes16) / sizeof(Wire);
   static constexpr int kStripRows = kPasses * kRowsPerPass;
 
   // Blocks take this rank's cells in turn. Gives the block's `turn`th, if there is one.
@@ -129,16 +130,24 @@ struct ExchangeProtocol {
                                       Coord cell, int strip) {
     const int lane = ptx::lane_index();
     const Coord at{cell.batch, greater(cell.row, 0) + strip * kStripRows + lane / kLanesPerRow,
-                   cell.col + lane % kLanesPerRow * int{sizeof(Bytes16) / sizeof(Wire)}};
+                   cell.col + lane % kLanesPerRow * kLaneCols};
     const int rows_left = lesser(cell.row + kCellRows, piece.extent.row) - at.row;
     if (rows_left <= 0 || at.col >= piece.extent.col) return;
-    sum_slots<Wire, Sum, Ranks, kPasses>(
-        exchange.slots + half * piece.half_bytes + piece.offset(at, sizeof(Wire)),
-        exchange.slot_bytes, kRowsPerPass * piece.row_bytes, ceil_div(rows_left, kRowsPerPass),
-        [&](int pass, const auto& sum) {
-          exchange.sink.write<Out>(
-              {at.batch, at.row + pass * kRowsPerPass, at.col - exchange.spare_cols}, sum);
-        });
+    const auto sum_into = [&](auto&& sink) {
+      sum_slots<Wire, Sum, Ranks, kPasses>(
+          exchange.slots + half * piece.half_bytes + piece.offset(at, sizeof(Wire)),
+          exchange.slot_bytes, kRowsPerPass * piece.row_bytes, ceil_div(rows_left, kRowsPerPass),
+          sink);
+    };
+    const Coord to{at.batch, at.row, at.col - exchange.spare_cols};
+    if (exchange.sink.has_columns<kLaneCols>(to.col)) {
+      const auto columns = exchange.sink.columns<Out, Sum, kLaneCols>(to);
+      sum_into([&](int pass, const auto& sum) { columns.write(pass * kRowsPerPass, sum); });
+    } else {
+      sum_into([&](int pass, const auto& sum) {
+        exchange.sink.write<Out>({to.batch, to.row + pass * kRowsPerPass, to.col}, sum);
+      });
+    }
   }
 };
 

@@ -42,9 +42,46 @@ struct TensorSink {
   i64 batch_stride, row_stride;  // in elements
   Coord extent;
   int divisor;
+  float reciprocal;
   int aligned;  // whether every vector that lies wholly inside may be stored as one
 
-  // `at.col` may lie before the first column, and the vector may pass the last.
+  // Takes the sums of one vector of columns, row after row, with no branch and little code. After a
+  // short matmul the sum's time is mostly that of fetching its instructions.
+  template <class Out, class Sum, int N>
+  struct Columns {
+    Out* first;
+    i64 row_stride;
+    Sum scale;
+    Vector<Sum, N> bias;
+
+    DISTMM_DEVICE void write(int row, Vector<Sum, N> sum) const {
+      DISTMM_UNROLL
+      for (int j = 0; j < N; ++j) sum[j] = sum[j] * scale + bias[j];
+      using Words = Vector<u32, N * sizeof(Out) / 4>;
+      *reinterpret_cast<Words*>(first + row * row_stride) =
+          bit_cast<Words>(ptx::round_vector<Out>(sum));
+    }
+  };
+
+  // Whether `columns` serves the N from `col` on. Only a power of two has an exact reciprocal.
+  template <int N>
+  DISTMM_DEVICE bool has_columns(int col) const {
+    return aligned && col >= 0 && col + N <= extent.col && (divisor & (divisor - 1)) == 0;
+  }
+
+  template <class Out, class Sum, int N>
+  DISTMM_DEVICE Columns<Out, Sum, N> columns(Coord at) const {
+    Columns<Out, Sum, N> result{address<Out>(at), row_stride, reciprocal};
+    DISTMM_UNROLL
+    for (int j = 0; j < N; ++j) {
+      // Adding -0 changes nothing, not even the sign of a zero.
+      result.bias[j] =
+          bias ? ptx::widen(ptx::load_constant(static_cast<const Out*>(bias) + at.col + j)) : -0.0f;
+    }
+    return result;
+  }
+
+  // Any other case. `at.col` may lie before the first column, and the vector may pass the last.
   template <class Out, class Sum, int N>
   DISTMM_DEVICE void write(Coord at, Vector<Sum, N> sum) const {
     const auto inside = [&](int j) { return u32(at.col + j) < u32(extent.col); };

@@ -23,12 +23,13 @@ struct Config {
   // The operands get all the shared memory that the writer leaves.
   static constexpr int shared_limit = 227 * 1024;
   static constexpr int ring_bytes = 1024;
+  using OperandStage = OperandStep<Tile>[kStageSteps<Tile>];
   static constexpr int depth =
-      (shared_limit - ring_bytes - int{sizeof(CTiles)}) / int{sizeof(OperandStage<Tile>)};
+      (shared_limit - ring_bytes - int{sizeof(CTiles)}) / int{sizeof(OperandStage)};
   static_assert(depth >= 2, "the writer's CTiles leaves no room for operands: take a smaller tile");
 
   struct Shared {
-    OperandStage<Tile> stages[depth];
+    OperandStage stages[depth];
     CTiles c_tiles;
     Ring<depth> ring;
   };

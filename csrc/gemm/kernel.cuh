@@ -22,17 +22,23 @@ namespace detail {
 
 template <class Config, class Loader, class Walk>
 DISTMM_DEVICE void load_tiles(typename Config::Shared& shared, const Loader& loader, Walk walk,
-                              int steps) {
+                              int stages) {
+  using Element = typename Config::Element;
+  constexpr int steps = kStageSteps<typename Config::Tile>;
+  const u32 bytes = steps * loader.template step_bytes<typename Config::Tile>();
   typename Ring<Config::depth>::Cursor at;
   for (; !walk.done(); walk.advance()) {
     const Coord tile = walk.tile();
     loader.begin_tile(tile);
     DISTMM_NO_UNROLL
-    for (int step = 0; step < steps; ++step, at.advance()) {
+    for (int stage = 0; stage < stages; ++stage, at.advance()) {
       shared.ring.wait_freed(at);
       ptx::Mbarrier& landed = shared.ring.filled[at.index];
-      ptx::mbarrier_arrive_expect(landed, loader.template stage_bytes<typename Config::Tile>());
-      loader.template load<typename Config::Element>(shared.stages[at.index], landed, tile, step);
+      ptx::mbarrier_arrive_expect(landed, bytes);
+      DISTMM_UNROLL
+      for (int i = 0; i < steps; ++i) {
+        loader.template load<Element>(shared.stages[at.index][i], landed, tile, stage * steps + i);
+      }
     }
   }
 }
@@ -67,7 +73,8 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   auto& shared = ptx::dynamic_shared<typename Config::Shared>();
   auto& c_tiles = shared.c_tiles;
   const Shape& shape = problem.shape;
-  const int steps = ceil_div(shape.k, kStepElements<typename Config::Element>);
+  const int stages = ceil_div(
+      shape.k, kStepElements<typename Config::Element> * kStageSteps<typename Config::Tile>);
   TileWalk<typename Config::Tile, Order> walk(order, shape);
 
   detail::set_up<Config>(shared, loader, c_tma_ops.maps);
@@ -79,11 +86,11 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
 
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
-    Config::Mainloop::run(shared, loader, walk, steps, [&](auto& stage, Coord tile) {
+    Config::Mainloop::run(shared, loader, walk, stages, [&](auto& stage, Coord tile) {
       Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape, problem.alpha, params);
     });
   } else if (warp == Config::load_warp) {
-    if (ptx::elect_one()) detail::load_tiles<Config>(shared, loader, walk, steps);
+    if (ptx::elect_one()) detail::load_tiles<Config>(shared, loader, walk, stages);
     ptx::warp_sync();
   } else if (warp == Config::store_warp) {
     if constexpr (HasStoreWarp<Writer, typename Config::Mainloop::Stage>) {

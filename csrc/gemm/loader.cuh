@@ -14,23 +14,28 @@ constexpr int kPanelBytes = kPanelSide * kSwizzleBytes;
 template <class Element>
 constexpr int kStepElements = kSwizzleBytes / sizeof(Element);
 
+// How many steps of K make one stage of the pipeline. A small tile's step is shorter than the
+// hand-over of a stage.
+template <class Tile>
+constexpr int kStageSteps = Tile::rows * Tile::cols <= 128 * 64 ? 2 : 1;
+
 // One step of K for one tile.
 template <class Tile>
-struct alignas(1024) OperandStage {
+struct alignas(1024) OperandStep {
   u8 a[Tile::rows / kPanelSide][kPanelBytes];
   u8 b[Tile::cols / kPanelSide][kPanelBytes];
 };
 
 // A loader is a kernel parameter. One thread calls `prefetch` once, then for each tile
 // `begin_tile`, which may wait for the tile's operands, and `load` for each step of K. The loads of
-// a cluster's blocks must together bring `stage_bytes` to each block's `landed` barrier.
+// a cluster's blocks must together bring `step_bytes` to each block's `landed` barrier.
 template <class T, class Element, class Tile>
 concept OperandLoader =
-    requires(const T loader, OperandStage<Tile>& stage, ptx::Mbarrier& landed, Coord tile, int k) {
+    requires(const T loader, OperandStep<Tile>& to, ptx::Mbarrier& landed, Coord tile, int k) {
       loader.prefetch();
       loader.begin_tile(tile);
-      loader.template load<Element>(stage, landed, tile, k);
-      u32{loader.template stage_bytes<Tile>()};
+      loader.template load<Element>(to, landed, tile, k);
+      u32{loader.template step_bytes<Tile>()};
       bool{loader.a_transposed()};
       bool{loader.b_transposed()};
     };
@@ -57,21 +62,21 @@ struct TensorLoader {
   }
 
   template <class Tile>
-  DISTMM_DEVICE u32 stage_bytes() const {
+  DISTMM_DEVICE u32 step_bytes() const {
     return (a.lines + b.lines * Tile::cluster) * kSwizzleBytes;
   }
 
   DISTMM_DEVICE void begin_tile(Coord) const {}
 
   template <class Element, class Tile>
-  DISTMM_DEVICE void load(OperandStage<Tile>& stage, ptx::Mbarrier& landed, Coord tile,
+  DISTMM_DEVICE void load(OperandStep<Tile>& to, ptx::Mbarrier& landed, Coord tile,
                           int step) const {
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
     static_assert(share >= 1, "each block of a cluster loads whole panels of b");
     const int first = ptx::block_index() % Tile::cluster * share;
     const int k = step * kStepElements<Element>;
-    load_panels<Tile::rows / kPanelSide, 1>(stage.a, a_map, a, landed, tile.batch, tile.row, k);
-    load_panels<share, Tile::cluster>(stage.b + first, b_map, b, landed, tile.batch,
+    load_panels<Tile::rows / kPanelSide, 1>(to.a, a_map, a, landed, tile.batch, tile.row, k);
+    load_panels<share, Tile::cluster>(to.b + first, b_map, b, landed, tile.batch,
                                       tile.col + first * kPanelSide, k);
   }
 
@@ -81,11 +86,11 @@ struct TensorLoader {
                                         Layout layout, ptx::Mbarrier& landed, int batch, int side,
                                         int k) {
     const int z = layout.batched ? batch : 0;
-    const auto copy = [&](void* to, int x, int y) {
+    const auto copy = [&](void* panel, int x, int y) {
       if constexpr (Blocks == 1) {
-        ptx::tma_load(to, map, landed, x, y, z);
+        ptx::tma_load(panel, map, landed, x, y, z);
       } else {
-        ptx::tma_load_multicast(to, map, landed, x, y, z, (1 << Blocks) - 1);
+        ptx::tma_load_multicast(panel, map, landed, x, y, z, (1 << Blocks) - 1);
       }
     };
     if (layout.transposed) {

@@ -16,12 +16,15 @@ class RegisterStage {
   static constexpr int warps = Tile::rows / 16;
   static constexpr int fragment_cols = 2;
 
-  DISTMM_DEVICE explicit RegisterStage(const float (&sums)[Tile::cols / 2]) : sums_(sums) {}
+  // Each lane takes its own index from the shuffle. The compiler can't see that, so it doesn't hold
+  // the epilogue's addresses in registers through the mainloop.
+  DISTMM_DEVICE explicit RegisterStage(const float (&sums)[Tile::cols / 2])
+      : sums_(sums), thread_(ptx::warp_broadcast(ptx::thread_index(), ptx::lane_index())) {}
 
   template <int First, int Cols, class Visit>
   DISTMM_DEVICE void for_each_fragment(Visit&& visit) const {
-    const int row = ptx::thread_index() / kWarpSize * 16 + ptx::lane_index() / 4;
-    const int col = ptx::lane_index() % 4 * 2;
+    const int row = thread_ / kWarpSize * 16 + thread_ % kWarpSize / 4;
+    const int col = thread_ % 4 * 2;
     DISTMM_UNROLL
     for (int j = First / 8; j < (First + Cols) / 8; ++j) {
       visit(row, j * 8 + col, Vector<float, 2>{sums_[4 * j], sums_[4 * j + 1]});
@@ -34,6 +37,7 @@ class RegisterStage {
 
  private:
   const float (&sums_)[Tile::cols / 2];
+  u32 thread_;
 };
 
 template <class ElementType, class TileType>
@@ -47,7 +51,7 @@ struct MainloopSm90 {
 
   // Calls `write(stage, tile)` on every warp for each tile of the walk.
   template <class Shared, class Loader, class Walk, class Write>
-  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int steps,
+  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int stages,
                                 Write&& write) {
     typename decltype(shared.ring)::Cursor at;
     const int panel = ptx::warp_index() / 4;
@@ -56,14 +60,14 @@ struct MainloopSm90 {
       // wgmma takes the layouts as immediates. Branching here lets one kernel serve all four.
       if (loader.a_transposed()) {
         if (loader.b_transposed()) {
-          accumulate<true, true>(sums, shared, at, panel, steps);
+          accumulate<true, true>(sums, shared, at, panel, stages);
         } else {
-          accumulate<true, false>(sums, shared, at, panel, steps);
+          accumulate<true, false>(sums, shared, at, panel, stages);
         }
       } else if (loader.b_transposed()) {
-        accumulate<false, true>(sums, shared, at, panel, steps);
+        accumulate<false, true>(sums, shared, at, panel, stages);
       } else {
-        accumulate<false, false>(sums, shared, at, panel, steps);
+        accumulate<false, false>(sums, shared, at, panel, stages);
       }
       Stage stage(sums);
       write(stage, walk.tile());
@@ -73,45 +77,68 @@ struct MainloopSm90 {
  private:
   static constexpr int kInstructionK = 32 / sizeof(Element);
 
-  // The descriptor of slice `slice` of K in consecutive panels.
+  // An address as a descriptor holds it: in units of 16 bytes, without the bits that name a block.
+  DISTMM_DEVICE static u32 start_of(const void* panels) {
+    return (ptx::shared_address(panels) & 0x3ffff) / 16;
+  }
+
+  // The descriptor of consecutive panels.
   template <bool Transposed>
-  DISTMM_DEVICE static u64 describe(const void* panels, int slice) {
+  DISTMM_DEVICE static u64 describe(u32 start) {
     constexpr u32 leading_bytes = Transposed ? kPanelBytes : 16;  // between panels; else unused
     constexpr u64 stride_bytes = 8 * kSwizzleBytes;               // between groups of 8 lines
     constexpr u64 swizzle_128 = 1;
+    return (start + (leading_bytes / 16 << 16)) | stride_bytes / 16 << 32 | swizzle_128 << 62;
+  }
+
+  template <bool Transposed>
+  DISTMM_DEVICE static constexpr u32 slice_offset(int step, int slice) {
     constexpr u32 slice_bytes = kInstructionK * (Transposed ? kSwizzleBytes : sizeof(Element));
-    // In a cluster, an address's upper bits name the block.
-    const u32 start = (ptx::shared_address(panels) & 0x3ffff) / 16;
-    const u32 low = start + u32{slice * slice_bytes / 16 + (leading_bytes / 16 << 16)};
-    return low | stride_bytes / 16 << 32 | swizzle_128 << 62;
+    return (step * sizeof(OperandStep<Tile>) + slice * slice_bytes) / 16;
   }
 
   template <bool TransposeA, bool TransposeB, class Shared, class Cursor>
   DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Shared& shared, Cursor& at,
-                                       int panel, int steps) {
+                                       int panel, int stages) {
+    const u32 first_a = start_of(shared.stages[0][0].a[panel]);
+    const u32 first_b = start_of(shared.stages[0][0].b);
     const auto multiply = [&](bool add) {
+      const int index = at.index;
+      const u32 moved = index * u32{sizeof(shared.stages[0]) / 16};
+      // The broadcasts make the compiler work the descriptors out in uniform registers.
+      const u32 a = ptx::warp_broadcast(first_a + moved, 0);
+      const u32 b = ptx::warp_broadcast(first_b + moved, 0);
       shared.ring.wait_filled(at);
-      const OperandStage<Tile>& stage = shared.stages[at.index];
       ptx::wgmma_fence();
       DISTMM_UNROLL
-      for (int slice = 0; slice < kStepElements<Element> / kInstructionK; ++slice) {
-        ptx::wgmma<Element, TransposeA, TransposeB>(
-            sums, describe<TransposeA>(stage.a[panel], slice), describe<TransposeB>(stage.b, slice),
-            add || slice > 0);
+      for (int step = 0; step < kStageSteps<Tile>; ++step) {
+        DISTMM_UNROLL
+        for (int slice = 0; slice < kStepElements<Element> / kInstructionK; ++slice) {
+          ptx::wgmma<Element, TransposeA, TransposeB>(
+              sums, describe<TransposeA>(a + slice_offset<TransposeA>(step, slice)),
+              describe<TransposeB>(b + slice_offset<TransposeB>(step, slice)),
+              add || step > 0 || slice > 0);
+        }
       }
       ptx::wgmma_commit();
-      const int index = at.index;
       at.advance();
       return index;
     };
-    // One step stays in flight while the one before it is freed.
     int in_flight = multiply(false);
     DISTMM_NO_UNROLL
-    for (int step = 1; step < steps; ++step) {
-      const int next = multiply(true);
-      ptx::wgmma_wait<1>();
-      free_stage(shared.ring.freed[in_flight]);
-      in_flight = next;
+    for (int stage = 1; stage < stages; ++stage) {
+      if constexpr (warps == 4) {
+        // A lone warpgroup keeps one stage in flight while it frees the one before.
+        const int next = multiply(true);
+        ptx::wgmma_wait<1>();
+        free_stage(shared.ring.freed[in_flight]);
+        in_flight = next;
+      } else {
+        // The warpgroups take turns on the tensor cores, so one's epilogue hides behind another.
+        ptx::wgmma_wait<0>();
+        free_stage(shared.ring.freed[in_flight]);
+        in_flight = multiply(true);
+      }
     }
     ptx::wgmma_wait<0>();
     ptx::pin_registers(sums);

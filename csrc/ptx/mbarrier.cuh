@@ -25,7 +25,8 @@ DISTMM_DEVICE void mbarrier_arrive(Mbarrier& barrier) {
                : "memory");
 }
 
-// Arrives on the same barrier in block `block` of this cluster.
+// Arrives on the same barrier in block `block` of this cluster. Its release covers only this
+// block, so it can say that a buffer is free but can't publish data.
 DISTMM_DEVICE void mbarrier_arrive_cluster(Mbarrier& barrier, u32 block) {
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"

@@ -10,9 +10,7 @@ struct LocalStoreParams {
   const void* bias;  // null, or n elements
 };
 
-// Without `Whole` the tile passes through less shared memory, which leaves more for the operands
-// but makes the mainloop wait for the first stores. That pays unless K is short.
-template <class Element, bool Whole>
+template <class Element>
 struct LocalStore {
   static constexpr bool needs_sync = false;
   static constexpr int num_peers = 1;
@@ -20,7 +18,7 @@ struct LocalStore {
 
   template <class Stage>
   struct CTiles {
-    TileStore<Element, Stage, Whole> store;
+    TileStore<Element, Stage> store;
     // The tile's bias, which the store warp fetches while the tile is computed.
     Element bias[Stage::Tile::cols];
     ptx::Mbarrier bias_filled;
@@ -65,7 +63,7 @@ struct LocalStore {
       ptx::mbarrier_arrive(c_tiles.bias_filled);
     }
     const Piece whole{.extent = {shape.batch, shape.m, shape.n}};
-    c_tiles.store.template send<num_peers>(c_tma_ops, &whole, 0, tile_coord, 0);
+    c_tiles.store.template send<num_peers>(c_tma_ops, &whole, 0, tile_coord, [](int) {});
   }
 };
 

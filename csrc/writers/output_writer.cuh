@@ -29,7 +29,7 @@
 //   Stage::Tile::rows, ::cols
 //   stage.for_each_fragment<First, Cols>(visit)
 //     Calls `visit(row, col, fragment)` for this thread's share of the tile's columns from `First`
-//     to `First + Cols`, both multiples of 32. `fragment` is a Vector<float, N> of N neighbours in
+//     to `First + Cols`, both multiples of 16. `fragment` is a Vector<float, N> of N neighbours in
 //     a row, where N is `Stage::fragment_cols` and divides `col`. `row` and `col` count from the
 //     tile's corner. Every thread gets as many fragments.
 //   stage.release()

@@ -5,6 +5,7 @@
 #include "comm/exchange.cuh"
 #include "gemm/tile_order.cuh"
 #include "writers/output_writer.cuh"
+#include "writers/pacer.cuh"
 #include "writers/tile_store.cuh"
 
 namespace distmm {
@@ -35,7 +36,7 @@ struct OwnerOrder {
 
 struct ReduceScatterParams {
   Exchange exchange;
-  u32 pace_cycles;  // a little under one tile's arithmetic
+  Pace pace;
 };
 
 template <class Wire, class Out, int Ranks>
@@ -47,17 +48,21 @@ struct ReduceScatter {
 
   template <class Stage>
   struct CTiles {
-    // Holds a whole tile, so that paced stores never hold up the mainloop.
-    TileStore<Wire, Stage, true> store;
+    TileStore<Wire, Stage> store;
+    Pacer<decltype(store)::cells> pacer;
     BlockState state;
 
-    DISTMM_DEVICE void init() { store.init(); }
+    DISTMM_DEVICE void init() {
+      store.init();
+      pacer.init();
+    }
   };
 
   template <class Stage>
   DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
                                           Stage& stage, Coord, const Shape&, float alpha,
                                           const Params&) {
+    if (ptx::thread_index() == 0) c_tiles.pacer.note_tile();
     c_tiles.store.put(stage, [&](int, int, auto fragment) { return scaled(fragment, alpha); });
   }
 
@@ -67,11 +72,15 @@ struct ReduceScatter {
     auto& store = c_tiles.store;
     const Piece* pieces = params.exchange.pieces;
     const u64 epoch = c_tiles.state.epoch;
-    store.template send<Ranks>(c_tma_ops, pieces, epoch % 2, tile_coord,
-                               last ? 0 : params.pace_cycles);
+    typename decltype(c_tiles.pacer)::Schedule times;
+    store.template send<Ranks>(c_tma_ops, pieces, epoch % 2, tile_coord, [&](int cell) {
+      if (cell == 0) times = c_tiles.pacer.schedule(params.pace, last);
+      times.wait_turn(cell);
+    });
     if (ptx::lane_index() == 0) {
       ptx::tma_wait_written();          // the tile is in the owner's memory, not merely read
       ptx::fence_proxy_async_global();  // TMA's writes precede this thread's later accesses
+      c_tiles.pacer.note_landing(params.pace, times);
     }
     ptx::warp_sync();  // those, and each lane's plain stores, precede every lane's flag
     // Flags that one instruction releases share one fence.

@@ -4,35 +4,14 @@
 
 #include "comm/piece.cuh"
 #include "gemm/pipeline.cuh"
-#include "ptx/clock.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/tma.cuh"
 
 namespace distmm {
 
-// Spreads a tile's stores over the next tile's arithmetic. A burst that the link can't drain at
-// once holds up every SM's loads.
-class Pacer {
- public:
-  DISTMM_DEVICE Pacer(u32 span_cycles, int stores)
-      : gap_(span_cycles / stores),
-        // Blocks finish their tiles together, so each starts at its own point in the first gap.
-        due_(ptx::cycles() + gap_ / ptx::grid_blocks() * ptx::block_index()) {}
-
-  // Returns within one gap.
-  DISTMM_DEVICE void wait_turn() {
-    while (due_ - ptx::cycles() - 1 < gap_) ptx::sleep(32);
-    due_ += gap_;
-    ptx::warp_sync();
-  }
-
- private:
-  u32 gap_, due_;
-};
-
-// A ring of slabs, each one cell wide and as tall as the tile, for the whole tile or for two slabs.
-template <class Element, class Stage, bool Whole>
+// Holds one tile, as slabs that are one cell wide and are handed over one by one.
+template <class Element, class Stage>
 class TileStore {
  public:
   using Tile = typename Stage::Tile;
@@ -61,21 +40,19 @@ class TileStore {
     put_from<0>(stage, next_tile(put_[ptx::thread_index() / kWarpSize]), finish);
   }
 
-  // On the store warp: sends the tile to each of `Peers` pieces that it touches, over about
-  // `span_cycles`. Returns once shared memory has been read; lane 0's writes may be in flight.
-  template <int Peers>
+  // On the store warp: sends the tile to each of `Peers` pieces that it touches, and calls
+  // `wait_turn(cell)` when each cell is ready to go. Returns once shared memory has been read; lane
+  // 0's writes may be in flight.
+  template <int Peers, class WaitTurn>
   DISTMM_DEVICE void send(const ptx::TensorMap* c_tma_ops, const Piece* pieces, int half,
-                          Coord tile, u32 span_cycles) {
+                          Coord tile, WaitTurn&& wait_turn) {
     Cursor at = next_tile(sent_);
-    ring_.wait_filled(at);
-    Pacer pacer(span_cycles, cells);
-    int previous = 0;
     DISTMM_NO_UNROLL
     for (int slab = 0; slab < slabs; ++slab, at.advance()) {
       ring_.wait_filled(at);
       DISTMM_NO_UNROLL
       for (int i = 0; i < cells_down; ++i) {
-        pacer.wait_turn();
+        wait_turn(slab * cells_down + i);
         send_cell<Peers>(c_tma_ops, pieces, half, slabs_[at.index] + i * kCellRows,
                          cell_at(tile, slab * cells_down + i));
       }
@@ -83,23 +60,19 @@ class TileStore {
       if (ptx::lane_index() == 0) {
         ptx::tma_commit();
         ptx::tma_wait_read<1>();
-        if (slab > 0) ptx::mbarrier_arrive(ring_.freed[previous]);
+        if (slab > 0) ptx::mbarrier_arrive(ring_.freed[slab - 1]);
       }
-      previous = at.index;
     }
     if (ptx::lane_index() == 0) {
       ptx::tma_wait_read<0>();
-      ptx::mbarrier_arrive(ring_.freed[previous]);
+      ptx::mbarrier_arrive(ring_.freed[slabs - 1]);
     }
     ptx::warp_sync();
   }
 
  private:
   using Line = u8[kCellBytes];
-  // At least two, since a slab is freed only after the next one is sent.
-  static constexpr int depth = Whole || slabs % 2 ? slabs : 2;
-  static_assert(slabs % depth == 0, "each tile starts at the ring's first slab");
-  using Cursor = typename Ring<depth>::Cursor;
+  using Cursor = typename Ring<slabs>::Cursor;
 
   // Where the 128-byte swizzle puts a byte of a line.
   DISTMM_DEVICE static int swizzled(int row, int byte) { return byte ^ (row & 7) * 16; }
@@ -109,12 +82,12 @@ class TileStore {
     const u32 before = tiles;
     ptx::warp_sync();
     if (ptx::lane_index() == 0) tiles = before + 1;
-    return {0, before * (slabs / depth) % 2};
+    return {0, before % 2};
   }
 
   // Rounding a run of columns before storing any lets `finish` read shared memory without waiting
-  // for a store each time.
-  static constexpr int kRunCols = 32;
+  // for a store each time. More warps leave each fewer registers.
+  static constexpr int kRunCols = Stage::warps > 8 ? 16 : 32;
 
   template <int First, class Finish>
   DISTMM_DEVICE void put_run(Stage& stage, int slab, Finish& finish) {
@@ -169,8 +142,8 @@ class TileStore {
     });
   }
 
-  alignas(1024) Line slabs_[depth][Tile::rows];
-  Ring<depth> ring_;
+  alignas(1024) Line slabs_[slabs][Tile::rows];
+  Ring<slabs> ring_;
   u32 put_[Stage::warps];  // tiles so far, for each warp
   u32 sent_;
 };

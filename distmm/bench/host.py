@@ -1,4 +1,4 @@
-"""The time that a call takes in Python, with a product too small to hold the host up."""
+"""Time on the host: of a call too small to hold it up, and of a compile."""
 
 import time
 from functools import partial
@@ -9,12 +9,26 @@ import distmm
 from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, interleave
+from distmm.jit import nvrtc
+from distmm.kernels.sm90.reduce_scatter import reduce_scatter_build
+from distmm.kernels.sm90.tiles import TILES
 
 _CALLS = 200
 
 
 def cases(setup: Setup) -> list[Case]:
-    return [partial(_measure, setup, name) for name in ("matmul", "matmul_reduce_scatter")]
+    calls = [partial(_measure, setup, name) for name in ("matmul", "matmul_reduce_scatter")]
+    return [*calls, _compile]
+
+
+def _compile() -> Row:
+    dtype = torch.bfloat16
+    build = reduce_scatter_build(dtype, dtype, dtype, 2, TILES[0])  # the one with the most code
+    start = time.perf_counter()
+    nvrtc.compile_source(build.name, build.source(), "sm_90a")
+    return Row(
+        "cold compile", "matmul_reduce_scatter", {}, {"seconds": time.perf_counter() - start}
+    )
 
 
 def _clock(contender: Contender) -> float:

@@ -42,15 +42,18 @@ def _measure(setup: Setup, shape: Shape) -> Row:
         "distmm": lambda: distmm.matmul_reduce_scatter(a, b, group)
     }
     contenders.update(_baselines(group, a, b))
+    before = _bytes_between_nodes(group)
     ours, *others = (contender() for contender in contenders.values())
     group.synchronize()
+    crossed = _bytes_between_nodes(group) - before
+    traffic = {"MB between nodes": crossed / 1e6} if crossed else {}
     for name, theirs in zip(list(contenders)[1:], others, strict=True):
         # Some baselines round after each rank's addition.
         what = f"matmul_reduce_scatter at {shape}, or {name},"
         require_agreement(ours, theirs, what, roundings=group.size)
     if on_gpu and _share_a_gpu(group):
         table = "ranks that take turns on a GPU: checked, not timed"
-        return Row(table, f"{shape} agrees with {', '.join(list(contenders)[1:])}", {}, {})
+        return Row(table, f"{shape} agrees with {', '.join(list(contenders)[1:])}", {}, traffic)
     times = interleave(contenders, setup.rounds, partial(_slowest_rank, group))
     ratios = {
         f"speed-up over {name}": theirs.median / times["distmm"].median
@@ -58,7 +61,15 @@ def _measure(setup: Setup, shape: Shape) -> Row:
         if name != "distmm"
     }
     table = f"matmul_reduce_scatter on {group.size} ranks ({group.device.type})"
-    return Row(table, str(shape), times, ratios, "all")
+    return Row(table, str(shape), times, {**ratios, **traffic}, "all")
+
+
+def _bytes_between_nodes(group: distmm.Group) -> int:
+    """What distmm has sent so far, from all ranks."""
+    team = group._team
+    near = next(node for node in team.nodes if group.rank in node)
+    own = sum(sent for rank, sent in enumerate(team.network.bytes_sent) if rank not in near)
+    return int(sum(team.channel.exchange(own, "the benchmark")))
 
 
 def _baselines(group: distmm.Group, a: Tensor, b: Tensor) -> dict[str, "partial[Tensor]"]:

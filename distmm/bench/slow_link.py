@@ -15,7 +15,7 @@ from distmm.group.group import Settings
 from distmm.group.memory import DeviceMemory
 from distmm.jit import driver
 from distmm.kernels.call import ROWS
-from distmm.kernels.slots import SlotLayout
+from distmm.kernels.slots import CELL_BYTES, SlotLayout
 from distmm.splits import round_up
 from distmm.testing.fabric import Pool
 from distmm.testing.partitions import partitions
@@ -25,6 +25,7 @@ Tensor = torch.Tensor
 
 SIDE = 8192  # M and N
 DTYPE = torch.bfloat16
+_CELL_COLS = CELL_BYTES // DTYPE.itemsize
 _TIMEOUT = 20.0
 
 
@@ -81,13 +82,14 @@ def _one_of_eight(setup: Setup, share: float) -> Row:
 
     def slots(memory: Tensor, half: int) -> Tensor:
         elements = memory[flag_bytes + half * half_bytes :].view(DTYPE)
-        return elements[: SIDE * SIDE].view(ranks, rows, SIDE)
+        panels = elements[: SIDE * SIDE].view(ranks, SIDE // _CELL_COLS, rows, _CELL_COLS)
+        return panels.transpose(1, 2)
 
     own = near.tensors[workspace.views[0]]
     own[:flag_bytes].view(torch.int64).view(-1, ranks)[:, 1:] = 2**62
     incoming = torch.randn(ranks - 1, rows, SIDE, dtype=DTYPE, device=device) * shape.k**0.5
     for half in range(2):
-        slots(own, half)[1:] = incoming
+        slots(own, half)[1:] = incoming.unflatten(-1, (-1, _CELL_COLS))
 
     a, b = shape.operands(device, DTYPE)
     product = a @ b
@@ -106,7 +108,7 @@ def _one_of_eight(setup: Setup, share: float) -> Row:
         total = product[:rows].float() + incoming.sum(0, dtype=torch.float32)
         require_agreement(result, total, "the sum")
         for peer in range(1, ranks):
-            sent = slots(far.tensors[workspace.views[peer]], 1)[0].to(device)
+            sent = slots(far.tensors[workspace.views[peer]], 1)[0].to(device).flatten(1)
             require_agreement(sent, product.split(rows)[peer], f"what was sent to rank {peer}")
         times = interleave(contenders, setup.rounds, gpu_clock())
     ours, matmul, wire = (time.median for time in times.values())
@@ -118,12 +120,23 @@ def _one_of_eight(setup: Setup, share: float) -> Row:
     return Row("one rank of 8, sending over PCIe", str(shape), times, ratios)
 
 
+def _keep_own_slot(group: distmm.Group, address: int) -> None:
+    """Move the slot that one of two ranks fills for itself to the GPU, where it would really be."""
+    (plan,) = group._team.plans.values()
+    exchange = plan._kernel._binding.exchange
+    slots = [exchange.slots, exchange.slots + exchange.slot_bytes]
+    slots[group.rank] = exchange.pieces[group.rank].slot = address
+    exchange.slots, exchange.slot_bytes = slots[0], slots[1] - slots[0]
+    plan._kernel._describe_slots()
+
+
 def _two_live(setup: Setup, k: int) -> Row:
-    """Both workspaces are on the host, so even a rank's own partial crosses PCIe twice."""
+    """The flags, and the slots that the ranks fill for each other, are on the host."""
     shape, rows, device = Shape(SIDE, SIDE, k), SIDE // 2, setup.group.device
     gpu = driver.gpu(device.index)
     sm_count, streams = partitions(gpu, 2)
-    pool = Pool(DeviceMemory(gpu), [TensorMemory(gpu, pinned=True)] * 2, None)
+    near = TensorMemory(gpu, pinned=False)
+    pool = Pool(near, [TensorMemory(gpu, pinned=True)] * 2, None)
     first, second = groups = [
         in_process_group(pool, DeviceLink(fabric, _TIMEOUT, gpu, sm_count), Settings(), stream)
         for fabric, stream in zip(pool.fabrics, streams, strict=True)
@@ -148,6 +161,11 @@ def _two_live(setup: Setup, k: int) -> Row:
         "cuBLAS + copies + sum": partial(on_streams, streams, multiply_and_send, fetch_and_add),
     }
     with first, second:
+        contenders["distmm"]()
+        torch.cuda.synchronize()
+        for group in groups:
+            _keep_own_slot(group, near.allocate(group.workspace_bytes))
+        result.fill_(torch.nan)
         for contender in contenders.values():
             contender()
             torch.cuda.synchronize()

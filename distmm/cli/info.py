@@ -50,12 +50,15 @@ def _gpus() -> Table:
 
 def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
     team = group._team
-    if team.link is not None and team.unlinked is None:
-        reach = f"all, by {team.link.fabric.name}"
-    else:
-        reach = f"all, by {team.network.backend}: {team.unlinked}"
+    link = (team.node or group)._team.link
     table = Table("rank", "host", "device", "kind", "reaches", title="Ranks")
     for rank, facts in enumerate(everyone):
+        if link is None or (team.unlinked and not team.node):
+            reach = f"all by {team.network.backend}: {team.unlinked}"
+        else:
+            node = next(node for node in team.nodes if rank in node)
+            others = f", the others by {team.network.backend}" if team.node else ""
+            reach = f"{', '.join(map(str, node))} by {link.fabric.name}{others}"
         table.add_row(str(rank), *map(str, facts), reach)
     return table
 

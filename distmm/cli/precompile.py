@@ -87,7 +87,8 @@ def _builds(arch: str, dtypes: list[str], group_sizes: list[int]) -> Iterator[tu
             continue
         for tile in tiles.TILES:
             variant = f"{name}-{tile.rows}x{tile.cols}x{tile.cluster}"
-            yield f"matmul-{variant}", matmul_build(dtype, dtype, tile, False)
+            if tile.cluster == 1:
+                yield f"matmul-{variant}", matmul_build(dtype, dtype, tile)
             for ranks in group_sizes:
                 build = reduce_scatter_build(dtype, dtype, dtype, ranks, tile)
                 yield f"reduce_scatter-{variant}-{ranks}ranks", build

@@ -2,14 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from distmm.errors import PeerTimeoutError
 from distmm.group import faults
-from distmm.group.waiting import polls
+from distmm.group.waiting import Worker, polls
 
 _GOODBYE = b"goodbye"  # not JSON, so no message equals it
 
@@ -60,6 +61,10 @@ class Channel(ABC):
         return message
 
     @abstractmethod
+    def among(self, ranks: Sequence[int]) -> "Channel":
+        """Another channel, for the ranks of this one's node. It must be left before this one."""
+
+    @abstractmethod
     def _post(self, message: bytes) -> None:
         """Offer the message to every other rank, without waiting for them."""
 
@@ -71,6 +76,9 @@ class Channel(ABC):
 class LoneChannel(Channel):
     def __init__(self, timeout: float) -> None:
         super().__init__(0, 1, timeout)
+
+    def among(self, ranks: Sequence[int]) -> Channel:
+        return LoneChannel(self.timeout)
 
     def _post(self, message: bytes) -> None:
         pass
@@ -84,55 +92,75 @@ class StoreChannel(Channel):
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         super().__init__(rank, size, timeout)
-        ordinal = store.add(f"distmm/groups/{rank}", 1)
+        self._worker = Worker()
+        # A connection of its own, so that a request that never returns holds up nobody else's.
+        store = self._ask(store.clone)
+        store.set_timeout(timedelta(seconds=timeout))
+        ordinal = self._ask(store.add, f"distmm/groups/{rank}", 1)
         self.store = dist.PrefixStore(f"distmm/{ordinal}", store)
         self._counts = [0] * size  # messages posted by this rank, and read from each other
+
+    def among(self, ranks: Sequence[int]) -> Channel:
+        store = dist.PrefixStore(f"node of {ranks[0]}", self.store)
+        return StoreChannel(store, ranks.index(self.rank), len(ranks), self.timeout)
+
+    def leave(self, wait: bool) -> list[int]:
+        try:
+            return super().leave(wait)
+        finally:
+            self._worker.stop()
 
     def _post(self, message: bytes) -> None:
         count = self._counts[self.rank]
         self._counts[self.rank] += 1
-        try:
-            self.store.set(f"{self.rank}/{count}", message)  # type: ignore[arg-type]
-        except dist.DistError as error:
-            raise self._lost(error) from error
+        self._ask(self.store.set, f"{self.rank}/{count}", message)
         if message != _GOODBYE and count >= 2:
             # Every peer has answered the message before this one, so has read the one before that.
-            with suppress(RuntimeError):  # not every store can delete
-                self.store.delete_key(f"{self.rank}/{count - 2}")
+            self._ask(self.store.delete_key, f"{self.rank}/{count - 2}")
 
     def _fetch(self, peer: int) -> bytes | None:
         key = f"{peer}/{self._counts[peer]}"
-        try:
-            if not self.store.check([key]):
-                return None
-            message = self.store.get(key)
-        except dist.DistError as error:
-            raise self._lost(error) from error
+        if not self._ask(self.store.check, [key]):
+            return None
         self._counts[peer] += 1
-        return message
+        return bytes(self._ask(self.store.get, key))
 
-    @staticmethod
-    def _lost(error: Exception) -> PeerTimeoutError:
-        return PeerTimeoutError(
-            f"the job's store is gone, so its host (the launcher or rank 0) has exited: {error}",
-            [0],
-        )
+    def _ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
+        """Over a link that is down, torch's store waits for ever, whatever its timeout."""
+        try:
+            return self._worker.call(self.timeout, request, *arguments)
+        except (dist.DistError, TimeoutError) as error:
+            raise PeerTimeoutError(
+                "the job's store doesn't answer: its host (the launcher or rank 0) has exited, or "
+                f"the link to it is down ({error})",
+                [0],
+            ) from error
 
 
 class MpiChannel(Channel):
-    """Over a private copy of an mpi4py communicator. MPI need not be CUDA-aware."""
+    """Over an mpi4py communicator. MPI need not be CUDA-aware."""
 
     _TAG = 32749
 
-    def __init__(self, comm: Any, timeout: float) -> None:
-        super().__init__(comm.Get_rank(), comm.Get_size(), timeout)
-        self._sends: list[Any] = []
-        # Copying a communicator is collective, and a collective can't tell who is missing.
+    def __init__(self, comm: Any, ranks: Sequence[int], tag: int, timeout: float) -> None:
+        super().__init__(ranks.index(comm.Get_rank()), len(ranks), timeout)
         self._comm = comm
-        self.exchange(None, "init")
-        self._comm, copied = comm.Idup()
+        self._ranks = ranks
+        self._tag = tag
+        self._sends: list[Any] = []
+
+    @classmethod
+    def over_copy_of(cls, comm: Any, timeout: float) -> "MpiChannel":
+        channel = cls(comm, range(comm.Get_size()), cls._TAG, timeout)
+        # Copying a communicator is collective, and a collective can't tell who is missing.
+        channel.exchange(None, "init")
+        channel._comm, copied = comm.Idup()
         if not any(copied.Test() for _ in polls(timeout)):
             raise PeerTimeoutError(f"a rank stopped during init, for more than {timeout:g} s")
+        return channel
+
+    def among(self, ranks: Sequence[int]) -> Channel:
+        return MpiChannel(self._comm, ranks, self._TAG + 1, self.timeout)
 
     def leave(self, wait: bool) -> list[int]:
         from mpi4py import MPI
@@ -140,19 +168,21 @@ class MpiChannel(Channel):
         if MPI.Is_finalized():
             return []
         staying = super().leave(wait)
-        if not staying and any(MPI.Request.Testall(self._sends) for _ in polls(self.timeout)):
+        # A copy that may still get messages is kept: they could reach its successor.
+        settled = wait and not staying and self._tag == self._TAG
+        if settled and any(MPI.Request.Testall(self._sends) for _ in polls(self.timeout)):
             self._comm.Free()
         return staying
 
     def _post(self, message: bytes) -> None:
         self._sends = [send for send in self._sends if not send.Test()]
-        self._sends += [self._comm.Isend(message, peer, self._TAG) for peer in self._peers]
+        self._sends += [self._comm.Isend(message, self._ranks[p], self._tag) for p in self._peers]
 
     def _fetch(self, peer: int) -> bytes | None:
         from mpi4py import MPI
 
         status = MPI.Status()
-        arrival = self._comm.Improbe(peer, self._TAG, status)
+        arrival = self._comm.Improbe(self._ranks[peer], self._tag, status)
         if arrival is None:
             return None
         buffer = bytearray(status.Get_count(MPI.BYTE))

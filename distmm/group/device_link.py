@@ -82,11 +82,14 @@ class DeviceLink(Link[int]):
             event = self._captured_event
             kept = (None, capture)
             self._last_streams = {c: s for c, s in self._last_streams.items() if c in kept}
-        if self._last_streams.get(capture, stream) != stream:
+        last = self._last_streams.get(capture, stream)
+        if last != stream:
+            if last == 0:
+                check(cu.cuEventRecord(event, 0))
             check(cu.cuStreamWaitEvent(stream, event, 0))
         launch(blocks, stream)
-        # Recorded now, since the stream may be gone by the next call.
-        check(cu.cuEventRecord(event, stream))
+        if stream != 0:  # any but the default stream may be gone by the next call
+            check(cu.cuEventRecord(event, stream))
         self._last_streams[capture] = stream
 
     def meet(self, signature: str) -> None:
@@ -103,6 +106,8 @@ class DeviceLink(Link[int]):
 
     def synchronize(self) -> None:
         with self.gpu.current():
+            if self._last_streams.get(None) == 0:
+                check(cu.cuEventRecord(self._eager_event, 0))
             check(cu.cuEventSynchronize(self._eager_event))
             check(cu.cuStreamSynchronize(current_stream(self.gpu.index)))  # for graph replays
         if fault := self.fault():

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from distmm.errors import DistmmError, MismatchError, PeerTimeoutError
 
-# As in csrc/comm/call.cuh. The low bits of a fault word are a set of ranks.
+# As in csrc/comm/call.cuh. The low bits of a fault word are a set of ranks, and the
+# bits above FAULT_BITS an epoch.
 MAX_RANKS = 8
-MISMATCH = 1 << 32
-DEPARTED = 1 << 33
-ABANDONED = 1 << 34
+MISMATCH = 1 << MAX_RANKS
+DEPARTED = 2 << MAX_RANKS
+ABANDONED = 4 << MAX_RANKS
+FAULT_BITS = 16
 SIGNATURE_BYTES = 248
 
 # The errors after which a group refuses all calls.
@@ -25,7 +27,7 @@ def signature(**fields: object) -> str:
 
 
 def extend(text: str, **fields: object) -> str:
-    return text + _SEPARATOR + signature(**fields)
+    return _SEPARATOR.join(filter(None, (text, signature(**fields))))
 
 
 def pack(text: str, generation: int) -> bytes:
@@ -72,6 +74,14 @@ def departed(ranks: Sequence[int], during: str = "the call") -> PeerTimeoutError
         f"{name_ranks(ranks)} left the group and will not join {during}. Look there for an "
         "exception or a skipped call.",
         ranks,
+    )
+
+
+def renumbered(error: PeerTimeoutError, ranks: Sequence[int]) -> PeerTimeoutError:
+    """The error of a group whose rank i is `ranks[i]` of a larger one, in the larger's terms."""
+    missing = [ranks[rank] for rank in error.ranks]
+    return PeerTimeoutError(
+        str(error).replace(name_ranks(error.ranks), name_ranks(missing), 1), missing
     )
 
 

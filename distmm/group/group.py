@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from distmm.errors import DistmmError
+from distmm.errors import DistmmError, PeerTimeoutError
 from distmm.group import faults
 from distmm.group.channel import Channel
 from distmm.group.link import Link
-from distmm.group.network import Network
+from distmm.group.network import ROLL_CALL, Network
+from distmm.group.topology import Nodes
 from distmm.registry import Device
 from distmm.splits import chunk_counts
 
@@ -54,6 +55,8 @@ class Team:
         self.lock = lock or threading.RLock()
         self.link: Link[Any] | None = None
         self.unlinked: str | None = None  # why calls can't use the link
+        self.nodes: Nodes = (tuple(range(channel.size)),)
+        self.node: Group | None = None  # the ranks of this one's node, if calls go node by node
         self.plans: dict[Hashable, Any] = {}
         self.closed = False
         self._fault: DistmmError | None = None  # set once the caller has been told
@@ -72,8 +75,7 @@ class Team:
     def check(self) -> None:
         if self.closed:
             raise ValueError("the group is closed; make a new one with distmm.init")
-        if self._fault is None and self.link is not None:
-            self._fault = self.link.fault()
+        self._fault = self._fault or self._recorded_fault()
         if self._fault is not None:
             raise self._fault.with_traceback(None)
 
@@ -93,6 +95,11 @@ class Team:
             self.link.meet(signature)
             return
         signatures = self.channel.exchange(signature, "the call")
+        if ROLL_CALL in signatures:
+            raise PeerTimeoutError(
+                f"an earlier transfer by {self.network.backend} failed on rank "
+                f"{signatures.index(ROLL_CALL)}, so check the network between the ranks"
+            )
         if any(theirs != signature for theirs in signatures):
             raise faults.mismatch([str(theirs) for theirs in signatures])
 
@@ -106,25 +113,44 @@ class Team:
         with self.lock:
             if self.closed:
                 return
-            self.closed = True
-            self.plans.clear()
-            link = self.link
             abandon = abandon or self._fault is not None
             unreported = None
+            if not abandon and self.link is None:
+                self.synchronize()
+                unreported = self._recorded_fault()
+            self.closed = True
+            self.plans.clear()
+            link, self.link = self.link, None
             if link is not None:
                 unreported = link.depart(abandon)
                 link.fabric.unmap()
             failed = abandon or unreported is not None
             self.network.close(failed)
+            if self.node is not None:
+                try:
+                    self.node._team.close(failed)
+                except DistmmError as error:
+                    unreported, failed = self._from_node(error), True
             staying = self.channel.leave(wait=not failed)
             # Memory that a peer may still write to stays allocated until the process ends.
             if link is not None and not staying:
                 link.fabric.free()
-            self.link = None
         if unreported is not None and not abandon:
             raise unreported
         if staying and not failed:
             raise faults.timed_out(staying, self.channel.timeout, "the closing of the group")
+
+    def _recorded_fault(self) -> DistmmError | None:
+        if self.unlinked is None and self.link is not None:
+            return self.link.fault()
+        if self.node is not None and (fault := self.node._team._recorded_fault()):
+            return self._from_node(fault)
+        return self.network.fault()
+
+    def _from_node(self, fault: DistmmError) -> DistmmError:
+        if not isinstance(fault, PeerTimeoutError):
+            return fault
+        return faults.renumbered(fault, next(n for n in self.nodes if self.channel.rank in n))
 
 
 class Group:
@@ -156,7 +182,7 @@ class Group:
     @property
     def workspace_bytes(self) -> int:
         """The memory that this rank holds for its peers' partials."""
-        link = self._team.link
+        link = (self._team.node or self)._team.link
         return 0 if link is None else link.fabric.workspace_bytes
 
     def counts(self, n: int) -> list[int]:

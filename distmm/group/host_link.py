@@ -83,7 +83,7 @@ class HostLink(Link[Mapping]):
         own = self._controls[self.rank]
         missing = list(range(self.size))
         for _ in polls(self.timeout):
-            if any(own.faults):
+            if any(word and word >> faults.FAULT_BITS <= self._epoch for word in own.faults):
                 self._fail(0)
             missing = [rank for rank in missing if epoch_of(rank) < self._epoch]
             if not missing:
@@ -97,7 +97,7 @@ class HostLink(Link[Mapping]):
         own = self._controls[self.rank]
         # Every rank finds a mismatch for itself.
         for control in [own] if word == faults.MISMATCH else self._controls:
-            control.faults[self.rank] = word
+            control.faults[self.rank] = word and self._epoch << faults.FAULT_BITS | word
         self._fault = faults.from_words(own.faults[: self.size], self._signatures(), self.timeout)
         raise self._fault
 

@@ -4,20 +4,22 @@ import math
 import numbers
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from distmm.group import devices, faults, launcher
+from distmm.errors import PeerTimeoutError
+from distmm.group import devices, faults, launcher, topology
 from distmm.group.channel import Channel
 from distmm.group.device_link import DeviceLink
 from distmm.group.group import Group, Settings, Team
 from distmm.group.host_link import HostLink
-from distmm.group.link import Link, ProcessFabric
+from distmm.group.link import ProcessFabric
 from distmm.group.memory import DeviceMemory, HostMemory, SharingError
-from distmm.group.network import Network
+from distmm.group.network import NCCL_BLOCKS, Network
 from distmm.jit import driver, nvrtc
 from distmm.registry import REGISTRY, Device
 
@@ -74,38 +76,54 @@ def check_settings(
 
 
 def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings) -> Team:
-    nodes = channel.exchange(os.environ.get("DISTMM_NODE") or socket.gethostname(), "init")
+    hosts = channel.exchange(socket.gethostname(), "init")
     local_rank = launcher.local_rank()
     if local_rank is None:
-        local_rank = nodes[: channel.rank].count(nodes[channel.rank])
+        local_rank = hosts[: channel.rank].count(hosts[channel.rank])
     device = devices.activate(wanted, local_rank)
 
     everyone = channel.exchange(_facts(device, settings), "init")
     agreed = [str(facts["agreed"]) for facts in everyone]
     if len(set(agreed)) > 1:
         raise faults.mismatch(agreed)
-    fields = zip(*(facts["target"] for facts in everyone), strict=True)
-    target = Device(*(values[0] if len(set(values)) == 1 else "" for values in fields))
 
-    # NCCL refuses two ranks on one GPU.
-    gpus = {facts["gpu"] for facts in everyone}
-    backend = "nccl" if device.type == "cuda" and len(gpus) == channel.size else "gloo"
-    one_node = len(set(nodes)) == 1
-    team = Team(channel, device, target, settings, Network(channel, backend, one_node))
+    def team_of(ranks: Sequence[int], channel: Channel) -> Team:
+        fields = zip(*(everyone[rank]["target"] for rank in ranks), strict=True)
+        target = Device(*(values[0] if len(set(values)) == 1 else "" for values in fields))
+        # NCCL refuses two ranks on one GPU.
+        apart = len({everyone[rank]["gpu"] for rank in ranks}) == len(ranks)
+        backend = "nccl" if device.type == "cuda" and apart else "gloo"
+        network = Network(channel, backend, one_host=len({hosts[rank] for rank in ranks}) == 1)
+        return Team(channel, device, target, settings, network)
 
+    team = team_of(range(channel.size), channel)
+    team.nodes = nodes = topology.nodes_of([str(facts["node"]) for facts in everyone])
     unfit = [f"rank {r}: {facts['unfit']}" for r, facts in enumerate(everyone) if facts["unfit"]]
-    if not one_node:
-        team.fall_back(f"the ranks are on {len(set(nodes))} nodes", warn=False)
-    elif channel.size > faults.MAX_RANKS:
-        team.fall_back(f"the group has more than {faults.MAX_RANKS} ranks", warn=False)
-    elif unfit:
+    if unfit:
         team.fall_back(unfit[0], warn=True)
+    elif len(nodes) == 1:
+        if reason := _link(team, spare_sms=0):
+            team.fall_back(reason, warn=True)
     else:
-        try:
-            team.link = _link(channel, device, settings.max_workspace_bytes)
-        except SharingError as error:
-            team.fall_back(str(error), warn=True)
+        team.fall_back(f"the ranks are on {len(nodes)} nodes", warn=False)
+        if len(nodes) < channel.size:
+            members = next(node for node in nodes if channel.rank in node)
+            _link_within_nodes(team, team_of(members, channel.among(members)), members)
     return team
+
+
+def _link_within_nodes(team: Team, node: Team, members: Sequence[int]) -> None:
+    """Either every node's ranks are linked, or none are."""
+    try:
+        reason = _link(node, 2 * NCCL_BLOCKS if team.network.backend == "nccl" else 0)
+    except PeerTimeoutError as error:
+        raise faults.renumbered(error, members) from None
+    own = reason and f"on the node of {faults.name_ranks(members)}, its {reason}"
+    if reasons := list(filter(None, team.channel.exchange(own, "init"))):
+        node.close(abandon=False)
+        team.fall_back(str(reasons[0]), warn=True)
+    else:
+        team.node = Group(node, node.channel.rank, node.channel.size)
 
 
 def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
@@ -120,6 +138,7 @@ def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
         "agreed": faults.signature(
             call="init", device=device.type, **asdict(settings), kernels=", ".join(kernels) or None
         ),
+        "node": topology.node_name(),
         "target": astuple(devices.describe(device)),
         "gpu": gpu and f"{gpu.uuid} {os.environ.get('NCCL_HOSTID', '')}",
         "unfit": gpu and _unfit(gpu),
@@ -134,9 +153,16 @@ def _unfit(gpu: driver.Gpu) -> str | None:
     return None
 
 
-def _link(channel: Channel, device: torch.device, limit: int | None) -> Link[Any]:
-    if device.type == "cpu":
-        return HostLink(ProcessFabric(channel, HostMemory(), limit), channel.timeout)
-    gpu = driver.gpu(device.index)
-    fabric = ProcessFabric(channel, DeviceMemory(gpu), limit)
-    return DeviceLink(fabric, channel.timeout, gpu, gpu.sm_count)
+def _link(team: Team, spare_sms: int) -> str | None:
+    """Map the ranks' memory into each other's, or say why that failed."""
+    channel, limit = team.channel, team.settings.max_workspace_bytes
+    try:
+        if team.device.type == "cpu":
+            team.link = HostLink(ProcessFabric(channel, HostMemory(), limit), channel.timeout)
+        else:
+            gpu = driver.gpu(team.device.index)
+            fabric = ProcessFabric(channel, DeviceMemory(gpu), limit)
+            team.link = DeviceLink(fabric, channel.timeout, gpu, max(2, gpu.sm_count - spare_sms))
+    except SharingError as error:
+        return str(error)
+    return None

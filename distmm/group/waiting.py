@@ -1,8 +1,11 @@
 """Bounded waits on the host."""
 
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from typing import Any
 
 _YIELD_SECONDS = 0.002
 _LONGEST_SLEEP = 0.005
@@ -19,3 +22,39 @@ def polls(timeout: float) -> Iterator[None]:
             time.sleep(min(waited / 32, _LONGEST_SLEEP))
         yield
     yield  # this process may itself have been held up since its last poll
+
+
+class Worker:
+    """A thread for calls that have no time limit of their own. One that is stuck stays behind."""
+
+    def __init__(self) -> None:
+        self._requests: SimpleQueue[Any] = SimpleQueue()
+        self._stuck = False
+        self._thread = threading.Thread(target=self._serve, name="distmm worker", daemon=True)
+        self._thread.start()
+
+    def call(self, timeout: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self._stuck:
+            raise TimeoutError("an earlier request is still unanswered")
+        answers: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+        self._requests.put((answers, function, arguments))
+        try:
+            result, error = answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
+        except Empty:
+            self._stuck = True
+            raise TimeoutError(f"no answer in {timeout:g} s") from None
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        self._requests.put(None)
+        if not self._stuck:
+            self._thread.join(1)
+
+    def _serve(self) -> None:
+        for answers, function, arguments in iter(self._requests.get, None):
+            try:
+                answers.put((function(*arguments), None))
+            except Exception as error:
+                answers.put((None, error))

@@ -52,7 +52,7 @@ def partial_product(call: ReduceScatterCall, a: Tensor, b: Tensor) -> Tensor:
 def sum_partials(
     call: ReduceScatterCall, partials: Sequence[Tensor], bias: Tensor | None, out: Tensor
 ) -> None:
-    """Add the ranks' `[batch, m, n]` partials of this rank's piece, in rank order."""
+    """Add the `[batch, m, n]` partials of this rank's piece, in their order."""
     if out.numel() == 0:
         return
     out, bias, wide = with_batch(out), call.own_bias(bias), accumulator(call.dtype)
@@ -71,7 +71,7 @@ def sum_partials(
         if call.average:
             # On a GPU, torch would divide by a Python number through its rounded reciprocal.
             parts = torch.view_as_real(total) if total.is_complex() else total
-            parts /= parts.new_full((), len(partials))
+            parts /= parts.new_full((), call.group.size)
         if bias is not None:
             total += bias
         if total is not target:

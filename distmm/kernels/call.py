@@ -42,6 +42,7 @@ class ReduceScatterCall(MatmulCall):
     counts: tuple[int, ...]
     average: bool
     wire_dtype: torch.dtype
+    network_dtype: torch.dtype  # of a node's sum, on its way to another node
     signature: str
 
     @property

@@ -1,6 +1,6 @@
 """The parameters of csrc/comm/exchange.cuh, which every GPU reduce-scatter takes."""
 
-from ctypes import c_int, c_int64, c_uint32, c_uint64
+from ctypes import c_float, c_int, c_int64, c_uint32, c_uint64
 from typing import cast
 
 import torch
@@ -55,6 +55,7 @@ class TensorSink(Struct):
         ("row_stride", c_int64),
         ("extent", Coord),
         ("divisor", c_int),
+        ("reciprocal", c_float),
         ("aligned", c_int),
     )
 
@@ -91,6 +92,7 @@ class ExchangeBinding:
         self._signature = call.signature
         self._need = self.layout.need
         self._workspace: Workspace[int] | None = None
+        self._aim: object = None
         self._itemsize = call.out_dtype.itemsize
         self._bias_offset = call.starts[self.link.rank] * self._itemsize * (call.axis == COLS)
 
@@ -103,6 +105,7 @@ class ExchangeBinding:
         self._sink = exchange.sink
         self._sink.extent = Coord(*own.extent[:2], own.extent[2] - own.spare_cols)
         self._sink.divisor = self.link.size if call.average else 1
+        self._sink.reciprocal = 1 / self._sink.divisor
 
     def reserve(self) -> bool:
         """Make room for the call. Returns whether the slots have moved since the last time."""
@@ -128,10 +131,16 @@ class ExchangeBinding:
         return True
 
     def aim(self, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-        sink, strides = self._sink, out.stride()
+        aim = address, strides, bias_address = (
+            out.data_ptr(),
+            out.stride(),
+            0 if bias is None else bias.data_ptr() + self._bias_offset,
+        )
+        if aim == self._aim:
+            return
+        self._aim, sink = aim, self._sink
         batch_stride, row_stride = strides[0] if len(strides) == 3 else 0, strides[-2]
-        sink.data = address = out.data_ptr()
-        sink.bias = 0 if bias is None else bias.data_ptr() + self._bias_offset
+        sink.data, sink.bias = address, bias_address
         sink.batch_stride = batch_stride * self.parts
         sink.row_stride = row_stride * self.parts
         offsets = address | self._spare_bytes | (batch_stride | row_stride) * self._itemsize

@@ -21,10 +21,10 @@ class NetworkReduceScatter(Collective):
         call = self._call
         team, ranks, rank = call.group._team, call.group.size, call.group.rank
         partial = partial_product(call, a, b)
-        sent = torch.cat([call.piece(partial, owner).flatten() for owner in range(ranks)])
-        sizes = [math.prod(call.piece_shape(owner)) * sent.itemsize for owner in range(ranks)]
         team.meet(call.signature)
-        received = team.network.all_to_all(sent.view(torch.uint8), sizes, [sizes[rank]] * ranks)
-        if sizes[rank]:
-            partials = received.view(call.wire_dtype).view(ranks, *call.piece_shape(rank))
-            sum_partials(call, partials.unbind(), bias, out)
+        size = math.prod(call.piece_shape(rank)) * partial.itemsize
+        sent = [call.piece(partial, owner) for owner in range(ranks)]
+        received = team.network.all_to_all(sent, [size] * ranks)()
+        if size:
+            partials = [data.view(call.wire_dtype).view(sent[rank].shape) for data in received]
+            sum_partials(call, partials, bias, out)

@@ -10,10 +10,13 @@ import torch
 from distmm.group import faults
 from distmm.group.group import Group
 from distmm.group.memory import SharingError
+from distmm.kernels.arithmetic import accumulator
 from distmm.kernels.call import ReduceScatterCall
 from distmm.kernels.collective import Collective, LinkKernel
+from distmm.kernels.network import NetworkReduceScatter
 from distmm.kernels.windows import in_windows
 from distmm.ops import arguments, arrays, dispatch, shapes
+from distmm.ops.across_nodes import AcrossNodes
 from distmm.ops.arguments import dtype_name, traits
 from distmm.ops.plan import Kernel, Plan, find, keep
 from distmm.registry import REGISTRY
@@ -27,7 +30,6 @@ _NAME = "matmul_reduce_scatter"
 def _check_group(group: Any) -> None:
     if not isinstance(group, Group):
         raise TypeError(f"group must be what distmm.init returns, not {type(group).__name__}")
-    group.check()
 
 
 def _check(
@@ -42,6 +44,7 @@ def _check(
     wire_dtype: Any,
     out_dtype: Any,
 ) -> tuple[ReduceScatterCall, shapes.Folding]:
+    group.check()
     arguments.check_operands(a, b, bias, group.device, "the group")
     product = shapes.product_shape(tuple(a.shape), tuple(b.shape))
     dim, counts = shapes.check_split(product, scatter_dim, counts, group.size)
@@ -50,7 +53,9 @@ def _check(
         raise ValueError(f'op must be "sum" or "avg", not {op!r}')
     alpha = arguments.check_alpha(alpha, a.dtype)
     out_dtype = arguments.check_dtype("out_dtype", out_dtype, a.dtype, a.dtype)
+    wire_is_named = wire_dtype is not None
     wire_dtype = arguments.check_dtype("wire_dtype", wire_dtype, a.dtype, out_dtype)
+    network_dtype = wire_dtype if wire_is_named else accumulator(a.dtype)
     arguments.check_bias(bias, folding.n, out_dtype)
     signature = faults.signature(
         call=_NAME,
@@ -62,6 +67,7 @@ def _check(
         bias=None if bias is None else "given",
         out_dtype=None if out_dtype == a.dtype else dtype_name(out_dtype),
         wire_dtype=None if wire_dtype == out_dtype else dtype_name(wire_dtype),
+        between_nodes=group._team.node and dtype_name(network_dtype),
         b=None if folding.shared_b else "batched",
         counts=None if counts == chunk_counts(product[dim], group.size) else list(counts),
     )
@@ -81,27 +87,39 @@ def _check(
         counts=folding.counts,
         average=op == "avg",
         wire_dtype=wire_dtype,
+        network_dtype=network_dtype,
         signature=signature,
     )
     return call, folding
 
 
-def _select(call: ReduceScatterCall) -> dispatch.Explanation:
-    return dispatch.choose(_NAME, call.group._team.target, call)
+def _select(call: ReduceScatterCall) -> tuple[dispatch.Explanation, bool]:
+    """The choice, and whether its kernel runs within each node rather than on the whole group."""
+    team = call.group._team
+    choice = dispatch.choose(_NAME, team.target, call)
+    if team.node is None or choice.kernel is not NetworkReduceScatter:
+        return choice, False
+    inner = dispatch.choose(_NAME, team.node._team.target, replace(call, group=team.node))
+    transport = f"{inner.transport} within a node, {choice.transport} between nodes"
+    return replace(inner, transport=transport), True
 
 
 def _explain(group: Group, counts: Any, **others: Any) -> dispatch.Explanation:
     _check_group(group)
     counts = None if counts is None else shapes.as_counts(counts)
-    return _select(_check(group=group, counts=counts, **others)[0])
+    return _select(_check(group=group, counts=counts, **others)[0])[0]
 
 
 def _kernel(call: ReduceScatterCall) -> Kernel:
     team = call.group._team
-    chosen = dispatch.permitted(_select(call), team.settings.strict)
-    call = replace(call, signature=faults.extend(call.signature, kernel=chosen.__qualname__))
+    choice, by_node = _select(call)
+    chosen = dispatch.permitted(choice, team.settings.strict)
+    name = None if by_node else chosen.__qualname__  # nodes may differ in their GPUs
+    call = replace(call, signature=faults.extend(call.signature, kernel=name))
     if not math.prod(call.shape):
         return lambda *tensors: team.meet(call.signature)
+    if by_node:
+        return AcrossNodes(call, matmul_reduce_scatter)
     if issubclass(chosen, LinkKernel):
         return in_windows(chosen, call)
     kernel: Kernel = chosen(call)

@@ -49,7 +49,7 @@ class Folding:
         shape = [self.batch, self.m, self.n]
         if self.counts:
             shape[self.axis] = self.counts[rank]
-        return result.movedim(self.leading, 0).reshape(shape if self.batch > 1 else shape[1:])
+        return result.movedim(self.leading, 0).reshape(shape if self.batch != 1 else shape[1:])
 
     def unfold_into(self, result: Tensor, folded: Tensor) -> None:
         moved = result.movedim(self.leading, 0)
@@ -57,7 +57,7 @@ class Folding:
 
     def _fold(self, operand: Tensor, sides: Shape) -> Tensor:
         whole = operand.expand(*self.product[:-2], -1, -1).movedim(self.leading, 0)
-        return whole.reshape((self.batch, *sides) if self.batch > 1 else sides)
+        return whole.reshape((self.batch, *sides) if self.batch != 1 else sides)
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:

@@ -69,7 +69,7 @@ def in_process_group(
 ) -> SplitGroup:
     channel = LoneChannel(link.timeout)
     device = torch.device("cuda", link.gpu.index)
-    network = Network(channel, "gloo", one_node=True)
+    network = Network(channel, "gloo", one_host=True)
     team = Team(channel, device, devices.describe(device), settings, network, pool.lock)
     team.link = link
     return SplitGroup(team, link, stream)

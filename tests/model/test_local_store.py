@@ -50,7 +50,7 @@ def test_degenerate_shapes(compiler, tile, sizes):
     ("dtype", "out_dtype"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float32)]
 )
 def test_other_dtypes(compiler, dtype, out_dtype):
-    tile = tiles.usable(out_dtype.itemsize)[0]
+    tile = tiles.Tile(128, 512 // out_dtype.itemsize, 1)
     product = Product(2, 140, 280, 100, dtype, out_dtype, alpha=37, bias=True)
     for seed, layout in enumerate(LAYOUTS):
         check_matmul(compiler, product, tile, seed, by_columns=layout)

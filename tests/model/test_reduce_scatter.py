@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from distmm.kernels.call import BATCH, COLS, ROWS
-from distmm.kernels.sm90 import tiles
 from distmm.kernels.sm90.tiles import Tile
 
 from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter
@@ -110,7 +109,7 @@ def test_eight_ranks_with_the_largest_tile(compiler):
 @pytest.mark.parametrize(
     ("kernel", "dtype", "wire", "out"),
     [
-        (tiles.usable(4)[0], torch.float16, torch.float32, torch.float16),
+        (Tile(128, 128, 1), torch.float16, torch.float32, torch.float16),
         (SMALL, torch.float16, torch.float16, torch.float32),
         (PORTABLE, torch.float32, torch.float32, torch.bfloat16),
         (PORTABLE, torch.float64, torch.float64, torch.float64),

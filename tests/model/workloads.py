@@ -202,5 +202,6 @@ class Ranks(Machine):
             counts=counts,
             average=scatter.average,
             wire_dtype=scatter.wire_dtype,
+            network_dtype=torch.float32,
             signature=f"shape={product.shape}; axis={scatter.axis}; counts={counts}",
         )

@@ -1,14 +1,10 @@
-"""`distmm bench`, with the settings under which NCCL and PyTorch let ranks share a GPU."""
+"""`distmm bench` on ranks that share a GPU."""
 
-import os
 import sys
+
+from support.machine import share_one_gpu
 
 from distmm.cli.main import main
 
-os.environ.update(
-    NCCL_HOSTID=f"host{os.environ['RANK']}",
-    NCCL_SOCKET_IFNAME="lo",
-    NCCL_IB_DISABLE="1",
-    TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
-)
+share_one_gpu()
 sys.exit(main(["bench", "--device", "cuda:0", *sys.argv[1:]]))

@@ -7,7 +7,9 @@ test_launchers.py starts them again under mpirun and torchrun.
 from functools import partial
 
 import pytest
+import torch
 from support.launching import LAUNCHED, UNDER_TORCHRUN
+from support.machine import DEVICE, share_one_gpu
 from support.worlds import open_world
 
 SPLITS = [pytest.param(n, id=f"split{n}", marks=pytest.mark.gpu) for n in (2, 3, 4, 8)]
@@ -16,7 +18,11 @@ LAUNCHER = pytest.param(
 )
 
 # These need several processes, so only test_launchers.py runs them.
-collect_ignore = [] if LAUNCHED else ["test_processes.py"]
+collect_ignore = [] if LAUNCHED else ["test_processes.py", "test_nodes.py"]
+
+
+if LAUNCHED and DEVICE == "cuda" and torch.cuda.device_count() == 1:
+    share_one_gpu()
 
 
 @pytest.fixture(scope="session", params=[LAUNCHER] if LAUNCHED else [LAUNCHER, *SPLITS])

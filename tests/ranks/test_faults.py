@@ -59,7 +59,7 @@ def test_a_rank_that_differs_is_a_mismatch_everywhere(world, new_world, differen
 
 def test_a_stalled_rank_costs_one_timeout(world, new_world):
     warm_up(world)
-    timeout, culprit = 2, world.size - 1
+    timeout, culprit = 3, world.size - 1
     with new_world(timeout=timeout) as fresh:
         warm_up(fresh)
         outs = torch.zeros(world.size, 64, 64, 64, dtype=torch.bfloat16, device=world.device)
@@ -75,6 +75,7 @@ def test_a_stalled_rank_costs_one_timeout(world, new_world):
                     queued[group.rank] += 1
 
         fresh.settle()
+        start = time.monotonic()
         fresh.each(step)
         for group in fresh.groups:
             if group.rank == culprit:
@@ -83,6 +84,7 @@ def test_a_stalled_rank_costs_one_timeout(world, new_world):
                 group.synchronize()
             assert caught.value.ranks == (culprit,)
             fresh.settle()
+            assert time.monotonic() - start < 16 * timeout
             rows = group.counts(64)[group.rank]
             assert outs[group.rank, : max(1, queued[group.rank]), :rows].isnan().all()
             with pytest.raises(distmm.PeerTimeoutError):

@@ -1,13 +1,17 @@
 """What only separate processes can show: communicators, fallbacks and clean-up."""
 
 import errno
+import gc
 import os
+import stat
+import threading
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from cuda.bindings import driver as cu
 from support.launching import UNDER_TORCHRUN
 from support.machine import DEVICE
 from support.worlds import World
@@ -118,28 +122,37 @@ def test_all_fall_back_when_one_rank_cannot_grow(rank, monkeypatch):
         assert "rank 1 could not allocate" in str(transport(group))
 
 
-def test_ranks_on_two_nodes(rank, monkeypatch):
-    monkeypatch.setenv("DISTMM_NODE", f"node{rank % 2}")
-    with distmm.init(device=DEVICE) as group:
-        assert "2 nodes" in str(transport(group))
-        check(group, op="avg")
-
-
 def test_rounds_of_init_and_close_leak_nothing(world):
     def held():
         maps = Path("/proc/self/maps").read_text().count("/dev/shm/distmm")
-        check(world.groups[0])  # every rank is here before the GPU's memory is read
-        free = torch.cuda.mem_get_info()[0] if DEVICE == "cuda" else 0
-        check(world.groups[0])
-        return len(os.listdir("/proc/self/fd")), maps, free
+        return len(os.listdir("/proc/self/fd")), maps, threading.active_count()
+
+    def is_mapped(address):
+        return not cu.cuMemGetAddressRange(address)[0]
 
     def rounds(count):
         for _ in range(count):
             with distmm.init(device=DEVICE) as group:
                 check(group)
+                fabric = group._team.link.fabric
+                addresses = [*fabric.controls, *fabric.workspace.views] if DEVICE == "cuda" else []
+                assert all(map(is_mapped, addresses))
+            assert not any(map(is_mapped, addresses))
 
     rounds(2)
-    held()
+    gc.collect()
     before = held()
     rounds(50 if DEVICE == "cpu" or world.size == 2 else 3)
+    gc.collect()
     assert held() == before
+
+
+def test_shared_memory_is_private_and_its_name_cannot_be_guessed():
+    memory = HostMemory()
+    first, second = (memory.allocate(memory.granule) for _ in range(2))
+    modes = [stat.S_IMODE(own.path.stat().st_mode) for own in (first, second)]
+    memory.withdraw(first), memory.withdraw(second)
+    assert modes == [0o600] * 2
+    assert first.path != second.path and len(first.path.name) >= 32
+    with pytest.raises(OSError, match="not the name of a distmm buffer"):
+        memory.open("../" + first.path.name, memory.granule)

@@ -1,8 +1,5 @@
 """The result is what the operation promises."""
 
-import random
-
-import numpy as np
 import pytest
 import torch
 from support import data
@@ -50,38 +47,7 @@ def test_k_differs_between_ranks(world):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_shapes_strides_and_splits(world, seed):
-    rng = random.Random(seed)
-    batch = [rng.randint(1, 4) for _ in range(rng.choice([0, 0, 1, 2]))]
-    m, n, k = (rng.choice([rng.randint(1, 20), rng.randint(1, 400), 256]) for _ in range(3))
-    a_batch, b_batch = ([rng.choice([size, size, 1]) for size in batch] for _ in range(2))
-    operands = world.operands((*a_batch, m, k), (*rng.choice([b_batch, []]), k, n), seed=seed)
-    operands = [
-        tuple(data.laid_out(x, rng.choice(data.LAYOUTS), world.device) for x in pair)
-        for pair in operands
-    ]
-    whole = torch.matmul(*(x.float() for x in operands[0]))
-    dim = rng.randrange(whole.ndim)
-    cuts = sorted(rng.randint(0, whole.shape[dim]) for _ in range(world.size - 1))
-    counts = rng.choice([None, np.diff([0, *cuts, whole.shape[dim]]).tolist()])
-    bias = data.laid_out(data.integers((n,), BF16, seed), rng.choice(data.LAYOUTS), world.device)
-    options = {
-        "scatter_dim": dim,
-        "counts": counts,
-        "op": rng.choice(["sum", "avg"]),
-        "alpha": rng.choice([1, 1, -0.5]),
-        "bias": rng.choice([None, bias]),
-    }
-    outs = [
-        data.laid_out(piece.to(BF16) * torch.nan, rng.choice(data.LAYOUTS), world.device, 999)
-        for piece in world.pieces(whole, dim, counts)
-    ]
-    results = world.run(
-        lambda g: distmm.matmul_reduce_scatter(*operands[g.rank], g, out=outs[g.rank], **options)
-    )
-    world.expect(results, operands, **options)
-    for rank, result in results.items():
-        assert result is outs[rank]
-        assert data.surroundings_intact(result, 999)
+    world.check_random_call(seed)
 
 
 def test_expanded_inputs(world):

@@ -19,7 +19,9 @@ OPEN_MPI = shutil.which("mpirun.openmpi")
 
 
 def environment(**extra):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    )
     fixed = {"PYTHONPATH": path, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "COLUMNS": "160"}
     return {**os.environ, **fixed, **extra}
 
@@ -40,7 +42,11 @@ def run(command, *, timeout=420, cwd=ROOT, check=True, **extra):
         output, _ = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGTERM)  # a launcher passes it on to its ranks
-        output, _ = process.communicate(timeout=30)
+        try:
+            output, _ = process.communicate(timeout=40)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            output = "(it had to be killed)"
         raise AssertionError(f"still running after {timeout} s:\n{output}") from None
     assert not check or process.returncode == 0, output
     return process.returncode, output

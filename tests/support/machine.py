@@ -6,3 +6,13 @@ import torch
 
 DEVICE = os.environ.get("DISTMM_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
 HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+
+
+def share_one_gpu():
+    """The settings under which NCCL and PyTorch let ranks share a GPU."""
+    os.environ.update(
+        NCCL_HOSTID=f"host{os.getpid()}",
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+        TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
+    )

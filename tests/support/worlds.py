@@ -1,7 +1,9 @@
 """One test body for every way of having ranks."""
 
+import random
 from contextlib import ExitStack, contextmanager, nullcontext
 
+import numpy as np
 import torch
 
 import distmm
@@ -68,6 +70,46 @@ class World:
     def check(self, operands, **options):
         """The call gives exactly what it promises."""
         self.expect(self.reduce_scatter(operands, **options), operands, **options)
+
+    def check_random_call(self, seed):
+        rng = random.Random(seed)
+        batch = [rng.randint(1, 4) for _ in range(rng.choice([0, 0, 1, 2]))]
+        m, n, k = (rng.choice([rng.randint(1, 20), rng.randint(1, 400), 256]) for _ in range(3))
+        a_batch, b_batch = ([rng.choice([size, size, 1]) for size in batch] for _ in range(2))
+        operands = self.operands((*a_batch, m, k), (*rng.choice([b_batch, []]), k, n), seed=seed)
+        operands = [
+            tuple(data.laid_out(x, rng.choice(data.LAYOUTS), self.device) for x in pair)
+            for pair in operands
+        ]
+        whole = torch.matmul(*(x.float() for x in operands[0]))
+        dim = rng.randrange(whole.ndim)
+        cuts = sorted(rng.randint(0, whole.shape[dim]) for _ in range(self.size - 1))
+        counts = rng.choice([None, np.diff([0, *cuts, whole.shape[dim]]).tolist()])
+        bias = data.laid_out(
+            data.integers((n,), torch.bfloat16, seed), rng.choice(data.LAYOUTS), self.device
+        )
+        options = {
+            "scatter_dim": dim,
+            "counts": counts,
+            "op": rng.choice(["sum", "avg"]),
+            "alpha": rng.choice([1, 1, -0.5]),
+            "bias": rng.choice([None, bias]),
+        }
+        outs = [
+            data.laid_out(
+                piece.to(torch.bfloat16) * torch.nan, rng.choice(data.LAYOUTS), self.device, 999
+            )
+            for piece in self.pieces(whole, dim, counts)
+        ]
+        results = self.run(
+            lambda g: distmm.matmul_reduce_scatter(
+                *operands[g.rank], g, out=outs[g.rank], **options
+            )
+        )
+        self.expect(results, operands, **options)
+        for rank, result in results.items():
+            assert result is outs[rank]
+            assert data.surroundings_intact(result, 999)
 
 
 @contextmanager

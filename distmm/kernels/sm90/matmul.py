@@ -17,22 +17,19 @@ from distmm.registry import register_builtin
 
 Tensor = torch.Tensor
 
-# Up to here, room for a whole output tile is worth more than a deeper pipeline.
-SHORT_K = 1024
-
 
 class LocalStoreParams(Struct):
     cpp = "LocalStoreParams"
     _fields_ = (("bias", c_uint64),)
 
 
-def matmul_build(dtype: torch.dtype, out: torch.dtype, tile: tiles.Tile, whole: bool) -> Build:
+def matmul_build(dtype: torch.dtype, out: torch.dtype, tile: tiles.Tile) -> Build:
     return gemm.gemm_build(
         name="distmm_matmul",
         dtype=dtype,
         tile=tile,
         header="writers/local_store.cuh",
-        writer=f"LocalStore<{CPP_TYPES[out]}, {str(whole).lower()}>",
+        writer=f"LocalStore<{CPP_TYPES[out]}>",
         peers=1,
         order=BandOrder,
         params=LocalStoreParams,
@@ -71,8 +68,8 @@ class HopperMatmul:
 
     def _prepare(self, sms: int) -> gemm.Gemm:
         call = self._call
-        tile = tiles.choose(*call.shape, call.out_dtype.itemsize, sms)
-        build = matmul_build(call.dtype, call.out_dtype, tile, call.k <= SHORT_K)
+        tile = tiles.choose(*call.shape, call.out_dtype.itemsize, sms, False)
+        build = matmul_build(call.dtype, call.out_dtype, tile)
         order = BandOrder(tile.band(sms))
         self._gemms[sms] = gemm.Gemm(self._gpu, call, tile, sms, build, order, self._params)
         return self._gemms[sms]

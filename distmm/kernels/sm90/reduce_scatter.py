@@ -18,9 +18,11 @@ from distmm.splits import ceil_div
 Tensor = torch.Tensor
 
 # A tile's stores are spread over this share of the least time that the next tile can take.
-PACE = 0.85
+PACE = 0.95
 # How often, in that time, a warp that waits for a tile looks at its flags.
 POLLS = 8
+# Several times what a store takes to land over an idle link.
+SLACK_CYCLES = 10_000
 
 
 class OwnerOrder(Struct):
@@ -28,9 +30,14 @@ class OwnerOrder(Struct):
     _fields_ = (("bands", BandOrder), ("axis", c_int), ("owners", c_int), ("first_batch", c_int))
 
 
+class Pace(Struct):
+    cpp = "Pace"
+    _fields_ = (("span", c_uint32), ("slack", c_uint32))
+
+
 class ReduceScatterParams(Struct):
     cpp = "ReduceScatterParams"
-    _fields_ = (("exchange", Exchange), ("pace_cycles", c_uint32))
+    _fields_ = (("exchange", Exchange), ("pace", Pace))
 
 
 def reduce_scatter_build(
@@ -60,7 +67,7 @@ class HopperReduceScatter(LinkKernel):
         self._binding = binding = ExchangeBinding(call, params.exchange)
         link = binding.link
         ranks, sms = link.size, link.sm_count
-        self._tile = tile = tiles.choose(*call.shape, call.wire_dtype.itemsize, sms)
+        self._tile = tile = tiles.choose(*call.shape, call.wire_dtype.itemsize, sms, True)
 
         band = tile.band(sms)
         order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
@@ -68,8 +75,8 @@ class HopperReduceScatter(LinkKernel):
         rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
         params.exchange.sum_order.band = rows // CELL_ROWS
         steps = ceil_div(call.k, tiles.STEP)
-        params.pace_cycles = min(int(PACE * steps * tile.step_cycles), 2**30)
-        params.exchange.poll_cycles = min(params.pace_cycles // POLLS, 2**20)
+        params.pace = Pace(min(int(PACE * steps * tile.step_cycles), 2**26), SLACK_CYCLES)
+        params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
 
         build = reduce_scatter_build(call.dtype, call.wire_dtype, call.out_dtype, ranks, tile)
         self._gemm = gemm.Gemm(link.gpu, call, tile, sms, build, order, params)

@@ -1,0 +1,107 @@
+"""Ranks that are told they are on several nodes."""
+
+import warnings
+
+import pytest
+import torch
+from support import data
+from support.machine import DEVICE
+
+import distmm
+from distmm.group.memory import DeviceMemory, HostMemory
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+LAYOUTS = {
+    "blocks": lambda rank, size: rank * 2 // size,
+    "interleaved": lambda rank, size: rank % 2,
+    "uneven": lambda rank, size: rank == 1,
+}
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def names(request, world):
+    if world.size < 3:
+        pytest.skip("needs a node of several ranks")
+    names = [f"node{LAYOUTS[request.param](rank, world.size)}" for rank in range(world.size)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DISTMM_NODE", names[world.groups[0].rank])
+        yield names
+
+
+@pytest.fixture(scope="module")
+def nodes(names, new_world):
+    with new_world(strict=True) as opened:
+        yield opened
+
+
+def explain(group):
+    x = torch.ones(8, 8, dtype=BF16, device=group.device)
+    return distmm.explain(distmm.matmul_reduce_scatter, x, x, group)
+
+
+def test_explain_names_both_transports(nodes):
+    near, far = ("CUDA IPC", "nccl") if DEVICE == "cuda" else ("shared memory", "gloo")
+    transport = explain(nodes.groups[0]).transport
+    assert near in transport and transport.endswith(f"within a node, {far} between nodes")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_strides_and_splits(nodes, seed):
+    nodes.check_random_call(seed)
+
+
+def test_an_element_leaves_a_node_once_in_fp32_or_the_named_dtype(nodes, names):
+    group, (m, n) = nodes.groups[0], (1001, 40)
+    operands = nodes.operands((m, 8), (8, n))
+    far = [rank for rank, name in enumerate(names) if name != names[group.rank]]
+    for wire_dtype, itemsize in ((None, 4), (BF16, 2)):
+        before = sum(group._team.network.bytes_sent[rank] for rank in far)
+        nodes.check(operands, wire_dtype=wire_dtype)
+        own = sum(group._team.network.bytes_sent[rank] for rank in far) - before
+        # Two nodes: each element crosses once, from the one that doesn't own it.
+        assert sum(group._team.channel.exchange(own, "the test")) == m * n * itemsize
+
+
+def test_a_nodes_sum_is_not_rounded(nodes):
+    ones = torch.ones(nodes.size, 1, dtype=BF16, device=nodes.device)
+    nodes.check([(ones * (1 if rank else 256), ones[:1]) for rank in range(nodes.size)])
+
+
+def test_bits_repeat_and_do_not_depend_on_the_owner(nodes):
+    operands = nodes.operands((1, 64), (64, 40), make=data.normal)
+    same_rows = [(a.expand(600, 64), b) for a, b in operands]
+    (result,) = nodes.reduce_scatter(same_rows, out_dtype=FP32).values()
+    rows = nodes.groups[0]._team.channel.exchange(result[0].tolist(), "the test")
+    assert all(row == rows[0] for row in rows)
+
+
+def test_a_mismatch_between_nodes(names, new_world):
+    with new_world() as fresh, pytest.raises(distmm.MismatchError, match="differ in shape"):
+        m = 8 if names[fresh.groups[0].rank] == names[0] else 16
+        fresh.check(fresh.operands((m, 8), (8, 8)))
+
+
+def test_a_stalled_rank_is_named_on_every_node(world, names, new_world):
+    with new_world(timeout=5) as fresh:
+        if fresh.groups[0].rank != 2:
+            with pytest.raises(distmm.PeerTimeoutError, match=r"^rank 2 didn't join"):
+                fresh.check(fresh.operands((8, 8), (8, 8)))
+        world.check(world.operands((8, 8), (8, 8)))
+
+
+def test_one_failed_link_makes_every_node_fall_back(world, names, new_world, monkeypatch):
+    def refuse(*arguments):
+        raise OSError("no such handle")
+
+    rank = world.groups[0].rank
+    if names[rank] == max(names, key=names.count):
+        monkeypatch.setattr(DeviceMemory if DEVICE == "cuda" else HostMemory, "open", refuse)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with new_world() as fresh:
+            choice = explain(fresh.groups[0])
+            assert choice.fallback and "no such handle" in str(choice)
+            if DEVICE == "cpu":  # the fallback tests start NCCL often enough
+                fresh.check(fresh.operands((70, 8), (8, 8)))
+    assert sum("falls back" in str(w.message) for w in caught) == (rank == 0)

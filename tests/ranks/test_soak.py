@@ -1,0 +1,66 @@
+"""A seeded mix of shapes, dtypes, splits, streams and delays, checked exactly.
+
+DISTMM_SOAK_CALLS sets the length, counted over all the ranks of this process.
+"""
+
+import os
+import random
+import time
+from functools import partial
+
+import torch
+from support import data
+
+import distmm
+
+CALLS = int(os.environ.get("DISTMM_SOAK_CALLS", "200"))
+SHAPES = [(1, 64, 8), (7, 72, 200), (64, 256, 64), (300, 136, 40), (1030, 520, 72), (0, 8, 8)]
+
+
+def test_soak(new_world):
+    rng = random.Random(0)
+    with new_world() as world:
+        on_gpu = world.device.type == "cuda"
+        cases = []
+        for seed in range(24):
+            m, n, k = SHAPES[seed % len(SHAPES)]
+            dtype = torch.float32 if seed % 5 == 0 else torch.bfloat16
+            operands = world.operands((m, k), (k, n), dtype, seed)
+            dim, op = rng.choice([0, 0, 1]), rng.choice(["sum", "avg"])
+            pieces = world.pieces(data.promised_sum(operands, op=op), dim)
+            cases.append((operands, {"scatter_dim": dim, "op": op}, pieces))
+        wrong = [torch.zeros((), dtype=torch.int64, device=world.device) for _ in range(world.size)]
+        # More streams than hardware queues would put one rank behind another.
+        spare = (
+            [torch.cuda.Stream() for _ in range(world.size)] if on_gpu and world.size < 3 else []
+        )
+
+        def step(group, case, delays):
+            operands, options, pieces = case
+            if delays[group.rank] > 0.9:
+                torch.cuda._sleep(100_000) if on_gpu else time.sleep(0.001)
+            main = torch.cuda.current_stream() if spare and delays[group.rank] < 0.2 else None
+            with torch.cuda.stream(spare[group.rank] if main else None):
+                result = distmm.matmul_reduce_scatter(*operands[group.rank], group, **options)
+            if main:
+                main.wait_stream(spare[group.rank])
+                result.record_stream(main)
+            wrong[group.rank] += (result != pieces[group.rank]).sum()
+
+        def held():
+            world.settle()
+            return world.groups[0].workspace_bytes, torch.cuda.memory_allocated() if on_gpu else 0
+
+        for case in cases:  # loads every kernel while none waits, and grows the workspace
+            for group in world.groups:
+                wrong[group.rank] += (case[2][group.rank] != case[2][group.rank]).sum()
+            if on_gpu:
+                torch.cuda._sleep(1)
+            for delay in (0.5, 0):
+                world.run(partial(step, case=case, delays=[delay] * world.size))
+        before = held()
+        for _ in range(CALLS // len(world.groups)):
+            case, delays = rng.choice(cases), [rng.random() for _ in range(world.size)]
+            world.each(partial(step, case=case, delays=delays))
+        assert held() == before
+        assert [int(count) for count in wrong] == [0] * world.size
