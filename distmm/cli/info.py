@@ -53,7 +53,7 @@ def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
     link = (team.node or group)._team.link
     table = Table("rank", "host", "device", "kind", "reaches", title="Ranks")
     for rank, facts in enumerate(everyone):
-        if link is None or (team.unlinked and not team.node):
+        if link is None or (team.unlinked and not team.node_by_node):
             reach = f"all by {team.network.backend}: {team.unlinked}"
         else:
             node = next(node for node in team.nodes if rank in node)

@@ -1,18 +1,21 @@
 """Small messages between the ranks' hosts, for setting up, growing and closing a group."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
 from distmm.errors import PeerTimeoutError
 from distmm.group import faults
-from distmm.group.waiting import Worker, polls
+from distmm.group.waiting import Worker, for_torch, polls
 
-_GOODBYE = b"goodbye"  # not JSON, so no message equals it
+# Notices, which get no answer. No JSON starts like them.
+_NOTICE = b"!"
+_GOODBYE = _NOTICE + b"goodbye"
 
 
 class Channel(ABC):
@@ -24,30 +27,44 @@ class Channel(ABC):
         self.timeout = timeout
         self._peers = [peer for peer in range(size) if peer != rank]
         self._gone: set[int] = set()
+        self._blamed: set[int] = set()
 
-    def exchange(self, value: Any, during: str) -> list[Any]:
+    def exchange(self, value: Any, during: str, patience: float = math.inf) -> list[Any]:
         """Every rank's value, in rank order. `during` names the step in an error."""
         received = {self.rank: json.dumps(value).encode()}
         self._post(received[self.rank])
-        for _ in polls(self.timeout):
+        for _ in polls(min(self.timeout, patience)):
             for peer in self._peers:
                 if peer not in received and (message := self._next(peer)) is not None:
                     received[peer] = message
-            if gone := sorted(self._gone):
-                raise faults.departed(gone, during)
+            if self._blamed and not self._blamed & self._gone:
+                raise faults.timed_out(sorted(self._blamed), self.timeout, during)
+            if self._gone:
+                raise faults.departed(sorted(self._blamed & self._gone or self._gone), during)
             if len(received) == self.size:
                 return [json.loads(received[rank]) for rank in range(self.size)]
         raise faults.timed_out([p for p in self._peers if p not in received], self.timeout, during)
 
+    def blame(self, ranks: Sequence[int]) -> None:
+        """Tell the others whom this rank gave up on, so that they don't blame this one."""
+        with suppress(PeerTimeoutError):
+            self._post(_NOTICE + json.dumps(list(ranks)).encode())
+
+    def say_goodbye(self) -> None:
+        if self.rank not in self._gone:
+            self._gone.add(self.rank)
+            with suppress(PeerTimeoutError):
+                self._post(_GOODBYE)
+
     def leave(self, wait: bool) -> list[int]:
         """Say goodbye. Returns the ranks that haven't: at once, or by the timeout if `wait`."""
+        self.say_goodbye()
         try:
-            self._post(_GOODBYE)
             for _ in polls(self.timeout if wait else 0):
                 for peer in self._peers:
                     while self._next(peer) is not None:
                         pass
-                if len(self._gone) == len(self._peers):
+                if len(self._gone) == self.size:
                     break
         except PeerTimeoutError:
             return []  # the process that carried the messages has exited, so the job is over
@@ -55,10 +72,13 @@ class Channel(ABC):
 
     def _next(self, peer: int) -> bytes | None:
         message = None if peer in self._gone else self._fetch(peer)
+        if message is None or not message.startswith(_NOTICE):
+            return message
         if message == _GOODBYE:
             self._gone.add(peer)
-            return None
-        return message
+        else:
+            self._blamed.update(map(int, json.loads(message.removeprefix(_NOTICE))))
+        return None
 
     @abstractmethod
     def among(self, ranks: Sequence[int]) -> "Channel":
@@ -94,8 +114,8 @@ class StoreChannel(Channel):
         super().__init__(rank, size, timeout)
         self._worker = Worker()
         # A connection of its own, so that a request that never returns holds up nobody else's.
-        store = self._ask(store.clone)
-        store.set_timeout(timedelta(seconds=timeout))
+        store = self._ask(store.clone)  # type: ignore[attr-defined]
+        store.set_timeout(for_torch(timeout))
         ordinal = self._ask(store.add, f"distmm/groups/{rank}", 1)
         self.store = dist.PrefixStore(f"distmm/{ordinal}", store)
         self._counts = [0] * size  # messages posted by this rank, and read from each other
@@ -114,7 +134,7 @@ class StoreChannel(Channel):
         count = self._counts[self.rank]
         self._counts[self.rank] += 1
         self._ask(self.store.set, f"{self.rank}/{count}", message)
-        if message != _GOODBYE and count >= 2:
+        if not message.startswith(_NOTICE) and count >= 2:
             # Every peer has answered the message before this one, so has read the one before that.
             self._ask(self.store.delete_key, f"{self.rank}/{count - 2}")
 

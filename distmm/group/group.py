@@ -16,12 +16,15 @@ from distmm.errors import DistmmError, PeerTimeoutError
 from distmm.group import faults
 from distmm.group.channel import Channel
 from distmm.group.link import Link
+from distmm.group.memory import SharingError
 from distmm.group.network import ROLL_CALL, Network
 from distmm.group.topology import Nodes
 from distmm.registry import Device
 from distmm.splits import chunk_counts
 
 _Group = TypeVar("_Group", bound="Group")
+
+_KEPT_SIGNATURES = 4096
 
 _ordinals = itertools.count()
 
@@ -56,7 +59,10 @@ class Team:
         self.link: Link[Any] | None = None
         self.unlinked: str | None = None  # why calls can't use the link
         self.nodes: Nodes = (tuple(range(channel.size)),)
-        self.node: Group | None = None  # the ranks of this one's node, if calls go node by node
+        self.node: Group | None = None  # the ranks of this one's node, if there are several nodes
+        self.node_by_node = False
+        self.is_node = False  # of a larger group, which does the reporting
+        self._confirmed: set[str] = set()
         self.plans: dict[Hashable, Any] = {}
         self.closed = False
         self._fault: DistmmError | None = None  # set once the caller has been told
@@ -64,8 +70,9 @@ class Team:
     def fall_back(self, reason: str, warn: bool) -> None:
         """Stop using the link, as every rank does at this point."""
         self.unlinked = reason
+        self.node_by_node = False
         self.plans.clear()
-        if warn and self.channel.rank == 0 and not self.settings.strict:
+        if warn and self.channel.rank == 0 and not self.settings.strict and not self.is_node:
             warnings.warn(
                 f"distmm falls back to {self.network.backend}, which is slower: {reason}",
                 RuntimeWarning,
@@ -75,7 +82,8 @@ class Team:
     def check(self) -> None:
         if self.closed:
             raise ValueError("the group is closed; make a new one with distmm.init")
-        self._fault = self._fault or self._recorded_fault()
+        if self._fault is None and (fault := self._recorded_fault()):
+            self._note(fault)
         if self._fault is not None:
             raise self._fault.with_traceback(None)
 
@@ -86,8 +94,20 @@ class Team:
             try:
                 step(*args)
             except faults.FAULTS as fault:
-                self._fault = fault
+                self._note(fault)
                 raise
+
+    def confirm_node_links(self, signature: str) -> None:
+        """If any node lost its link in making room for this call, raise `SharingError` on all."""
+        assert self.node is not None
+        if signature in self._confirmed:
+            return
+        if len(self._confirmed) >= _KEPT_SIGNATURES:
+            self._confirmed.clear()
+        self._confirmed.add(signature)
+        for rank, reason in enumerate(self.channel.exchange(self.node._team.unlinked, "the call")):
+            if reason:
+                raise SharingError(f"on the node of rank {rank}, its {reason}")
 
     def meet(self, signature: str) -> None:
         """Compare this call with the other ranks', and move no data."""
@@ -106,8 +126,8 @@ class Team:
     def synchronize(self) -> None:
         if self.link is not None:
             self.link.synchronize()
-        elif self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        else:
+            self._wait_for_stream()
 
     def close(self, abandon: bool) -> None:
         with self.lock:
@@ -115,17 +135,19 @@ class Team:
                 return
             abandon = abandon or self._fault is not None
             unreported = None
-            if not abandon and self.link is None:
-                self.synchronize()
+            if not abandon and self.unlinked is not None:
+                self._wait_for_stream()
                 unreported = self._recorded_fault()
             self.closed = True
             self.plans.clear()
+            # First, since a stuck transfer would hold up the link's wait for the GPU.
+            self.network.close(abandon or unreported is not None)
             link, self.link = self.link, None
             if link is not None:
-                unreported = link.depart(abandon)
+                unreported = link.depart(abandon) or unreported
                 link.fabric.unmap()
             failed = abandon or unreported is not None
-            self.network.close(failed)
+            self.channel.say_goodbye()  # before waiting for the node, whose ranks may wait for this
             if self.node is not None:
                 try:
                     self.node._team.close(failed)
@@ -140,9 +162,19 @@ class Team:
         if staying and not failed:
             raise faults.timed_out(staying, self.channel.timeout, "the closing of the group")
 
+    def _wait_for_stream(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def _note(self, fault: DistmmError) -> None:
+        self._fault = fault
+        if isinstance(fault, PeerTimeoutError) and fault.ranks:
+            self.channel.blame(fault.ranks)
+
     def _recorded_fault(self) -> DistmmError | None:
-        if self.unlinked is None and self.link is not None:
-            return self.link.fault()
+        fault = None if self.link is None else self.link.fault()
+        if fault is not None or self.unlinked is None:
+            return fault
         if self.node is not None and (fault := self.node._team._recorded_fault()):
             return self._from_node(fault)
         return self.network.fault()

@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distmm.errors import DistmmError, PeerTimeoutError
 from distmm.group.channel import Channel, LoneChannel, MpiChannel, StoreChannel
+from distmm.group.waiting import for_torch
 
 # Open MPI; MPICH and its relatives.
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -94,7 +94,7 @@ def _join_store(address: str, timeout: float) -> Channel:
     """Joins the job's store without making a process group, which is the caller's to make."""
     if address not in _stores:
         try:
-            _stores[address] = next(dist.rendezvous(address, timeout=timedelta(seconds=timeout)))
+            _stores[address] = next(dist.rendezvous(address, timeout=for_torch(timeout)))
         except dist.DistError as error:
             raise PeerTimeoutError(
                 f"the ranks didn't all reach the job's store: {error}"

@@ -65,7 +65,8 @@ class ProcessFabric(Fabric[View]):
         old = self.workspace
         new = old.successor(need, self.memory.granule, self.limit)
         self.workspace = Workspace(new.generation)
-        if old in self._workspaces and not old.captured:
+        captured = any(self._channel.exchange(old.captured, "the growth of the workspace"))
+        if old in self._workspaces and not captured:
             old.views = []
             self._workspaces[old].release(self._channel)
             del self._workspaces[old]

@@ -2,13 +2,12 @@
 
 import mmap
 import os
-import re
-import secrets
+import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import IO, Any, Generic, Protocol, TypeVar
 
 from cuda.bindings import driver as cu
 
@@ -33,9 +32,6 @@ class Memory(Protocol[View]):
         """Zeroed."""
 
     def export(self, own: View) -> str: ...
-    def withdraw(self, own: View) -> None:
-        """No more ranks will open it."""
-
     def free(self, own: View) -> None: ...
     def open(self, handle: str, nbytes: int) -> View: ...
     def unmap(self, opened: View) -> None: ...
@@ -64,12 +60,8 @@ class SharedBuffers(Generic[View]):
             self.views = [*self._opened[: channel.rank], self._own, *self._opened[channel.rank :]]
 
         try:
-            try:
-                handles = together(channel, allocate, f"allocate {nbytes} bytes of {memory.name}")
-                together(channel, open_all, f"open a peer's {memory.name}")
-            finally:
-                if self._own is not None:
-                    memory.withdraw(self._own)
+            handles = together(channel, allocate, f"allocate {nbytes} bytes of {memory.name}")
+            together(channel, open_all, f"open a peer's {memory.name}")
         except SharingError:
             self.release(channel)
             raise
@@ -106,40 +98,36 @@ def together(channel: Channel, step: Callable[[], Any], what: str) -> list[Any]:
 
 
 class Mapping(mmap.mmap):
-    path: Path
+    file: IO[bytes]
 
 
 class HostMemory:
-    """Files in /dev/shm, unlinked as soon as all ranks have them, so a killed job leaves none."""
+    """Files in /dev/shm that have no name, so a killed job leaves none. Peers go through /proc."""
 
     name = "shared memory"
     granule = mmap.PAGESIZE
     directory = Path("/dev/shm")
 
     def allocate(self, nbytes: int) -> Mapping:
-        path = self.directory / f"distmm-{secrets.token_hex(16)}"
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            os.posix_fallocate(descriptor, 0, nbytes)  # else a full /dev/shm is a SIGBUS later
-            own = Mapping(descriptor, nbytes)
-        except BaseException:
-            path.unlink()
-            raise
-        finally:
-            os.close(descriptor)
-        own.path = path
+        with ExitStack() as undo:
+            file = undo.enter_context(tempfile.TemporaryFile(dir=self.directory, buffering=0))
+            os.posix_fallocate(file.fileno(), 0, nbytes)  # else a full /dev/shm is a SIGBUS later
+            own = Mapping(file.fileno(), nbytes)
+            own.file = file
+            undo.pop_all()
         return own
 
     def export(self, own: Mapping) -> str:
-        return own.path.name
-
-    def withdraw(self, own: Mapping) -> None:
-        own.path.unlink(missing_ok=True)
+        return f"{os.getpid()} {own.file.fileno()} {os.fstat(own.file.fileno()).st_ino}"
 
     def open(self, handle: str, nbytes: int) -> Mapping:
-        if not re.fullmatch(r"distmm-[0-9a-f]{32}", handle):
-            raise OSError(f"{handle!r} is not the name of a distmm buffer")
-        with open(self.directory / handle, "r+b") as file:
+        process, descriptor, inode = map(int, handle.split())
+        path = Path(f"/proc/{process}/fd/{descriptor}")
+        found = path.stat()
+        expected = (self.directory.stat().st_dev, inode, nbytes)
+        if (found.st_dev, found.st_ino, found.st_size) != expected:
+            raise OSError(f"{path} is not the buffer that the peer made")
+        with open(path, "r+b") as file:
             return Mapping(file.fileno(), nbytes)
 
     def unmap(self, opened: Mapping) -> None:
@@ -148,6 +136,7 @@ class HostMemory:
 
     def free(self, own: Mapping) -> None:
         self.unmap(own)
+        own.file.close()
 
     def write(self, view: Mapping, offset: int, data: bytes) -> None:
         view[offset : offset + len(data)] = data
@@ -173,9 +162,6 @@ class DeviceMemory:
 
     def export(self, own: int) -> str:
         return bytes(self._call(cu.cuIpcGetMemHandle, own).reserved).hex()
-
-    def withdraw(self, own: int) -> None:
-        pass
 
     def free(self, own: int) -> None:
         self._call(cu.cuMemFree, own)

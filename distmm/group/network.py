@@ -5,9 +5,9 @@ It is built on a store directly, so torch.distributed's global state stays the c
 
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from distmm.errors import PeerTimeoutError
 from distmm.group.channel import Channel, StoreChannel
+from distmm.group.waiting import for_torch
 
 Tensor = torch.Tensor
 
@@ -22,6 +23,8 @@ Tensor = torch.Tensor
 NCCL_BLOCKS = 4
 # What a rank says on the channel after a failed transfer.
 ROLL_CALL = "roll call"
+# The transfer has had its timeout already, and has failed on the live ranks at about the same time.
+_ROLL_CALL_SECONDS = 10
 # With this, torch ends a failed transfer's kernels but not the process.
 _NCCL_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
 
@@ -34,7 +37,7 @@ class Network:
         self.bytes_sent = [0] * channel.size  # to each rank
         self._channel = channel
         self._one_host = one_host
-        self._timeout = timedelta(seconds=channel.timeout)
+        self._timeout = for_torch(channel.timeout)
         self._process_group: Any = None
 
     def connect(self, device: torch.device) -> None:
@@ -68,9 +71,12 @@ class Network:
         return self._culprit(error.name.lower()) if int(error) else None
 
     def close(self, abandon: bool) -> None:
-        process_group, self._process_group = self._process_group, None
-        if process_group is not None and self.backend == "nccl":
-            process_group.abort() if abandon else process_group.shutdown()
+        held, self._process_group = [self._process_group], None
+        if held[0] is not None and self.backend == "nccl":
+            held[0].abort() if abandon else held[0].shutdown()
+        elif held[0] is not None and abandon:
+            # Gloo's destructor waits for the transfers under way.
+            threading.Thread(target=held.clear, daemon=True).start()
 
     def store(self) -> dist.Store:
         """One that all ranks reach. Collective."""
@@ -84,7 +90,10 @@ class Network:
             )
             channel.exchange([host, store.port], "the start of a process group")
             return store
-        host, port = channel.exchange(None, "the start of a process group")[0]
+        address = channel.exchange(None, "the start of a process group")[0]
+        if address == ROLL_CALL:
+            raise PeerTimeoutError("rank 0 could not start a store; look there for the cause", [0])
+        host, port = address
         return dist.TCPStore(str(host), int(port), timeout=self._timeout)
 
     def _start(
@@ -120,7 +129,7 @@ class Network:
     def _culprit(self, symptom: str) -> PeerTimeoutError:
         """The backend can't say who is missing, but a roll call can."""
         try:
-            self._channel.exchange(ROLL_CALL, f"a transfer by {self.backend}")
+            self._channel.exchange(ROLL_CALL, f"a transfer by {self.backend}", _ROLL_CALL_SECONDS)
         except PeerTimeoutError as missing:
             return missing
         return PeerTimeoutError(

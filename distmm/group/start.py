@@ -5,7 +5,7 @@ import numbers
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
 import torch
@@ -123,7 +123,8 @@ def _link_within_nodes(team: Team, node: Team, members: Sequence[int]) -> None:
         node.close(abandon=False)
         team.fall_back(str(reasons[0]), warn=True)
     else:
-        team.node = Group(node, node.channel.rank, node.channel.size)
+        node.settings, node.is_node = replace(node.settings, strict=False), True
+        team.node, team.node_by_node = Group(node, node.channel.rank, node.channel.size), True
 
 
 def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:

@@ -14,7 +14,7 @@ Nodes = tuple[tuple[int, ...], ...]
 
 
 def node_name() -> str:
-    """Containers on one host may share its name, but not its /dev/shm."""
+    """Containers on one host may share its name, but not its /dev/shm or its processes."""
     if name := os.environ.get("DISTMM_NODE"):
         return name
     parts = [socket.gethostname()]
@@ -22,6 +22,8 @@ def node_name() -> str:
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
     with suppress(OSError):
         parts.append(str(HostMemory.directory.stat().st_dev))
+    with suppress(OSError):
+        parts.append(os.readlink("/proc/self/ns/pid"))
     return " ".join(parts)
 
 

@@ -4,11 +4,17 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from queue import Empty, SimpleQueue
 from typing import Any
 
 _YIELD_SECONDS = 0.002
 _LONGEST_SLEEP = 0.005
+
+
+def for_torch(timeout: float) -> timedelta:
+    """Its clocks overflow on a timeout of many weeks."""
+    return timedelta(seconds=min(timeout, 2e6))
 
 
 def polls(timeout: float) -> Iterator[None]:

@@ -1,14 +1,14 @@
 """Runs a reduce-scatter in parts, when the whole would pass `max_workspace_bytes`."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from distmm.group import faults
 from distmm.kernels.arithmetic import with_batch
-from distmm.kernels.call import ReduceScatterCall
+from distmm.kernels.call import COLS, ReduceScatterCall
 from distmm.kernels.collective import link_of
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout, Triple
 from distmm.splits import round_up
@@ -29,20 +29,16 @@ def windows(
     """Halve the call until each part's workspace is within the limit."""
     needed = SlotLayout.for_call(call).need.total(granule)
     if needed <= limit:
-        yield Window(origin, call)
+        # A rank that retries after an error must not pair its first window with another's second.
+        yield Window(origin, replace(call, signature=faults.extend(call.signature, at=origin)))
         return
-    if math.prod(call.shape) == 1:
-        raise ValueError(f"max_workspace_bytes is {limit}, but any call here takes {needed}")
+    # BLAS's bits depend on N, so a batch-invariant call keeps its rows whole.
+    axes = [i for i in range(3) if call.shape[i] > 1 and not (i == COLS and call.batch_invariant)]
+    if not axes:
+        raise ValueError(f"max_workspace_bytes is {limit}, but this call takes at least {needed}")
     # Halving the scattered axis leaves ranks idle, so it waits until the others are one cell.
     cell = (1, CELL_ROWS, CELL_BYTES // call.wire_dtype.itemsize)
-    axis = max(
-        range(3),
-        key=lambda i: (
-            call.shape[i] > cell[i],
-            i != call.axis and call.shape[i] > 1,
-            call.shape[i],
-        ),
-    )
+    axis = max(axes, key=lambda i: (call.shape[i] > cell[i], i != call.axis, call.shape[i]))
     length = call.shape[axis]
     middle = round_up(length // 2, cell[axis]) if length > cell[axis] else length // 2
     for first, last in ((0, middle), (middle, length)):
@@ -63,16 +59,16 @@ def in_windows(kernel_class: type[Any], call: ReduceScatterCall) -> Callable[...
     if len(parts) <= 1:
         kernel: Callable[..., None] = kernel_class(call)
         return kernel
-    kernels = {part.call: kernel_class(part.call) for part in parts}
+    kernels = [kernel_class(part.call) for part in parts]
     rank = call.group.rank
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        for origin, part in parts:
+        for (origin, part), kernel in zip(parts, kernels, strict=True):
             batches, rows, cols = _slices(origin, part.shape)
             # Where the window's share of this rank's piece starts in that piece.
             within = list(origin)
             within[call.axis] = max(0, origin[call.axis] - call.starts[rank])
-            kernels[part](
+            kernel(
                 with_batch(a)[batches, rows],
                 b[:, cols] if b.ndim == 2 else b[batches, :, cols],
                 None if bias is None else bias[cols],

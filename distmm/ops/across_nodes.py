@@ -28,6 +28,8 @@ class AcrossNodes:
         self._members = team.nodes[self._node_of[self._rank]]
         self._owned = routes.spans(call.counts)
         pipelined = call.batch * call.m >= _PIPELINED_ROWS * len(team.nodes)
+        if call.batch_invariant and call.axis == COLS:
+            pipelined = False  # BLAS's bits depend on N
         self._steps = routes.steps(team.nodes, call.counts, pipelined)
 
     def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -42,6 +44,7 @@ class AcrossNodes:
         ]
         for receive in arrivals:
             receive()
+        team.confirm_node_links(call.signature)
         sum_partials(call, node_sums.unbind(), bias, out)
 
     def _sum_in_node(self, a: Tensor, b: Tensor, shares: list[range]) -> Tensor:

@@ -67,7 +67,7 @@ def _check(
         bias=None if bias is None else "given",
         out_dtype=None if out_dtype == a.dtype else dtype_name(out_dtype),
         wire_dtype=None if wire_dtype == out_dtype else dtype_name(wire_dtype),
-        between_nodes=group._team.node and dtype_name(network_dtype),
+        between_nodes=dtype_name(network_dtype) if group._team.node_by_node else None,
         b=None if folding.shared_b else "batched",
         counts=None if counts == chunk_counts(product[dim], group.size) else list(counts),
     )
@@ -97,7 +97,7 @@ def _select(call: ReduceScatterCall) -> tuple[dispatch.Explanation, bool]:
     """The choice, and whether its kernel runs within each node rather than on the whole group."""
     team = call.group._team
     choice = dispatch.choose(_NAME, team.target, call)
-    if team.node is None or choice.kernel is not NetworkReduceScatter:
+    if team.node is None or not team.node_by_node or choice.kernel is not NetworkReduceScatter:
         return choice, False
     inner = dispatch.choose(_NAME, team.node._team.target, replace(call, group=team.node))
     transport = f"{inner.transport} within a node, {choice.transport} between nodes"

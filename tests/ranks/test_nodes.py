@@ -1,6 +1,7 @@
 """Ranks that are told they are on several nodes."""
 
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support.machine import DEVICE
 
 import distmm
 from distmm.group.memory import DeviceMemory, HostMemory
+from distmm.ops.across_nodes import AcrossNodes
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -19,7 +21,8 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+# The layouts differ only in logic that the CPU shares, and NCCL takes seconds to start.
+@pytest.fixture(scope="module", params=["blocks"] if DEVICE == "cuda" else LAYOUTS)
 def names(request, world):
     if world.size < 3:
         pytest.skip("needs a node of several ranks")
@@ -105,3 +108,45 @@ def test_one_failed_link_makes_every_node_fall_back(world, names, new_world, mon
             if DEVICE == "cpu":  # the fallback tests start NCCL often enough
                 fresh.check(fresh.operands((70, 8), (8, 8)))
     assert sum("falls back" in str(w.message) for w in caught) == (rank == 0)
+
+
+@pytest.mark.filterwarnings("ignore:distmm falls back")
+def test_one_node_that_cannot_grow_makes_every_node_fall_back(names, new_world, monkeypatch):
+    def refuse(*arguments):
+        raise OSError("no room")
+
+    with new_world() as fresh:
+        if fresh.groups[0].rank == 0:
+            monkeypatch.setattr(
+                DeviceMemory if DEVICE == "cuda" else HostMemory, "allocate", refuse
+            )
+        fresh.check(fresh.operands((70, 8), (8, 8)))
+        choice = explain(fresh.groups[0])
+        assert choice.kernel.__name__ == "NetworkReduceScatter" and "no room" in str(choice)
+
+
+def test_a_rank_that_stalls_inside_a_call_is_named_on_every_node(
+    world, names, new_world, monkeypatch
+):
+    def stall(*arguments):
+        released.append(world.groups[0]._team.channel.exchange(None, "the test"))
+        raise KeyError
+
+    released = []
+    with suppress(KeyError), new_world(timeout=8 if DEVICE == "cuda" else 3) as fresh:
+        operands = fresh.operands((70, 8), (8, 8))
+        fresh.check(operands)
+        if fresh.groups[0].rank == 2:
+            monkeypatch.setattr(AcrossNodes, "_sum_in_node", stall)
+        with pytest.raises(distmm.PeerTimeoutError, match=r"^rank 2 didn't join"):
+            fresh.check(operands)
+    if not released:
+        world.groups[0]._team.channel.exchange(None, "the test")
+    assert torch.ones(3, device=world.device).sum() == 3
+
+
+def test_a_rank_that_closes_early_is_missed_at_once(names, new_world):
+    with new_world() as fresh:
+        if fresh.groups[0].rank != 2:
+            with pytest.raises(distmm.PeerTimeoutError, match=r"^rank 2 left the group"):
+                fresh.check(fresh.operands((8, 8), (8, 8)))

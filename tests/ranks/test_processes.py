@@ -6,6 +6,7 @@ import os
 import stat
 import threading
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import distmm
 from distmm.group.memory import DeviceMemory, HostMemory
+from distmm.kernels.cpu import CpuReduceScatter
 
 MEMORY = DeviceMemory if DEVICE == "cuda" else HostMemory
 
@@ -124,7 +126,7 @@ def test_all_fall_back_when_one_rank_cannot_grow(rank, monkeypatch):
 
 def test_rounds_of_init_and_close_leak_nothing(world):
     def held():
-        maps = Path("/proc/self/maps").read_text().count("/dev/shm/distmm")
+        maps = Path("/proc/self/maps").read_text().count(" /dev/shm/")
         return len(os.listdir("/proc/self/fd")), maps, threading.active_count()
 
     def is_mapped(address):
@@ -147,12 +149,39 @@ def test_rounds_of_init_and_close_leak_nothing(world):
     assert held() == before
 
 
-def test_shared_memory_is_private_and_its_name_cannot_be_guessed():
+def test_shared_memory_is_private_and_has_no_name():
     memory = HostMemory()
-    first, second = (memory.allocate(memory.granule) for _ in range(2))
-    modes = [stat.S_IMODE(own.path.stat().st_mode) for own in (first, second)]
-    memory.withdraw(first), memory.withdraw(second)
-    assert modes == [0o600] * 2
-    assert first.path != second.path and len(first.path.name) >= 32
-    with pytest.raises(OSError, match="not the name of a distmm buffer"):
-        memory.open("../" + first.path.name, memory.granule)
+    own = memory.allocate(memory.granule)
+    status = os.fstat(own.file.fileno())
+    assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
+    with pytest.raises(OSError, match="not the buffer"):
+        memory.open(f"{os.getpid()} 1 {status.st_ino}", memory.granule)
+    memory.free(own)
+
+
+def test_a_workspace_that_one_rank_captured_is_kept_by_all(rank):
+    with distmm.init(device=DEVICE) as group:
+        check(group)
+        first = group.workspace_bytes
+        group._team.link.fabric.workspace.captured = rank == 0
+        world = World([group])
+        world.check(world.operands((4096, 8), (8, 256)))
+        assert group.workspace_bytes == first + group._team.link.fabric.workspace.nbytes
+
+
+def test_a_retry_in_the_middle_of_a_call_in_pieces_is_a_mismatch(rank, monkeypatch):
+    with distmm.init(device="cpu", max_workspace_bytes=16 << 10) as group:
+        world, calls, run = World([group]), [], CpuReduceScatter.__call__
+
+        def fail_second(*arguments):
+            calls.append(None)
+            if rank == 1 and len(calls) == 2:
+                raise MemoryError
+            run(*arguments)
+
+        monkeypatch.setattr(CpuReduceScatter, "__call__", fail_second)
+        operands = world.operands((128, 8), (8, 256))
+        with pytest.raises(distmm.MismatchError, match="differ in at"):
+            with suppress(MemoryError):
+                world.check(operands)
+            world.check(operands)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import data
-from support.machine import HOPPER
+from support.machine import DEVICE, HOPPER
 
 import distmm
 
@@ -114,8 +114,10 @@ def test_nan_and_infinity_are_data(world):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
-def test_batch_invariance(new_world, dtype):
-    with new_world(batch_invariant=True) as world:
+@pytest.mark.parametrize("limited", [False, True])
+def test_batch_invariance(new_world, dtype, limited):
+    limit = (2 << 20 if DEVICE == "cuda" else 256 << 10) if limited else None
+    with new_world(batch_invariant=True, max_workspace_bytes=limit) as world:
         operands = world.operands((2048, 200), (200, 136), dtype, make=data.normal)
 
         def rows(first, last, owner):
