@@ -3,30 +3,55 @@
 It is built on a store directly, so torch.distributed's global state stays the caller's.
 """
 
-import os
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from distmm.errors import PeerTimeoutError
 from distmm.group.channel import Channel, StoreChannel
+from distmm.group.nccl import Nccl
 from distmm.group.waiting import for_torch
 
 Tensor = torch.Tensor
 
-# NCCL's kernels run beside the matmul, which leaves a pair of SMs free for each of their blocks.
-NCCL_BLOCKS = 4
 # What a rank says on the channel after a failed transfer.
 ROLL_CALL = "roll call"
 # The transfer has had its timeout already, and has failed on the live ranks at about the same time.
 _ROLL_CALL_SECONDS = 10
-# With this, torch ends a failed transfer's kernels but not the process.
-_NCCL_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+
+
+class Gloo:
+    """Transfers through the host, in a thread of gloo's own. Their failures are raised at once."""
+
+    timed_out = False
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._held = [dist.ProcessGroupGloo(store, rank, size, timeout)]
+
+    def start(
+        self, sent: Tensor, send_bytes: Sequence[int], receive_bytes: Sequence[int]
+    ) -> Callable[[], Tensor]:
+        received = torch.empty(sum(receive_bytes), dtype=torch.uint8, device="cpu")
+        work = self._held[0].alltoall_base(
+            received, sent.cpu(), list(receive_bytes), list(send_bytes), dist.AllToAllOptions()
+        )
+
+        def finish() -> Tensor:
+            work.wait()
+            return received.to(sent.device)
+
+        return finish
+
+    def close(self, abandon: bool) -> None:
+        if abandon:  # the destructor waits for the transfers under way
+            threading.Thread(target=self._held.clear, daemon=True).start()
+        else:
+            self._held.clear()
 
 
 class Network:
@@ -38,17 +63,21 @@ class Network:
         self._channel = channel
         self._one_host = one_host
         self._timeout = for_torch(channel.timeout)
-        self._process_group: Any = None
+        self._transport: Gloo | Nccl | None = None
 
     def connect(self, device: torch.device) -> None:
         """NCCL sets up on a link's first use, and must not do so behind a kernel that waits."""
-        if self._process_group is not None:
+        if self._transport is not None:
             return
+        channel = self._channel
         with self._roll_call_on_failure():
-            self._process_group = self._new_process_group()
-        if self.backend == "nccl":
-            ones = [1] * self._channel.size
-            self._start(torch.zeros(len(ones), dtype=torch.uint8, device=device), ones, ones)()
+            store = dist.PrefixStore("network", self.store())
+            if self.backend == "gloo":
+                self._transport = Gloo(store, channel.rank, channel.size, self._timeout)
+                return
+            self._transport = Nccl(store, channel.rank, channel.size, self._timeout, device)
+        ones = [1] * channel.size
+        self._start(torch.zeros(len(ones), dtype=torch.uint8, device=device), ones, ones)()
 
     def all_to_all(
         self, sent: Sequence[Tensor], receive_bytes: Sequence[int]
@@ -64,19 +93,15 @@ class Network:
         return self._start(torch.cat(parts), [len(part) for part in parts], receive_bytes)
 
     def fault(self) -> PeerTimeoutError | None:
-        """The failure of a queued NCCL transfer. Gloo's are raised as they happen."""
-        if self.backend != "nccl" or self._process_group is None:
+        """The failure of a transfer that was only queued."""
+        if self._transport is None or not self._transport.timed_out:
             return None
-        error = self._process_group.get_error()
-        return self._culprit(error.name.lower()) if int(error) else None
+        return self._culprit(f"it took more than {self._channel.timeout:g} s")
 
     def close(self, abandon: bool) -> None:
-        held, self._process_group = [self._process_group], None
-        if held[0] is not None and self.backend == "nccl":
-            held[0].abort() if abandon else held[0].shutdown()
-        elif held[0] is not None and abandon:
-            # Gloo's destructor waits for the transfers under way.
-            threading.Thread(target=held.clear, daemon=True).start()
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            transport.close(abandon)
 
     def store(self) -> dist.Store:
         """One that all ranks reach. Collective."""
@@ -99,21 +124,13 @@ class Network:
     def _start(
         self, sent: Tensor, send_bytes: Sequence[int], receive_bytes: Sequence[int]
     ) -> Callable[[], Sequence[Tensor]]:
-        device = sent.device
-        if self.backend == "gloo":
-            sent = sent.cpu()
-        received = sent.new_empty(sum(receive_bytes))
-        if received.is_cuda:
-            received.fill_(0xFF)  # NaN in every dtype, should the transfer be ended early
+        assert self._transport is not None
         with self._roll_call_on_failure():
-            work = self._process_group.alltoall_base(
-                received, sent, list(receive_bytes), list(send_bytes), dist.AllToAllOptions()
-            )
+            wait = self._transport.start(sent, send_bytes, receive_bytes)
 
         def finish() -> Sequence[Tensor]:
             with self._roll_call_on_failure():
-                work.wait()
-            return list(received.to(device).split(list(receive_bytes)))
+                return list(wait().split(list(receive_bytes)))
 
         return finish
 
@@ -136,27 +153,3 @@ class Network:
             f"a transfer by {self.backend} failed though every rank is alive, so check the "
             f"network between them: {symptom}"
         )
-
-    def _new_process_group(self) -> Any:
-        channel = self._channel
-        store = dist.PrefixStore("network", self.store())
-        if self.backend == "gloo":
-            return dist.ProcessGroupGloo(store, channel.rank, channel.size, self._timeout)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = self._timeout
-        options.config.max_ctas = NCCL_BLOCKS
-        with _variable(*_NCCL_HANDLING):
-            return dist.ProcessGroupNCCL(store, channel.rank, channel.size, options)
-
-
-@contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before

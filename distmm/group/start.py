@@ -19,7 +19,8 @@ from distmm.group.group import Group, Settings, Team
 from distmm.group.host_link import HostLink
 from distmm.group.link import ProcessFabric
 from distmm.group.memory import DeviceMemory, HostMemory, SharingError
-from distmm.group.network import NCCL_BLOCKS, Network
+from distmm.group.nccl import NCCL_BLOCKS
+from distmm.group.network import Network
 from distmm.jit import driver, nvrtc
 from distmm.registry import REGISTRY, Device
 

@@ -139,7 +139,10 @@ def test_a_rank_that_stalls_inside_a_call_is_named_on_every_node(
         if fresh.groups[0].rank == 2:
             monkeypatch.setattr(AcrossNodes, "_sum_in_node", stall)
         with pytest.raises(distmm.PeerTimeoutError, match=r"^rank 2 didn't join"):
-            fresh.check(operands)
+            # A GPU that only receives the failed node's NaN hears why at its next call.
+            (result,) = fresh.reduce_scatter(operands).values()
+            assert result.isnan().all()
+            fresh.reduce_scatter(operands)
     if not released:
         world.groups[0]._team.channel.exchange(None, "the test")
     assert torch.ones(3, device=world.device).sum() == 3
