@@ -1,5 +1,6 @@
 """Buffers that every rank of a group maps: CUDA IPC on GPUs, shared memory on CPUs."""
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -16,6 +17,9 @@ from distmm.group.channel import Channel
 from distmm.jit.driver import DriverError, Gpu, check
 
 View = TypeVar("View")
+
+# Not every release of cuda-bindings exposes a handle's bytes.
+_IpcBytes = ctypes.c_uint8 * cu.CU_IPC_HANDLE_SIZE
 
 
 class SharingError(DistmmError):
@@ -161,14 +165,15 @@ class DeviceMemory:
         return address
 
     def export(self, own: int) -> str:
-        return bytes(self._call(cu.cuIpcGetMemHandle, own).reserved).hex()
+        ipc = self._call(cu.cuIpcGetMemHandle, own)
+        return bytes(_IpcBytes.from_address(ipc.getPtr())).hex()
 
     def free(self, own: int) -> None:
         self._call(cu.cuMemFree, own)
 
     def open(self, handle: str, nbytes: int) -> int:
         ipc = cu.CUipcMemHandle()
-        ipc.reserved = bytes.fromhex(handle)
+        _IpcBytes.from_address(ipc.getPtr())[:] = list(bytes.fromhex(handle))
         flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         return int(self._call(cu.cuIpcOpenMemHandle, ipc, flags))
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,7 @@ class Nccl:
         options.config.max_ctas = NCCL_BLOCKS
         # In this mode torch starts no watchdog. Nothing here calls the wait that would block.
         with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
-            self._process_group = dist.ProcessGroupNCCL(store, rank, size, options)
+            self._process_group: Any = dist.ProcessGroupNCCL(store, rank, size, options)
         self.timed_out = False
         self._timeout = timeout.total_seconds()
         self._stream = torch.cuda.Stream(device)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,7 @@ class Gloo:
     timed_out = False
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self._held = [dist.ProcessGroupGloo(store, rank, size, timeout)]
+        self._held: list[Any] = [dist.ProcessGroupGloo(store, rank, size, timeout)]
 
     def start(
         self, sent: Tensor, send_bytes: Sequence[int], receive_bytes: Sequence[int]

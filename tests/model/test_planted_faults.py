@@ -164,8 +164,8 @@ FAULTS = {
     ),
     "a reduction that overtakes the last": fault(
         reductions,
-        race("write by thread", "block_reducer"),
-        ("reduce/block_reducer.cuh", r"team\.sync\(\); +// orders those reads", "//"),
+        race("write by thread", "paths.cuh"),
+        ("reduce/paths.cuh", r"team\.sync\(\); +// orders those reads", "//"),
     ),
 }
 
