@@ -31,7 +31,9 @@ def compile_to(request, tmp_path_factory):
     def build(*options):
         out = tmp_path_factory.mktemp("kernels")
         command = [sys.executable, "-m", "distmm", "compile", "--out", out, *options]
-        assert f"by NVRTC {major}." in run(command, **extra)[1]
+        # A kernel from the driver's cache comes without the assembler's report.
+        cold = {"CUDA_CACHE_DISABLE": "1", "DISTMM_CACHE_DIR": str(out / "cache")}
+        assert f"by NVRTC {major}." in run(command, **extra, **cold)[1]
         return out
 
     return build

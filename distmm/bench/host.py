@@ -1,6 +1,8 @@
 """Time on the host: of a call too small to hold it up, and of a compile."""
 
+import secrets
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,6 +26,7 @@ def cases(setup: Setup) -> list[Case]:
 def _compile() -> Row:
     dtype = torch.bfloat16
     build = reduce_scatter_build(dtype, dtype, dtype, 2, TILES[0])  # the one with the most code
+    build = replace(build, name=f"cold_{secrets.token_hex(8)}")  # NVRTC has a cache of its own
     start = time.perf_counter()
     nvrtc.compile_source(build.name, build.source(), "sm_90a")
     return Row(

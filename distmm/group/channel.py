@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from distmm.errors import PeerTimeoutError
 from distmm.group import faults
-from distmm.group.waiting import Worker, for_torch, polls
+from distmm.group.waiting import Worker, polls
 
 # Notices, which get no answer. No JSON starts like them.
 _NOTICE = b"!"
@@ -113,9 +113,6 @@ class StoreChannel(Channel):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         super().__init__(rank, size, timeout)
         self._worker = Worker()
-        # A connection of its own, so that a request that never returns holds up nobody else's.
-        store = self._ask(store.clone)  # type: ignore[attr-defined]
-        store.set_timeout(for_torch(timeout))
         ordinal = self._ask(store.add, f"distmm/groups/{rank}", 1)
         self.store = dist.PrefixStore(f"distmm/{ordinal}", store)
         self._counts = [0] * size  # messages posted by this rank, and read from each other
