@@ -22,10 +22,11 @@ def run_ranks(launcher, ranks, *selection):
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
 def test_ranks(launcher, ranks):
-    if DEVICE == "cpu":
+    if DEVICE == "cpu" and (launcher == "mpirun" or ranks == 4):
         assert run_ranks(launcher, ranks, "tests/ranks") > 100
         return
-    # Ranks that share a GPU take turns on it, so only the smallest groups run the slower tests.
+    # Ranks that share a GPU take turns on it, and torchrun's ranks share one store, so of the
+    # other groups only the smallest run the slower tests.
     chosen = "random or scatters or sum_is or late_rank or 64_calls or graph or stalled"
     selection = "not nodes" if ranks == 2 else f"({chosen}) and not nodes"
     assert run_ranks(launcher, ranks, "tests/ranks", "-k", selection) > 50
