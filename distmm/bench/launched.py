@@ -14,6 +14,7 @@ from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, gpu_clock, interleave
 from distmm.group.channel import MpiChannel
+from distmm.group.topology import node_of
 from distmm.jit import driver
 from distmm.splits import round_up
 
@@ -67,7 +68,7 @@ def _measure(setup: Setup, shape: Shape) -> Row:
 def _bytes_between_nodes(group: distmm.Group) -> int:
     """What distmm has sent so far, from all ranks."""
     team = group._team
-    near = next(node for node in team.nodes if group.rank in node)
+    near = node_of(team.nodes, group.rank)
     own = sum(sent for rank, sent in enumerate(team.network.bytes_sent) if rank not in near)
     return int(sum(team.channel.exchange(own, "the benchmark")))
 

@@ -13,6 +13,7 @@ import distmm
 from distmm.bench.report import versions
 from distmm.cli.options import DTYPES, add_device
 from distmm.group.devices import describe
+from distmm.group.topology import node_of
 from distmm.jit import cache, driver
 
 
@@ -56,7 +57,7 @@ def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
         if link is None or (team.unlinked and not team.node_by_node):
             reach = f"all by {team.network.backend}: {team.unlinked}"
         else:
-            node = next(node for node in team.nodes if rank in node)
+            node = node_of(team.nodes, rank)
             others = f", the others by {team.network.backend}" if team.node else ""
             reach = f"{', '.join(map(str, node))} by {link.fabric.name}{others}"
         table.add_row(str(rank), *map(str, facts), reach)

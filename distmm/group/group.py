@@ -18,7 +18,7 @@ from distmm.group.channel import Channel
 from distmm.group.link import Link
 from distmm.group.memory import SharingError
 from distmm.group.network import ROLL_CALL, Network
-from distmm.group.topology import Nodes
+from distmm.group.topology import Nodes, node_of
 from distmm.registry import Device
 from distmm.splits import chunk_counts
 
@@ -182,7 +182,7 @@ class Team:
     def _from_node(self, fault: DistmmError) -> DistmmError:
         if not isinstance(fault, PeerTimeoutError):
             return fault
-        return faults.renumbered(fault, next(n for n in self.nodes if self.channel.rank in n))
+        return faults.renumbered(fault, node_of(self.nodes, self.channel.rank))
 
 
 class Group:

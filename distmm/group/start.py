@@ -108,7 +108,7 @@ def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings)
     else:
         team.fall_back(f"the ranks are on {len(nodes)} nodes", warn=False)
         if len(nodes) < channel.size:
-            members = next(node for node in nodes if channel.rank in node)
+            members = topology.node_of(nodes, channel.rank)
             _link_within_nodes(team, team_of(members, channel.among(members)), members)
     return team
 

@@ -37,3 +37,8 @@ def nodes_of(names: Sequence[str]) -> Nodes:
         size = ceil_div(len(ranks), ceil_div(len(ranks), MAX_RANKS))
         nodes += [tuple(ranks[first : first + size]) for first in range(0, len(ranks), size)]
     return tuple(sorted(nodes))
+
+
+def node_of(nodes: Nodes, rank: int) -> tuple[int, ...]:
+    """The ranks that share a node with this one, itself included."""
+    return next(node for node in nodes if rank in node)
