@@ -1,8 +1,7 @@
 // Derives a kernel's warps and shared memory from its mainloop and its writer.
 #pragma once
 
-#include "gemm/loader.cuh"
-#include "gemm/pipeline.cuh"
+#include "gemm/scales.cuh"
 #include "writers/output_writer.cuh"
 
 namespace distmm {
@@ -13,7 +12,8 @@ struct Config {
   using Writer = WriterType;
   using Element = typename Mainloop::Element;
   using Tile = typename Mainloop::Tile;
-  using CTiles = typename Writer::template CTiles<typename Mainloop::Stage>;
+  using Stage = ScaledStage<Element, typename Mainloop::Stage>;
+  using CTiles = typename Writer::template CTiles<Stage>;
 
   // The mainloop's warps come first. Two more are the writer's to use, if it needs_sync.
   static constexpr int load_warp = Mainloop::warps;
@@ -22,16 +22,11 @@ struct Config {
 
   // The operands get all the shared memory that the writer leaves.
   static constexpr int shared_limit = 227 * 1024;
-  static constexpr int ring_bytes = 1024;
-  using OperandStage = OperandStep<Tile>[kStageSteps<Tile>];
-  static constexpr int depth =
-      (shared_limit - ring_bytes - int{sizeof(CTiles)}) / int{sizeof(OperandStage)};
-  static_assert(depth >= 2, "the writer's CTiles leaves no room for operands: take a smaller tile");
+  using Pipeline = typename Mainloop::template Pipeline<shared_limit - int{sizeof(CTiles)}>;
 
   struct Shared {
-    OperandStage stages[depth];
+    Pipeline pipeline;
     CTiles c_tiles;
-    Ring<depth> ring;
   };
   static_assert(sizeof(Shared) <= shared_limit);
 };

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "gemm/config.cuh"
+#include "gemm/loader.cuh"
+#include "gemm/scales.cuh"
 #include "gemm/tile_order.cuh"
 #include "ptx/sync.cuh"
 
@@ -11,6 +13,7 @@ namespace distmm {
 struct Problem {
   Shape shape;  // no side is zero
   float alpha;
+  Scales scales;  // of 8-bit operands
 };
 
 template <int Peers>
@@ -20,34 +23,11 @@ struct CTmaOps {
 
 namespace detail {
 
-template <class Config, class Loader, class Walk>
-DISTMM_DEVICE void load_tiles(typename Config::Shared& shared, const Loader& loader, Walk walk,
-                              int stages) {
-  using Element = typename Config::Element;
-  constexpr int steps = kStageSteps<typename Config::Tile>;
-  const u32 bytes = steps * loader.template step_bytes<typename Config::Tile>();
-  typename Ring<Config::depth>::Cursor at;
-  for (; !walk.done(); walk.advance()) {
-    const Coord tile = walk.tile();
-    loader.begin_tile(tile);
-    DISTMM_NO_UNROLL
-    for (int stage = 0; stage < stages; ++stage, at.advance()) {
-      shared.ring.wait_freed(at);
-      ptx::Mbarrier& landed = shared.ring.filled[at.index];
-      ptx::mbarrier_arrive_expect(landed, bytes);
-      DISTMM_UNROLL
-      for (int i = 0; i < steps; ++i) {
-        loader.template load<Element>(shared.stages[at.index][i], landed, tile, stage * steps + i);
-      }
-    }
-  }
-}
-
 template <class Config, class Loader>
 DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
                           const ptx::TensorMap* c_tma_ops) {
   if (ptx::thread_index() == 0) {
-    shared.ring.init(1, Config::Mainloop::stage_readers);
+    shared.pipeline.init();
     shared.c_tiles.init();
     ptx::fence_mbarrier_init();       // the barriers exist before another block signals them
     ptx::fence_proxy_async_shared();  // and before TMA does
@@ -63,37 +43,36 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
 }  // namespace detail
 
 template <class Config, class Loader, TileOrder Order>
-  requires OperandLoader<Loader, typename Config::Element, typename Config::Tile> &&
-           OutputWriter<typename Config::Writer, typename Config::Mainloop::Stage>
+  requires OperandLoader<Loader, typename Config::CTiles, typename Config::Writer::Params> &&
+           OutputWriter<typename Config::Writer, typename Config::Stage>
 DISTMM_DEVICE void matmul_kernel(const Loader& loader,
                                  const CTmaOps<Config::Writer::num_peers>& c_tma_ops,
                                  const Problem& problem, const Order& order,
                                  const typename Config::Writer::Params& params) {
+  using Mainloop = typename Config::Mainloop;
   using Writer = typename Config::Writer;
   auto& shared = ptx::dynamic_shared<typename Config::Shared>();
   auto& c_tiles = shared.c_tiles;
   const Shape& shape = problem.shape;
-  const int stages = ceil_div(
-      shape.k, kStepElements<typename Config::Element> * kStageSteps<typename Config::Tile>);
   TileWalk<typename Config::Tile, Order> walk(order, shape);
 
   detail::set_up<Config>(shared, loader, c_tma_ops.maps);
   if constexpr (Writer::needs_sync) {
     if (!Writer::enter(c_tiles, params)) return;
   }
-  ptx::block_sync();
-  if constexpr (Config::Tile::cluster > 1) ptx::cluster_sync_relaxed();
+  Mainloop::enter(shared.pipeline);
 
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
-    Config::Mainloop::run(shared, loader, walk, stages, [&](auto& stage, Coord tile) {
+    Mainloop::run(shared.pipeline, loader, walk, shape.k, [&](auto& sums, Coord tile) {
+      typename Config::Stage stage(sums, problem.scales, tile, shape);
       Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape, problem.alpha, params);
     });
   } else if (warp == Config::load_warp) {
-    if (ptx::elect_one()) detail::load_tiles<Config>(shared, loader, walk, stages);
-    ptx::warp_sync();
+    Mainloop::load(shared.pipeline, walk, shape.k,
+                   [&](Coord tile) { return loader.begin_tile(tile, c_tiles, params); });
   } else if (warp == Config::store_warp) {
-    if constexpr (HasStoreWarp<Writer, typename Config::Mainloop::Stage>) {
+    if constexpr (HasStoreWarp<Writer, typename Config::Stage>) {
       for (; !walk.done(); walk.advance()) {
         Writer::send(c_tma_ops.maps, c_tiles, walk.tile(), shape, walk.last(), params);
       }
@@ -104,8 +83,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
     Writer::collect(c_tiles, params);
     Writer::leave(c_tiles, params);
   }
-  // A block's shared memory must outlive the last signal that its cluster sends there.
-  if constexpr (Config::Tile::cluster > 1) ptx::cluster_sync_relaxed();
+  Mainloop::leave(shared.pipeline);
 }
 
 }  // namespace distmm

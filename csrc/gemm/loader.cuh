@@ -26,65 +26,27 @@ struct alignas(1024) OperandStep {
   u8 b[Tile::cols / kPanelSide][kPanelBytes];
 };
 
-// A loader is a kernel parameter. One thread calls `prefetch` once, then for each tile
-// `begin_tile`, which may wait for the tile's operands, and `load` for each step of K. The loads of
-// a cluster's blocks must together bring `step_bytes` to each block's `landed` barrier.
-template <class T, class Element, class Tile>
-concept OperandLoader =
-    requires(const T loader, OperandStep<Tile>& to, ptx::Mbarrier& landed, Coord tile, int k) {
-      loader.prefetch();
-      loader.begin_tile(tile);
-      loader.template load<Element>(to, landed, tile, k);
-      u32{loader.template step_bytes<Tile>()};
-      bool{loader.a_transposed()};
-      bool{loader.b_transposed()};
-    };
+// How an operand lies in memory. With K contiguous its map's box is all that a block loads in a
+// step; else it is one panel. TMA is slow at filling in rows that don't exist, so where a has fewer
+// than a tile, so has its box.
+struct OperandLayout {
+  int transposed;  // M or N is contiguous, not K
+  int batched;     // else one matrix serves every batch
+  int lines;       // of 128 bytes, that a block loads in a step
+};
 
-// Loads from two tensors on this GPU. The blocks of a cluster each fetch a share of b for all.
-struct TensorLoader {
-  struct Layout {
-    int transposed;  // M or N is contiguous, not K
-    int batched;     // else one matrix serves every batch
-    int lines;       // of 128 bytes, that a block loads in a step
-  };
+// Where one operand of one tile is read from.
+struct OperandSource {
+  const ptx::TensorMap& map;
+  const OperandLayout& layout;
+  int batch;
+  int first;  // the tile's first row or column, as the map counts them
 
-  // With K contiguous a map's box is all that a block loads in a step; else it is one panel. TMA is
-  // slow at filling in rows that don't exist, so where a has fewer than a tile, so has its box.
-  ptx::TensorMap a_map, b_map;
-  Layout a, b;
-
-  DISTMM_DEVICE bool a_transposed() const { return a.transposed; }
-  DISTMM_DEVICE bool b_transposed() const { return b.transposed; }
-
-  DISTMM_DEVICE void prefetch() const {
-    ptx::tma_prefetch_map(a_map);
-    ptx::tma_prefetch_map(b_map);
-  }
-
-  template <class Tile>
-  DISTMM_DEVICE u32 step_bytes() const {
-    return (a.lines + b.lines * Tile::cluster) * kSwizzleBytes;
-  }
-
-  DISTMM_DEVICE void begin_tile(Coord) const {}
-
-  template <class Element, class Tile>
-  DISTMM_DEVICE void load(OperandStep<Tile>& to, ptx::Mbarrier& landed, Coord tile,
-                          int step) const {
-    constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
-    static_assert(share >= 1, "each block of a cluster loads whole panels of b");
-    const int first = ptx::block_index() % Tile::cluster * share;
-    const int k = step * kStepElements<Element>;
-    load_panels<Tile::rows / kPanelSide, 1>(to.a, a_map, a, landed, tile.batch, tile.row, k);
-    load_panels<share, Tile::cluster>(to.b + first, b_map, b, landed, tile.batch,
-                                      tile.col + first * kPanelSide, k);
-  }
-
- private:
+  // Loads one step of K for `Panels` panels, from panel `skip` of the tile on, into each of the
+  // cluster's first `Blocks` blocks.
   template <int Panels, int Blocks>
-  DISTMM_DEVICE static void load_panels(u8 (*panels)[kPanelBytes], const ptx::TensorMap& map,
-                                        Layout layout, ptx::Mbarrier& landed, int batch, int side,
-                                        int k) {
+  DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int skip, int k) const {
+    const int side = first + skip * kPanelSide;
     const int z = layout.batched ? batch : 0;
     const auto copy = [&](void* panel, int x, int y) {
       if constexpr (Blocks == 1) {
@@ -99,6 +61,40 @@ struct TensorLoader {
     } else {
       copy(panels[0], k, side);
     }
+  }
+};
+
+struct TileSource {
+  OperandSource a, b;
+};
+
+// A loader is a kernel parameter. One thread calls `prefetch` once. All lanes of the load warp call
+// `begin_tile` for each tile, with the writer's state; it may wait for the tile's operands.
+template <class T, class CTiles, class Params>
+concept OperandLoader =
+    requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {
+      loader.prefetch();
+      TileSource{loader.begin_tile(tile, c_tiles, params)};
+      bool{loader.a_transposed()};
+      bool{loader.b_transposed()};
+    };
+
+// Loads from two tensors on this GPU.
+struct TensorLoader {
+  ptx::TensorMap a_map, b_map;
+  OperandLayout a, b;
+
+  DISTMM_DEVICE bool a_transposed() const { return a.transposed; }
+  DISTMM_DEVICE bool b_transposed() const { return b.transposed; }
+
+  DISTMM_DEVICE void prefetch() const {
+    ptx::tma_prefetch_map(a_map);
+    ptx::tma_prefetch_map(b_map);
+  }
+
+  template <class CTiles, class Params>
+  DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles&, const Params&) const {
+    return {{a_map, a, tile.batch, tile.row}, {b_map, b, tile.batch, tile.col}};
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/loader.cuh"
-#include "ptx/mbarrier.cuh"
+#include "gemm/pipeline.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -46,13 +46,73 @@ struct MainloopSm90 {
   using Tile = TileType;
   using Stage = RegisterStage<Tile>;
   static constexpr int warps = Stage::warps;
-  // A stage is refilled by the whole cluster, so each of its warps must free it.
-  static constexpr int stage_readers = warps * Tile::cluster;
+
+  // The mainloop's shared memory, in at most `Bytes`.
+  template <int Bytes>
+  struct Pipeline {
+    using Steps = OperandStep<Tile>[kStageSteps<Tile>];
+    static constexpr int depth = (Bytes - alignof(Steps)) / int{sizeof(Steps)};
+    static_assert(depth >= 2, "the writer's CTiles leaves no room for operands");
+
+    Steps stages[depth];
+    Ring<depth> ring;
+
+    // A stage is refilled by the whole cluster, so each of its warps must free it.
+    DISTMM_DEVICE void init() { ring.init(1, warps * Tile::cluster); }
+  };
+
+  // On every thread, after one has called the `init` of all shared memory.
+  template <class Shared>
+  DISTMM_DEVICE static void enter(Shared&) {
+    ptx::block_sync();
+    if constexpr (Tile::cluster > 1) ptx::cluster_sync_relaxed();
+  }
+
+  // On every thread, last.
+  template <class Shared>
+  DISTMM_DEVICE static void leave(Shared&) {
+    // A block's shared memory must outlive the last signal that its cluster sends there.
+    if constexpr (Tile::cluster > 1) ptx::cluster_sync_relaxed();
+  }
+
+  // On the load warp. The blocks of a cluster each fetch a share of b for all.
+  template <class Shared, class Walk, class BeginTile>
+  DISTMM_DEVICE static void load(Shared& shared, Walk walk, int k, BeginTile&& begin_tile) {
+    constexpr int steps = kStageSteps<Tile>;
+    constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
+    static_assert(share >= 1, "each block of a cluster loads whole panels of b");
+    const int skip = ptx::block_index() % Tile::cluster * share;
+    const int stages = stages_of(k);
+    typename decltype(shared.ring)::Cursor at;
+    for (; !walk.done(); walk.advance()) {
+      const TileSource from = begin_tile(walk.tile());
+      const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
+      if (ptx::elect_one()) {
+        auto next = at;
+        DISTMM_NO_UNROLL
+        for (int stage = 0; stage < stages; ++stage, next.advance()) {
+          shared.ring.wait_freed(next);
+          ptx::Mbarrier& landed = shared.ring.filled[next.index];
+          ptx::mbarrier_arrive_expect(landed, steps * lines * kSwizzleBytes);
+          DISTMM_UNROLL
+          for (int i = 0; i < steps; ++i) {
+            auto& to = shared.stages[next.index][i];
+            const int first = (stage * steps + i) * kStepElements<Element>;
+            from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, first);
+            from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, first);
+          }
+        }
+      }
+      ptx::warp_sync();
+      at.advance(stages);
+    }
+  }
 
   // Calls `write(stage, tile)` on every warp for each tile of the walk.
   template <class Shared, class Loader, class Walk, class Write>
-  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int stages,
+  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int k,
                                 Write&& write) {
+    const int stages = stages_of(k);
     typename decltype(shared.ring)::Cursor at;
     const int panel = ptx::warp_index() / 4;
     for (; !walk.done(); walk.advance()) {
@@ -76,6 +136,10 @@ struct MainloopSm90 {
 
  private:
   static constexpr int kInstructionK = 32 / sizeof(Element);
+
+  DISTMM_DEVICE static int stages_of(int k) {
+    return ceil_div(k, kStepElements<Element> * kStageSteps<Tile>);
+  }
 
   // An address as a descriptor holds it: in units of 16 bytes, without the bits that name a block.
   DISTMM_DEVICE static u32 start_of(const void* panels) {

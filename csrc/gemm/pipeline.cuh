@@ -30,6 +30,11 @@ struct Ring {
         lap ^= 1;
       }
     }
+
+    DISTMM_DEVICE void advance(u32 count) {
+      lap ^= (index + count) / Depth % 2;
+      index = (index + count) % Depth;
+    }
   };
 
   ptx::Mbarrier filled[Depth];

@@ -20,6 +20,9 @@ struct bf16 {
 struct fp16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
 
 constexpr int kWarpSize = 32;
 

@@ -1,4 +1,4 @@
-// Conversions between the element types. All round to nearest, ties to even.
+// Conversions between the element types, which round to nearest with ties to even, and one root.
 #pragma once
 
 #include "base.cuh"
@@ -59,10 +59,10 @@ DISTMM_DEVICE Vector<To, N> round_vector(const Vector<From, N>& x) {
   }
 }
 
-// The values packed in 16 bytes, widened. Works on whole words, which keeps them in registers.
-template <class To, class From>
-DISTMM_DEVICE Vector<To, 16 / sizeof(From)> widen_vector(const Bytes16& words) {
-  Vector<To, 16 / sizeof(From)> wide;
+// The values packed in some words, widened. Working on whole words keeps them in registers.
+template <class To, class From, int Words>
+DISTMM_DEVICE auto widen_vector(const Vector<u32, Words>& words) {
+  Vector<To, Words * 4 / sizeof(From)> wide;
   DISTMM_UNROLL
   for (int i = 0; i < wide.size; ++i) {
     if constexpr (is_same<From, bf16>) {
@@ -77,6 +77,9 @@ DISTMM_DEVICE Vector<To, 16 / sizeof(From)> widen_vector(const Bytes16& words) {
   }
   return wide;
 }
+
+DISTMM_DEVICE float reciprocal_sqrt(float x) { return rsqrtf(x); }
+DISTMM_DEVICE double reciprocal_sqrt(double x) { return rsqrt(x); }
 
 DISTMM_DEVICE float quiet_nan() { return __uint_as_float(0x7fc00000); }
 

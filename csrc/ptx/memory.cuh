@@ -25,6 +25,16 @@ DISTMM_DEVICE void store_relaxed_sys(u64* address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// Makes an acquire of each of this thread's earlier relaxed loads, which may overlap in time where
+// acquire loads would go one by one.
+DISTMM_DEVICE void fence_acquire_sys() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+#endif
+}
+
 // A weak load of data that is read once: it takes no room in L1.
 DISTMM_DEVICE Bytes16 load_once(const void* address) {
   Bytes16 v;

@@ -16,10 +16,10 @@ from distmm.group.device_link import DEPART, MEET
 from distmm.group.faults import MAX_RANKS
 from distmm.jit import cache, driver, nvrtc
 from distmm.jit.build import Build
+from distmm.kernels.families import FAMILIES
+from distmm.kernels.fused.matmul import matmul_build
+from distmm.kernels.fused.reduction import reduce_scatter_build
 from distmm.kernels.portable import scatter_build
-from distmm.kernels.sm90 import tiles
-from distmm.kernels.sm90.matmul import matmul_build
-from distmm.kernels.sm90.reduce_scatter import reduce_scatter_build
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,12 +83,14 @@ def _builds(arch: str, dtypes: list[str], group_sizes: list[int]) -> Iterator[tu
         dtype = DTYPES[name]
         for ranks in group_sizes:
             yield f"scatter-{name}-{ranks}ranks", scatter_build(dtype, torch.float32, dtype, ranks)
-        if arch != "sm_90a" or dtype.itemsize != 2:
+        family = FAMILIES.get(arch)
+        if family is None or dtype not in family.dtypes:
             continue
-        for tile in tiles.TILES:
-            variant = f"{name}-{tile.rows}x{tile.cols}x{tile.cluster}"
-            if tile.cluster == 1:
-                yield f"matmul-{variant}", matmul_build(dtype, dtype, tile)
+        for tile in family.tiles(dtype, sends=False):
+            variant = f"{name}-{'x'.join(map(str, tile))}"
+            yield f"matmul-{variant}", matmul_build(family, dtype, dtype, tile)
+        for tile in family.tiles(dtype, sends=True):
+            variant = f"{name}-{'x'.join(map(str, tile))}"
             for ranks in group_sizes:
-                build = reduce_scatter_build(dtype, dtype, dtype, ranks, tile)
+                build = reduce_scatter_build(family, dtype, dtype, dtype, ranks, tile)
                 yield f"reduce_scatter-{variant}-{ranks}ranks", build

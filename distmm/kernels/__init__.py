@@ -1,6 +1,5 @@
 """The built-in kernels. Importing this package registers them."""
 
-from distmm.kernels import cpu, network, portable
-from distmm.kernels.sm90 import matmul, reduce_scatter
+from distmm.kernels import cpu, families, network, portable
 
-__all__ = ["cpu", "matmul", "network", "portable", "reduce_scatter"]
+__all__ = ["cpu", "families", "network", "portable"]

@@ -15,6 +15,7 @@ from distmm.kernels.collective import link_of
 from distmm.kernels.slots import CELL_BYTES, VECTOR_BYTES, SlotLayout
 
 CPP_TYPES = {
+    torch.float8_e4m3fn: "e4m3",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "float",

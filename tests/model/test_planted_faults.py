@@ -160,7 +160,7 @@ FAULTS = {
     "a block that exits before its cluster": fault(
         paired_matmul,
         "a block that has exited",
-        ("gemm/kernel.cuh", r"(?s)(must outlive.*)ptx::cluster_sync_relaxed\(\);", r"\1{}"),
+        ("gemm/mainloop_sm90.cuh", r"(?s)(must outlive.*)ptx::cluster_sync_relaxed\(\);", r"\1{}"),
     ),
     "a reduction that overtakes the last": fault(
         reductions,

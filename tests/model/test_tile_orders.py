@@ -8,9 +8,9 @@ import torch
 
 from distmm.jit.build import Build, Struct
 from distmm.kernels.exchange import BandOrder, Coord, Exchange, ExchangeBinding
+from distmm.kernels.fused.gemm import Shape
+from distmm.kernels.fused.reduction import OwnerOrder
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS
-from distmm.kernels.sm90.gemm import Shape
-from distmm.kernels.sm90.reduce_scatter import OwnerOrder
 from distmm.kernels.sm90.tiles import Tile
 from distmm.splits import ceil_div
 

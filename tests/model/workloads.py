@@ -14,8 +14,7 @@ from distmm.kernels.call import MatmulCall, ReduceScatterCall
 from distmm.kernels.portable import PortableReduceScatter
 from distmm.kernels.slots import SlotLayout
 from distmm.kernels.sm90 import tiles
-from distmm.kernels.sm90.matmul import HopperMatmul
-from distmm.kernels.sm90.reduce_scatter import HopperReduceScatter
+from distmm.kernels.sm90.family import KERNELS
 from distmm.kernels.sm90.tiles import Tile
 from distmm.splits import chunk_counts, round_up
 from distmm.testing.fabric import Pool
@@ -112,7 +111,7 @@ def check_matmul(
     out = Output(product.alpha * (a @ b) + bias, product.out_dtype, aligned)
     machine = Machine(compiler, seed, [sms], eager=True)
     with machine, mock.patch.object(tiles, "choose", return_value=tile):
-        HopperMatmul(MatmulCall(**product.call_fields(0, product.k)))(
+        KERNELS["matmul"](MatmulCall(**product.call_fields(0, product.k)))(
             stored(a, product.dtype, by_columns[0]),
             stored(b, product.dtype, by_columns[1]),
             bias.to(product.out_dtype) if product.bias else None,
@@ -174,7 +173,7 @@ class Ranks(Machine):
             call, tile = calls[rank], self._kernels[rank]
             outputs.append(Output(call.piece(total, rank), product.out_dtype, rng.random() < 0.7))
             with mock.patch.object(tiles, "choose", return_value=tile):
-                (HopperReduceScatter if tile else PortableReduceScatter)(call)(
+                (KERNELS["matmul_reduce_scatter"] if tile else PortableReduceScatter)(call)(
                     *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
                     bias.to(product.out_dtype) if product.bias else None,
                     outputs[-1].tensor,

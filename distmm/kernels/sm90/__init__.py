@@ -1,1 +1,1 @@
-"""The Hopper kernels: one matmul, with the local-store or the reduce-scatter writer."""
+"""The fused kernels on Hopper."""

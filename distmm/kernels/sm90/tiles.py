@@ -1,8 +1,8 @@
 """The tile shapes that the kernel is built for, and the choice between them."""
 
 import math
-from typing import NamedTuple
 
+from distmm.kernels.fused.family import Tile
 from distmm.splits import ceil_div
 
 STEP = 64  # of K
@@ -20,27 +20,9 @@ _IDLE_REFUND = 0.25
 LARGEST_BYTES = 72 * 1024
 
 
-class Tile(NamedTuple):
-    rows: int
-    cols: int
-    cluster: int
-
-    def grid(self, m: int, n: int) -> tuple[int, int]:
-        """Units down and across. A unit is one tile for each block of a cluster."""
-        return ceil_div(m, self.rows * self.cluster), ceil_div(n, self.cols)
-
-    def units(self, batch: int, m: int, n: int) -> int:
-        return batch * math.prod(self.grid(m, n))
-
-    @property
-    def step_cycles(self) -> int:
-        """The least that one step of K can take."""
-        return self.rows * self.cols * STEP // _MULTIPLY_ADDS_PER_CYCLE
-
-    def band(self, sms: int) -> int:
-        """How many units down make one wave of them about square, as a power of two."""
-        side = math.sqrt(sms * self.rows * self.cols)
-        return 1 << max(0, round(math.log2(side / (self.rows * self.cluster))))
+def step_cycles(tile: Tile) -> int:
+    """The least that one step of K can take."""
+    return tile.rows * tile.cols * STEP // _MULTIPLY_ADDS_PER_CYCLE
 
 
 TILES = (
@@ -68,7 +50,7 @@ def choose(batch: int, m: int, n: int, out_itemsize: int, sms: int, sends: bool)
         work = tile.units(batch, m, n) / (sms // tile.cluster)
         waves = math.ceil(work) - _IDLE_REFUND * (math.ceil(work) - work)
         loaded = (min(m, tile.rows) + tile.cols) * STEP * 2
-        arithmetic = tile.step_cycles + loaded / _BYTES_PER_LOST_CYCLE
+        arithmetic = step_cycles(tile) + loaded / _BYTES_PER_LOST_CYCLE
         return waves * max(arithmetic, loaded / _BYTES_PER_CYCLE, _ISSUE_CYCLES)
 
     # A block with no rows of its own would hold its cluster up: TMA is slow at filling in zeros.

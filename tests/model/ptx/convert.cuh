@@ -30,13 +30,16 @@ template <class To, class From, int N>
   return narrow;
 }
 
-template <class To, class From>
-DISTMM_DEVICE Vector<To, 16 / sizeof(From)> widen_vector(const Bytes16& words) {
-  const auto narrow = bit_cast<Vector<From, 16 / sizeof(From)>>(words);
-  Vector<To, 16 / sizeof(From)> wide;
+template <class To, class From, int Words>
+DISTMM_DEVICE auto widen_vector(const Vector<u32, Words>& words) {
+  const auto narrow = bit_cast<Vector<From, Words * 4 / sizeof(From)>>(words);
+  Vector<To, Words * 4 / sizeof(From)> wide;
   for (int i = 0; i < wide.size; ++i) wide[i] = widen(narrow[i]);
   return wide;
 }
+
+DISTMM_DEVICE float reciprocal_sqrt(float x) { return 1 / __builtin_sqrtf(x); }
+DISTMM_DEVICE double reciprocal_sqrt(double x) { return 1 / __builtin_sqrt(x); }
 
 DISTMM_DEVICE float quiet_nan() { return __builtin_nanf(""); }
 

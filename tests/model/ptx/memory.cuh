@@ -16,6 +16,7 @@ DISTMM_DEVICE void store_release_sys(u64* address, u64 value) {
 DISTMM_DEVICE void store_relaxed_sys(u64* address, u64 value) {
   model::store(address, 8, value, model::Order::relaxed, model::Scope::system);
 }
+DISTMM_DEVICE void fence_acquire_sys() { model::fence_acquire(model::Scope::system); }
 
 DISTMM_DEVICE u32 load_relaxed_shared(const u32* address) {
   return model::load(address, 4, model::Order::relaxed, model::Scope::block);

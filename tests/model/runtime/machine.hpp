@@ -28,6 +28,13 @@ struct Mbarrier;
 struct BulkGroups;  // tma.cpp
 struct MmaGroups;   // wgmma.cpp
 
+// What an acquire of a word synchronises with.
+struct Release {
+  View view;
+  Scope scope = Scope::system;
+  int rank = 0, block = 0;
+};
+
 struct Thread {
   Warp* warp;
   Block* block;
@@ -40,6 +47,7 @@ struct Thread {
   const void* operands = nullptr;  // of a warp-level instruction
   u32 result = 0;
   Stamp fenced_inits;
+  std::map<const void*, Release> observed;  // by relaxed loads, for a later fence to acquire
   std::shared_ptr<BulkGroups> bulk;
 
   u32 bit() const { return 1u << index % kLanes; }
@@ -133,13 +141,6 @@ struct Gpu {
   u32 pace;
   View view;
   std::map<std::pair<int, int>, Stamp> threads;  // by block and index; actors outlive a launch
-};
-
-// What an acquire of a word synchronises with.
-struct Release {
-  View view;
-  Scope scope = Scope::system;
-  int rank = 0, block = 0;
 };
 
 // A word that strong accesses use.

@@ -133,6 +133,9 @@ u64 load(const void* address, int bytes, Order order, Scope scope) {
   Word& word = strong_access(thread, address, bytes, false);
   land_known(address, word, thread.view);
   acquire(thread, word.release, order, scope);
+  if (order == Order::relaxed && scope == Scope::system && word.release.view.self.time != 0) {
+    thread.observed[address] = word.release;
+  }
   u64 value = 0;
   std::memcpy(&value, address, bytes);
   return value;
@@ -158,6 +161,14 @@ u64 atomic_add(void* address, int bytes, u64 value, Order order, Scope scope) {
 u64 atomic_cas(void* address, int bytes, u64 expected, u64 value, Order order, Scope scope) {
   return atomic(caller(), address, bytes, order, scope,
                 [&](u64 old) { return old == expected ? value : old; });
+}
+
+void fence_acquire(Scope scope) {
+  Thread& thread = caller();
+  for (const auto& [address, release] : thread.observed) {
+    acquire(thread, release, Order::acquire, scope);
+  }
+  thread.observed.clear();
 }
 
 void fence_proxy_async(Space space) {

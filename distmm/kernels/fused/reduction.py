@@ -1,6 +1,7 @@
-"""The fused `matmul_reduce_scatter` on Hopper."""
+"""The fused `matmul_reduce_scatter`."""
 
 from ctypes import c_int, c_uint32
+from typing import ClassVar
 
 import torch
 
@@ -10,10 +11,9 @@ from distmm.jit.build import Build, Struct
 from distmm.kernels.call import ROWS, ReduceScatterCall
 from distmm.kernels.collective import LinkKernel
 from distmm.kernels.exchange import CPP_TYPES, BandOrder, Exchange, ExchangeBinding
+from distmm.kernels.fused import gemm
+from distmm.kernels.fused.family import Family, Tile
 from distmm.kernels.slots import CELL_ROWS
-from distmm.kernels.sm90 import gemm, tiles
-from distmm.registry import register_builtin
-from distmm.splits import ceil_div
 
 Tensor = torch.Tensor
 
@@ -41,10 +41,11 @@ class ReduceScatterParams(Struct):
 
 
 def reduce_scatter_build(
-    dtype: torch.dtype, wire: torch.dtype, out: torch.dtype, ranks: int, tile: tiles.Tile
+    family: Family, dtype: torch.dtype, wire: torch.dtype, out: torch.dtype, ranks: int, tile: Tile
 ) -> Build:
     return gemm.gemm_build(
         name="distmm_reduce_scatter",
+        family=family,
         dtype=dtype,
         tile=tile,
         header="writers/reduce_scatter.cuh",
@@ -55,11 +56,12 @@ def reduce_scatter_build(
     )
 
 
-@register_builtin("matmul_reduce_scatter", type="gpu", api="cuda", arch="sm_90a")
-class HopperReduceScatter(LinkKernel):
+class FusedReduction(LinkKernel):
+    family: ClassVar[Family]
+
     @classmethod
     def declines(cls, call: ReduceScatterCall) -> str | None:
-        return super().declines(call) or gemm.declines(call)
+        return super().declines(call) or cls.family.declines(call)
 
     def __init__(self, call: ReduceScatterCall) -> None:
         self._call = call
@@ -67,18 +69,20 @@ class HopperReduceScatter(LinkKernel):
         self._binding = binding = ExchangeBinding(call, params.exchange)
         link = binding.link
         ranks, sms = link.size, link.sm_count
-        self._tile = tile = tiles.choose(*call.shape, call.wire_dtype.itemsize, sms, True)
+        self._tile = tile = self.family.choose(call, call.wire_dtype, sms, True)
 
         band = tile.band(sms)
         order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
         # A band of units brings this rank about this many rows.
         rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
         params.exchange.sum_order.band = rows // CELL_ROWS
-        steps = ceil_div(call.k, tiles.STEP)
-        params.pace = Pace(min(int(PACE * steps * tile.step_cycles), 2**26), SLACK_CYCLES)
+        span = int(PACE * self.family.least_cycles(call, tile))
+        params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
         params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
 
-        build = reduce_scatter_build(call.dtype, call.wire_dtype, call.out_dtype, ranks, tile)
+        build = reduce_scatter_build(
+            self.family, call.dtype, call.wire_dtype, call.out_dtype, ranks, tile
+        )
         self._gemm = gemm.Gemm(link.gpu, call, tile, sms, build, order, params)
 
     def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:

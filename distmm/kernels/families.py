@@ -1,0 +1,6 @@
+"""The architectures that have a mainloop."""
+
+from distmm.kernels.fused.family import Family
+from distmm.kernels.sm90.family import HOPPER
+
+FAMILIES: dict[str, Family] = {family.arch: family for family in (HOPPER,)}

@@ -1,0 +1,114 @@
+"""The host's side of csrc/gemm/kernel.cuh: its build, its operands and its grid."""
+
+from ctypes import c_float, c_int, c_int64, c_uint8, c_uint64
+from functools import cache
+
+import torch
+
+from distmm.jit.build import Build, Struct
+from distmm.jit.driver import Gpu
+from distmm.jit.launch import Launch
+from distmm.jit.tensor_map import TensorMap
+from distmm.kernels.call import MatmulCall
+from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.tensors import Layout, Operand
+
+Tensor = torch.Tensor
+
+
+class TensorLoader(Struct):
+    cpp = "TensorLoader"
+    _fields_ = (
+        ("a_map", TensorMap),
+        ("b_map", TensorMap),
+        ("a", Layout),
+        ("b", Layout),
+        ("_padding", c_uint8 * 104),
+    )
+
+
+class Shape(Struct):
+    cpp = "Shape"
+    _fields_ = (("batch", c_int), ("m", c_int), ("n", c_int), ("k", c_int))
+
+
+class Scale(Struct):
+    cpp = "Scale"
+    _fields_ = (("data", c_uint64), ("batch_stride", c_int64), ("stride", c_int64))
+
+    @classmethod
+    def of(cls, scale: Tensor, along: int) -> "Scale":
+        return cls(scale.data_ptr(), scale.stride(0) if scale.ndim == 3 else 0, scale.stride(along))
+
+
+class Scales(Struct):
+    cpp = "Scales"
+    _fields_ = (("a", Scale), ("b", Scale))
+
+
+class Problem(Struct):
+    cpp = "Problem"
+    _fields_ = (("shape", Shape), ("alpha", c_float), ("scales", Scales))
+
+
+@cache
+def c_tma_ops(peers: int) -> type[Struct]:
+    members = {"cpp": f"CTmaOps<{peers}>", "_fields_": (("maps", TensorMap * peers),)}
+    return type(f"CTmaOps{peers}", (Struct,), members)
+
+
+def gemm_build(
+    name: str,
+    family: Family,
+    dtype: torch.dtype,
+    tile: Tile,
+    header: str,
+    writer: str,
+    peers: int,
+    order: type[Struct],
+    params: type[Struct],
+    loader: type[Struct] = TensorLoader,
+) -> Build:
+    """Joins the kernel to a mainloop and a writer: the only place where they meet."""
+    return Build(
+        name=name,
+        includes=("gemm/kernel.cuh", family.header, header),
+        prelude=f"using Chosen = Config<{family.mainloop(dtype, tile)}, {writer}>;",
+        entry="matmul_kernel<Chosen>",
+        parameters=(loader, c_tma_ops(peers), Problem, order, params),
+        threads="Chosen::threads",
+        shared_bytes="sizeof(Chosen::Shared)",
+        cluster=tile.cluster,
+    )
+
+
+class Gemm:
+    """One tile shape's launch for one call."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        call: MatmulCall,
+        tile: Tile,
+        sms: int,
+        build: Build,
+        order: Struct,
+        params: Struct,
+    ) -> None:
+        self.blocks = min(tile.units(*call.shape), sms // tile.cluster) * tile.cluster
+        self.c_tma_ops = build.parameters[1]()
+        self.loader = build.parameters[0]()
+        self._a = Operand(True, tile.rows, min(tile.rows, call.m))
+        self._b = Operand(False, tile.cols // tile.cluster, tile.cols // tile.cluster)
+        self._problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
+        self.launch = Launch(gpu, build, self.loader, self.c_tma_ops, self._problem, order, params)
+
+    def load_from(self, a: Tensor, b: Tensor) -> object:
+        """Aim the loader. Hold the result until the launch is queued."""
+        loader = self.loader
+        loader.a_map, loader.a, a_copy = self._a.describe(a)
+        loader.b_map, loader.b, b_copy = self._b.describe(b)
+        return a_copy, b_copy
+
+    def scale_by(self, scale_a: Tensor, scale_b: Tensor) -> None:
+        self._problem.scales = Scales(Scale.of(scale_a, -2), Scale.of(scale_b, -1))

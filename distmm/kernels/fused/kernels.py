@@ -1,0 +1,21 @@
+"""Gives an architecture every operation."""
+
+from distmm.kernels.fused.family import Family
+from distmm.kernels.fused.matmul import FusedMatmul
+from distmm.kernels.fused.reduction import FusedReduction
+from distmm.registry import KernelClass, register_builtin
+
+_OPERATIONS = {
+    "matmul": ("Matmul", FusedMatmul),
+    "matmul_reduce_scatter": ("ReduceScatter", FusedReduction),
+}
+
+
+def register_family(family: Family) -> dict[str, KernelClass]:
+    """Returns its kernel classes, by operation."""
+    kernels: dict[str, KernelClass] = {}
+    for operation, (title, base) in _OPERATIONS.items():
+        members = {"family": family, "__module__": type(family).__module__}
+        register = register_builtin(operation, type="gpu", api="cuda", arch=family.arch)
+        kernels[operation] = register(type(family.name + title, (base,), members))
+    return kernels
