@@ -63,7 +63,7 @@ void bulk_commit();
 void bulk_wait(u32 pending, bool reads_only);
 
 // wgmma.cpp
-enum class Format { bf16, fp16 };
+enum class Format { bf16, fp16, e4m3 };
 struct Mma {
   u64 a, b;
   int n;

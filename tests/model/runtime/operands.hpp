@@ -6,29 +6,44 @@
 
 namespace model {
 
-// Of one instruction, for 16-bit elements.
-constexpr int kInstructionK = 16;
+constexpr int element_bytes(Format format) { return format == Format::e4m3 ? 1 : 2; }
+
+// One instruction takes 32 bytes of K.
+constexpr int instruction_k(Format format) { return 32 / element_bytes(format); }
+constexpr int kMostInstructionK = 32;
 
 struct MatrixLayout {
   u32 start, leading_bytes, stride_bytes;
   u32 span;       // of the swizzle, or 16 for none
   bool mn_major;  // else K is contiguous
 
-  // The address of the 8 elements from (mn, k) along the contiguous dimension.
-  u32 unit(u32 mn, u32 k) const {
+  // The address of the 16 bytes from (mn, k) along the contiguous dimension.
+  u32 unit(u32 mn, u32 k, u32 size) const {
     u32 offset;
     if (!mn_major) {
-      offset = mn / 8 * stride_bytes + mn % 8 * span + k / 8 * (span == 16 ? leading_bytes : 16);
+      const u32 unit_bytes = span == 16 ? leading_bytes : 16;
+      offset = mn / 8 * stride_bytes + mn % 8 * span + k * size / 16 * unit_bytes;
     } else if (span == 16) {
-      offset = mn / 8 * stride_bytes + k / 8 * leading_bytes + k % 8 * 16;
+      offset = mn * size / 16 * stride_bytes + k / 8 * leading_bytes + k % 8 * 16;
     } else {
-      offset = mn * 2 / span * leading_bytes + mn * 2 % span + k / 8 * stride_bytes + k % 8 * span;
+      const u32 byte = mn * size;
+      offset = byte / span * leading_bytes + byte % span + k / 8 * stride_bytes + k % 8 * span;
     }
     return swizzled(start + offset, span);
   }
 };
 
-inline float widen(u16 bits, Format format) {
+// It has a bias of 7, subnormals, no infinity, and one NaN of each sign.
+inline float widen_e4m3(u8 bits) {
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  if ((bits & 0x7f) == 0x7f) return __builtin_nanf("");
+  const float size = (exponent == 0 ? fraction : (8 + fraction) << (exponent - 1)) / 512.0f;
+  return bits & 0x80 ? -size : size;
+}
+
+inline float widen(const u8* element, Format format) {
+  if (format == Format::e4m3) return widen_e4m3(*element);
+  const u16 bits = element[0] | element[1] << 8;
   if (format == Format::bf16) return std::bit_cast<float>(u32{bits} << 16);
   return std::bit_cast<_Float16>(bits);
 }
@@ -36,17 +51,18 @@ inline float widen(u16 bits, Format format) {
 // Fills `to[k * count + i]` with element (first + i, k).
 inline void read_operand(Block& block, const MatrixLayout& layout, Format format, int first,
                          int count, const View& before, const Access& access, float* to) {
-  for (int i = 0; i < count; i += layout.mn_major ? 8 : 1) {
-    for (int k = 0; k < kInstructionK; k += layout.mn_major ? 1 : 8) {
-      const u8* const from = block.shared() + layout.unit(first + i, k) - kSharedStart;
+  const int size = element_bytes(format), per_unit = 16 / size;
+  for (int i = 0; i < count; i += layout.mn_major ? per_unit : 1) {
+    for (int k = 0; k < instruction_k(format); k += layout.mn_major ? 1 : per_unit) {
+      const u8* const from = block.shared() + layout.unit(first + i, k, size) - kSharedStart;
       if (!block.region->holds(from, 16)) {
         fail("out of bounds: a matrix descriptor leaves shared memory at " + locate(access.pc));
       }
       block.region->touch(from, 16, before, access);
-      u16 bits[8];
-      std::memcpy(bits, from, 16);
       const int step = layout.mn_major ? 1 : count;
-      for (int j = 0; j < 8; ++j) to[k * count + i + j * step] = widen(bits[j], format);
+      for (int j = 0; j < per_unit; ++j) {
+        to[k * count + i + j * step] = widen(from + j * size, format);
+      }
     }
   }
 }

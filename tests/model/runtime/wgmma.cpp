@@ -94,13 +94,13 @@ struct MmaGroups {
   void retire_oldest(Warp& warp) {
     const auto& [d, a_layout, b_layout, format, add, before, access] = in_flight.front();
     const int n = d->n, first_row = warp.lanes->index / kLanes % 4 * kWarpRows;
-    static float a[kInstructionK * kWarpRows], b[kInstructionK * 256];
+    static float a[kMostInstructionK * kWarpRows], b[kMostInstructionK * 256];
     read_operand(*warp.block, a_layout, format, first_row, kWarpRows, before, access, a);
     read_operand(*warp.block, b_layout, format, 0, n, before, access, b);
     for (int row = 0; row < kWarpRows; ++row) {
       float* __restrict const sums = &d->rows[row * n];
       if (!add) std::fill_n(sums, n, 0.0f);
-      for (int k = 0; k < kInstructionK; ++k) {
+      for (int k = 0; k < instruction_k(format); ++k) {
         for (int col = 0; col < n; ++col) sums[col] += a[k * kWarpRows + row] * b[k * n + col];
       }
     }
