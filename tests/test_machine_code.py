@@ -106,7 +106,7 @@ def test_slots_are_read_only_after_an_acquire(hopper):
         assert not re.search(r"\b(atom|red)\.[\w.]*sys", ptx)  # PCIe peers may lack them
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_100a"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120a"])
 def test_the_portable_kernel_builds_for_other_gpus(compile_to, arch):
     folder = compile_to("--arch", arch)
     (ptx,) = texts(folder, "scatter-*.ptx", 1)

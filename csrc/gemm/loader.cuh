@@ -42,25 +42,30 @@ struct OperandSource {
   int batch;
   int first;  // the tile's first row or column, as the map counts them
 
-  // Loads one step of K for `Panels` panels, from panel `skip` of the tile on, into each of the
-  // cluster's first `Blocks` blocks.
-  template <int Panels, int Blocks>
-  DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int skip, int k) const {
+  // Calls `copy(panel, map, x, y, z)` for each box in one step of K for `Panels` panels, from panel
+  // `skip` of the tile on.
+  template <int Panels, class Copy>
+  DISTMM_DEVICE void for_each_box(u8 (*panels)[kPanelBytes], int skip, int k, Copy&& copy) const {
     const int side = first + skip * kPanelSide;
     const int z = layout.batched ? batch : 0;
-    const auto copy = [&](void* panel, int x, int y) {
+    if (layout.transposed) {
+      DISTMM_UNROLL
+      for (int i = 0; i < Panels; ++i) copy(panels[i], map, side + i * kPanelSide, k, z);
+    } else {
+      copy(panels[0], map, k, side, z);
+    }
+  }
+
+  // Loads those boxes into each of the cluster's first `Blocks` blocks.
+  template <int Panels, int Blocks>
+  DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int skip, int k) const {
+    for_each_box<Panels>(panels, skip, k, [&](void* panel, const auto&, int x, int y, int z) {
       if constexpr (Blocks == 1) {
         ptx::tma_load(panel, map, landed, x, y, z);
       } else {
         ptx::tma_load_multicast(panel, map, landed, x, y, z, (1 << Blocks) - 1);
       }
-    };
-    if (layout.transposed) {
-      DISTMM_UNROLL
-      for (int i = 0; i < Panels; ++i) copy(panels[i], side + i * kPanelSide, k);
-    } else {
-      copy(panels[0], k, side);
-    }
+    });
   }
 };
 

@@ -58,6 +58,7 @@ class Team:
         self.lock = lock or threading.RLock()
         self.link: Link[Any] | None = None
         self.unlinked: str | None = None  # why calls can't use the link
+        self.failed_check: str | None = None  # why no rank may use a kernel that checks itself
         self.nodes: Nodes = (tuple(range(channel.size)),)
         self.node: Group | None = None  # the ranks of this one's node, if there are several nodes
         self.node_by_node = False

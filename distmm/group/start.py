@@ -12,7 +12,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from distmm.errors import PeerTimeoutError
-from distmm.group import devices, faults, launcher, topology
+from distmm.group import devices, faults, launcher, self_checks, topology
 from distmm.group.channel import Channel
 from distmm.group.device_link import DeviceLink
 from distmm.group.group import Group, Settings, Team
@@ -87,6 +87,9 @@ def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings)
     agreed = [str(facts["agreed"]) for facts in everyone]
     if len(set(agreed)) > 1:
         raise faults.mismatch(agreed)
+    failed_check = None
+    if any(facts["checks"] for facts in everyone) and not any(f["unfit"] for f in everyone):
+        failed_check = self_checks.agree(channel, device, warn=not settings.strict)
 
     def team_of(ranks: Sequence[int], channel: Channel) -> Team:
         fields = zip(*(everyone[rank]["target"] for rank in ranks), strict=True)
@@ -95,7 +98,9 @@ def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings)
         apart = len({everyone[rank]["gpu"] for rank in ranks}) == len(ranks)
         backend = "nccl" if device.type == "cuda" and apart else "gloo"
         network = Network(channel, backend, one_host=len({hosts[rank] for rank in ranks}) == 1)
-        return Team(channel, device, target, settings, network)
+        team = Team(channel, device, target, settings, network)
+        team.failed_check = failed_check
+        return team
 
     team = team_of(range(channel.size), channel)
     team.nodes = nodes = topology.nodes_of([str(facts["node"]) for facts in everyone])
@@ -144,6 +149,7 @@ def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
         "target": astuple(devices.describe(device)),
         "gpu": gpu and f"{gpu.uuid} {os.environ.get('NCCL_HOSTID', '')}",
         "unfit": gpu and _unfit(gpu),
+        "checks": bool(self_checks.wanted_on(device)),
     }
 
 

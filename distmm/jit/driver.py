@@ -81,6 +81,11 @@ def gpu(index: int) -> Gpu:
     return Gpu(index)
 
 
+def version() -> int:
+    """The newest CUDA that the driver serves: 13010 is 13.1."""
+    return int(check(cu.cuDriverGetVersion()))
+
+
 def arch_name(capability: int) -> str:
     return f"sm_{capability}{'a' if capability >= 90 else ''}"
 

@@ -5,13 +5,19 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver as cu
 
-from distmm.jit.driver import check
+from distmm.jit.driver import check, version
 
 TensorMap = ctypes.c_uint64 * 16
 
 # Of a tensor's address and its strides.
 ALIGNMENT = 16
 SWIZZLE_BYTES = 128
+
+# Drivers up to CUDA 13.1 set a bit that lets Blackwell's TMA reach past a smaller tensor. Hopper
+# ignores it. CUTLASS clears it in the same way.
+_SMALL_BYTES = 128 * 1024
+_LAST_FAULTY_DRIVER = 13010
+_FAULTY_BIT = 1 << 21
 
 # TMA only moves bytes, so the element type matters only by its size.
 _TYPES = {
@@ -45,4 +51,9 @@ def encode(
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+    words = TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+    if words[1] & _FAULTY_BIT:
+        last = sum((n - 1) * step for n, step in zip(sizes, (itemsize, *strides), strict=True))
+        if last + itemsize < _SMALL_BYTES and version() <= _LAST_FAULTY_DRIVER:
+            words[1] &= ~_FAULTY_BIT
+    return words

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from distmm.jit.build import Build, include_directory
+from distmm.kernels.fused.family import Family
+from distmm.kernels.sm90.family import HOPPER
 
 HERE = Path(__file__).parent
 
@@ -44,6 +46,7 @@ class Compiler:
     runtime: ctypes.CDLL
     headers: Path = field(default_factory=include_directory)
     arch: int = 900
+    family: Family = HOPPER  # whose mainloop the workloads take
     _kernels: dict[tuple[Build, Path, int], Kernel] = field(default_factory=dict)
 
     @classmethod

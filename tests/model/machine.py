@@ -87,6 +87,7 @@ class Machine(AbstractContextManager["Machine"]):
         patch(torch._C, "_cuda_getCurrentRawStream", lambda index: index + 1, raising=False)
         patch(cu, "cuLaunchKernel", self._launch_kernel)
         patch(cu, "cuTensorMapEncodeTiled", self._encode_tiled)
+        patch(cu, "cuDriverGetVersion", lambda: (*_OK, 13020))  # its tensor maps need no repair
         patch(cu, "cuMemHostAlloc", lambda nbytes, flags: (*_OK, self.allocate(nbytes)))
         patch(cu, "cuMemHostGetDevicePointer", lambda address, flags: (*_OK, address))
         patch(cu, "cuMemFreeHost", lambda address: self._unmap(address) or _OK)
@@ -117,6 +118,12 @@ class Machine(AbstractContextManager["Machine"]):
         kernel = self._compiler.kernel(build)
         self._queue(kernel, blocks, threads or kernel.threads, map(ctypes.addressof, parameters))
         self.synchronize()
+
+    def issued_mmas(self) -> list[tuple[int, ...]]:
+        """The descriptors of a, b and the instruction, for each tcgen05.mma so far."""
+        words = ctypes.POINTER(c_uint64)()
+        count = self._runtime.model_mma_log(ctypes.byref(words))
+        return [tuple(words[i : i + 3]) for i in range(0, count, 3)]
 
     def allow_races(self, allocation: int) -> None:
         self._runtime.model_allow_races(c_void_p(allocation))

@@ -14,9 +14,12 @@ from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter
 SCATTER = Scatter(Product(1, 100, 72, 8), ROWS)
 SECOND = 10**9
 
-pytestmark = pytest.mark.parametrize(
-    "kernel", [SMALL, PAIRED, PORTABLE], ids=["hopper", "clusters", "portable"]
-)
+pytestmark = [
+    pytest.mark.every_family,
+    pytest.mark.parametrize(
+        "kernel", [SMALL, PAIRED, PORTABLE], ids=["fused", "clusters", "portable"]
+    ),
+]
 
 
 @pytest.fixture(params=range(2))

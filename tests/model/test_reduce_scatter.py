@@ -10,7 +10,8 @@ from distmm.kernels.sm90.tiles import Tile
 
 from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter
 
-both_kernels = pytest.mark.parametrize("kernel", [SMALL, PORTABLE], ids=["hopper", "portable"])
+pytestmark = pytest.mark.every_family
+both_kernels = pytest.mark.parametrize("kernel", [SMALL, PORTABLE], ids=["fused", "portable"])
 
 
 def random_scatter(rng, ranks, axis):

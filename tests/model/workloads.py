@@ -1,7 +1,8 @@
 """Calls of the product's kernel classes on small integers, whose sums fp32 holds exactly."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -11,11 +12,9 @@ import torch
 
 from distmm.group.device_link import DeviceLink
 from distmm.kernels.call import MatmulCall, ReduceScatterCall
-from distmm.kernels.portable import PortableReduceScatter
+from distmm.kernels.fused.family import Tile
 from distmm.kernels.slots import SlotLayout
-from distmm.kernels.sm90 import tiles
-from distmm.kernels.sm90.family import KERNELS
-from distmm.kernels.sm90.tiles import Tile
+from distmm.registry import Device, select
 from distmm.splits import chunk_counts, round_up
 from distmm.testing.fabric import Pool
 
@@ -28,6 +27,13 @@ SMALL, PAIRED = Tile(64, 64, 1), Tile(128, 256, 2)
 # In place of a tile: the portable kernel.
 PORTABLE = None
 _UNTOUCHED = 12288
+
+
+@contextmanager
+def kernel_class(compiler: Compiler, operation: str, tile: Tile | None) -> Iterator[type]:
+    """The compiler's family's, which takes this tile within the block; or the portable one."""
+    with mock.patch.object(compiler.family, "choose", return_value=tile):
+        yield select(operation, Device("gpu", "cuda", compiler.family.arch if tile else ""))
 
 
 def integers(rng: random.Random, *shape: int) -> Tensor:
@@ -110,8 +116,8 @@ def check_matmul(
     bias = integers(rng, product.n) * product.bias
     out = Output(product.alpha * (a @ b) + bias, product.out_dtype, aligned)
     machine = Machine(compiler, seed, [sms], eager=True)
-    with machine, mock.patch.object(tiles, "choose", return_value=tile):
-        KERNELS["matmul"](MatmulCall(**product.call_fields(0, product.k)))(
+    with machine, kernel_class(compiler, "matmul", tile) as kernel:
+        kernel(MatmulCall(**product.call_fields(0, product.k)))(
             stored(a, product.dtype, by_columns[0]),
             stored(b, product.dtype, by_columns[1]),
             bias.to(product.out_dtype) if product.bias else None,
@@ -131,7 +137,7 @@ class Scatter:
 
 
 class Ranks(Machine):
-    """A group on modelled GPUs. Rank r runs the Hopper kernel with `kernels[r]`, or PORTABLE."""
+    """A group on modelled GPUs. Rank r runs the fused kernel with `kernels[r]`, or PORTABLE."""
 
     def __init__(
         self,
@@ -172,8 +178,8 @@ class Ranks(Machine):
         for rank in range(len(calls)) if ranks is None else ranks:
             call, tile = calls[rank], self._kernels[rank]
             outputs.append(Output(call.piece(total, rank), product.out_dtype, rng.random() < 0.7))
-            with mock.patch.object(tiles, "choose", return_value=tile):
-                (KERNELS["matmul_reduce_scatter"] if tile else PortableReduceScatter)(call)(
+            with kernel_class(self._compiler, "matmul_reduce_scatter", tile) as kernel:
+                kernel(call)(
                     *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
                     bias.to(product.out_dtype) if product.bias else None,
                     outputs[-1].tensor,

@@ -47,7 +47,7 @@ void cluster_barrier(Order arrival);
 void mbarrier_init(void* barrier, u32 arrivals);
 void fence_mbarrier_init();
 void mbarrier_arrive(void* barrier, u32 expected_bytes);
-void mbarrier_arrive_remote(void* barrier, u32 block_in_cluster);
+void mbarrier_arrive_remote(void* barrier, u32 block_in_cluster, u32 expected_bytes = 0);
 bool mbarrier_try_wait(void* barrier, u32 parity);
 
 // tma.cpp
@@ -58,6 +58,8 @@ struct Coordinates {
 void prefetch_tensor_map(const void* map);
 void tensor_load(void* to, const void* map, void* barrier, Coordinates box);
 void tensor_multicast(void* to, const void* map, void* barrier, Coordinates box, u16 blocks);
+void tensor_load_in_pair(void* to, const void* map, void* barrier, Coordinates box,
+                         u32 barrier_block);
 void tensor_store(const void* map, const void* from, Coordinates box);
 void bulk_commit();
 void bulk_wait(u32 pending, bool reads_only);
@@ -74,6 +76,20 @@ void wgmma_fence();
 void wgmma(float* accumulators, Mma mma);
 void wgmma_commit();
 void wgmma_wait(u32 pending);
+
+// tensor_memory.cpp. `blocks` is the .cta_group.
+void tcgen05_alloc(int blocks, u32* result, u32 columns);
+void tcgen05_relinquish(int blocks);
+void tcgen05_dealloc(int blocks, u32 address, u32 columns);
+void tcgen05_fence_before();
+void tcgen05_fence_after();
+void tcgen05_load_16x256b(float* registers, u32 address, int repeats);
+void tcgen05_wait_loads();
+
+// tcgen05_mma.cpp
+enum class MmaKind { f16, f8f6f4 };
+void tcgen05_mma(int blocks, MmaKind kind, u32 d, u64 a, u64 b, u32 instruction, bool add);
+void tcgen05_commit(int blocks, void* barrier, u16 multicast);  // zero for none
 
 }  // namespace model
 #pragma GCC visibility pop

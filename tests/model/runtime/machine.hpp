@@ -25,8 +25,10 @@ struct Warp;
 struct Block;
 struct Launch;
 struct Mbarrier;
-struct BulkGroups;  // tma.cpp
-struct MmaGroups;   // wgmma.cpp
+struct BulkGroups;    // tma.cpp
+struct MmaGroups;     // wgmma.cpp
+struct TensorMemory;  // tensor_memory.hpp
+struct TensorMmas;    // tcgen05_mma.cpp
 
 // What an acquire of a word synchronises with.
 struct Release {
@@ -49,6 +51,9 @@ struct Thread {
   Stamp fenced_inits;
   std::map<const void*, Release> observed;  // by relaxed loads, for a later fence to acquire
   std::shared_ptr<BulkGroups> bulk;
+  std::shared_ptr<TensorMmas> tensor_mmas;
+  View tensor_fence;   // at its last tcgen05.fence::after_thread_sync
+  Stamp tensor_loads;  // those that it has waited for
 
   u32 bit() const { return 1u << index % kLanes; }
 };
@@ -68,6 +73,7 @@ struct Warp {
   u32 live = 0, ready = 0, asleep = 0;
   std::vector<Meeting> meetings;
   std::shared_ptr<MmaGroups> mma;
+  Stamp tensor_loads;  // each wait is one step of their time
 
   template <class Visit>
   void for_each(u32 mask, Visit&& visit) {
@@ -113,7 +119,9 @@ struct Block {
   Barrier barriers[16];
   Barrier cluster_barrier;  // in a cluster's first block
   std::map<u32, Mbarrier> mbarriers;
-  int copies_in_flight = 0;  // that have yet to read or write its shared memory
+  std::shared_ptr<TensorMemory> tensor_memory;
+  bool started = false;
+  int copies_in_flight = 0;  // or MMAs or commits, that have yet to use its shared memory
 
   u8* shared() { return reinterpret_cast<u8*>(pages.data()); }
   // The offset of an object that must lie in this block's shared memory.
@@ -131,6 +139,7 @@ struct Launch {
   int live_blocks;
   u64 started;
   std::vector<u32> async_actors;
+  int cta_group = 0;  // of its tcgen05 instructions
 
   u32 new_async_actor(const char* role, const Block& block, int index);
 };
@@ -182,6 +191,7 @@ struct Machine {
   ProxyFences fences;
   std::map<const void*, Region, std::greater<>> allocations;
   std::map<const void*, Word> words;
+  std::vector<u64> mma_log;
 };
 
 inline std::unique_ptr<Machine> machine;
@@ -221,11 +231,15 @@ void leave_barriers(Thread& exited);
 
 // mbarrier.cpp
 Mbarrier& mbarrier_at(Thread& user, Block& block, u32 offset);
+void arrive_on(Mbarrier& barrier, const Thread& thread, const View& released, u32 expected_bytes);
 void complete_bytes(Mbarrier& barrier, u32 bytes);
 bool time_out_try_waits();
 
 // tma.cpp
 void land_bulk_stores(Thread& thread);
+
+// tensor_memory.cpp
+void check_tensor_memory_is_free(Thread& last);
 
 // Where a swizzle whose pattern spans `span` bytes puts a shared-memory address.
 constexpr u32 swizzled(u32 address, u32 span) { return address ^ (address >> 3 & (span - 16)); }

@@ -25,12 +25,7 @@ void complete_phase_if_due(Mbarrier& barrier) {
 void arrive(Thread& thread, Block& block, void* object, u32 expected_bytes) {
   yield(thread);
   Mbarrier& barrier = mbarrier_at(thread, block, thread.block->offset_of(object, 8));
-  if (barrier.pending == 0) undefined(thread, "more arrivals than the mbarrier's phase expects");
-  if (!barrier.observed) undefined(thread, "an arrival before any wait saw the last phase end");
-  barrier.released.add(thread.view.release());
-  barrier.bytes += expected_bytes;
-  --barrier.pending;
-  complete_phase_if_due(barrier);
+  arrive_on(barrier, thread, thread.view.release(), expected_bytes);
 }
 
 }  // namespace
@@ -44,6 +39,15 @@ Mbarrier& mbarrier_at(Thread& user, Block& block, u32 offset) {
     if (fenced || user.view.knows(barrier.init)) return barrier;
   }
   undefined(user, "use of an mbarrier that may not be initialised yet");
+}
+
+void arrive_on(Mbarrier& barrier, const Thread& thread, const View& released, u32 expected_bytes) {
+  if (barrier.pending == 0) undefined(thread, "more arrivals than the mbarrier's phase expects");
+  if (!barrier.observed) undefined(thread, "an arrival before any wait saw the last phase end");
+  barrier.released.add(released);
+  barrier.bytes += expected_bytes;
+  --barrier.pending;
+  complete_phase_if_due(barrier);
 }
 
 void complete_bytes(Mbarrier& barrier, u32 bytes) {
@@ -99,9 +103,9 @@ void mbarrier_arrive(void* barrier, u32 expected_bytes) {
   arrive(thread, *thread.block, barrier, expected_bytes);
 }
 
-void mbarrier_arrive_remote(void* barrier, u32 block_in_cluster) {
+void mbarrier_arrive_remote(void* barrier, u32 block_in_cluster, u32 expected_bytes) {
   Thread& thread = caller();
-  arrive(thread, thread.block->in_cluster(block_in_cluster), barrier, 0);
+  arrive(thread, thread.block->in_cluster(block_in_cluster), barrier, expected_bytes);
 }
 
 // Suspends until the phase changes or nothing else can run. By the time that the thread looks, the

@@ -48,7 +48,8 @@ void run_thread() {
   block.live_warps -= thread.warp->live == 0;
   leave_barriers(thread);
   if (block.live_warps == 0) {
-    if (block.copies_in_flight != 0) undefined(thread, "its block exits under a TMA copy");
+    if (block.copies_in_flight != 0) undefined(thread, "its block exits under a copy or an MMA");
+    check_tensor_memory_is_free(thread);
     if (--launch.live_blocks == 0) after(0, [&gpu = machine->gpus[launch.rank]] { finish(gpu); });
   }
   suspend(thread, nullptr);
@@ -85,6 +86,7 @@ void add_block(Gpu& gpu, Launch& launch, const Clock& seen) {
     warp.live |= block.threads[i].bit();
   }
   after(latency(), [&block] {
+    block.started = true;
     for (Warp& warp : block.warps) wake(warp, warp.live);
   });
 }

@@ -67,9 +67,10 @@ Copy issue(Thread& thread, const void* opaque, const void* shared, Coordinates b
   return {map, box, offset, thread.view.release(), thread.pc};
 }
 
-void load_into(Thread& thread, Block& block, const Copy& copy, void* object) {
-  Mbarrier& barrier = mbarrier_at(thread, block, thread.block->offset_of(object, 8));
+void load_into(Thread& thread, Block& block, const Copy& copy, Block& signalled, void* object) {
+  Mbarrier& barrier = mbarrier_at(thread, signalled, thread.block->offset_of(object, 8));
   ++block.copies_in_flight;
+  ++signalled.copies_in_flight;
   after(latency(), [&block, &barrier, copy] {
     const Stamp stamp{barrier.actor, barrier.phase + 1};
     copy.for_each_unit([&](u32 offset, const u8* from, size_t bytes) {
@@ -81,6 +82,7 @@ void load_into(Thread& thread, Block& block, const Copy& copy, void* object) {
       std::memcpy(to, from, bytes);
     });
     --block.copies_in_flight;
+    --barrier.block->copies_in_flight;
     complete_bytes(barrier, copy.map.box_bytes());
   });
 }
@@ -146,14 +148,26 @@ void prefetch_tensor_map(const void* map) { read_map(caller(), map); }
 
 void tensor_load(void* to, const void* map, void* barrier, Coordinates box) {
   Thread& thread = caller();
-  load_into(thread, *thread.block, issue(thread, map, to, box), barrier);
+  load_into(thread, *thread.block, issue(thread, map, to, box), *thread.block, barrier);
+}
+
+void tensor_load_in_pair(void* to, const void* map, void* barrier, Coordinates box,
+                         u32 barrier_block) {
+  Thread& thread = caller();
+  Block& signalled = thread.block->in_cluster(barrier_block);
+  if (thread.block->index % thread.block->launch->cluster / 2 != barrier_block / 2) {
+    undefined(thread, "a load's mbarrier is outside its pair");
+  }
+  load_into(thread, *thread.block, issue(thread, map, to, box), signalled, barrier);
 }
 
 void tensor_multicast(void* to, const void* map, void* barrier, Coordinates box, u16 blocks) {
   Thread& thread = caller();
   const Copy copy = issue(thread, map, to, box);
   for (u32 rank = 0; rank < 16; ++rank) {
-    if (blocks >> rank & 1) load_into(thread, thread.block->in_cluster(rank), copy, barrier);
+    if (!(blocks >> rank & 1)) continue;
+    Block& block = thread.block->in_cluster(rank);
+    load_into(thread, block, copy, block, barrier);
   }
 }
 

@@ -1,0 +1,178 @@
+"""The gate's child process: compares a family's matmul with cuBLAS, tile by tile.
+
+python -m distmm.kernels.self_check distmm.kernels.sm100.family:Blackwell 0
+"""
+
+import copy
+import itertools
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+import torch
+
+from distmm.errors import DistmmError
+from distmm.jit import cache, driver
+from distmm.kernels import gate
+from distmm.kernels.call import MatmulCall
+from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.matmul import FusedMatmul, matmul_build
+from distmm.splits import ceil_div
+
+Tensor = torch.Tensor
+
+OUT_DTYPE = torch.bfloat16
+# Enough for each block to use its first accumulator again.
+TILES_A_BLOCK = 3
+# With those, it takes the deepest pipeline round more than once. The last step is ragged.
+K_BYTES = 9 * 128 - 16
+_LINES = ("rows", "columns")
+
+
+class KernelError(DistmmError):
+    """The kernel is at fault, not the check."""
+
+
+class Case(NamedTuple):
+    dtype: torch.dtype
+    tile: Tile
+
+    def __str__(self) -> str:
+        return (
+            f"{str(self.dtype).removeprefix('torch.')} on {'x'.join(map(str, self.tile[:3]))} tiles"
+        )
+
+
+def cases(family: Family) -> list[Case]:
+    """Every tile of the first dtype, and one tile of each cluster size in the others."""
+    first, *others = family.dtypes
+    found = [Case(first, tile) for tile in family.tiles(first, False)]
+    for dtype in others:
+        by_cluster = {tile.cluster: tile for tile in reversed(family.tiles(dtype, False))}
+        found += [Case(dtype, tile) for tile in by_cluster.values()]
+    return found
+
+
+class Checker:
+    """`guard(label)` surrounds each launch, and waits for it."""
+
+    def __init__(
+        self,
+        family: Family,
+        gpu: driver.Gpu,
+        memory: torch.device,
+        guard: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
+        self._family, self._gpu, self._memory, self._guard = family, gpu, memory, guard
+        self._generator = torch.Generator(memory)
+        self._first_bits: dict[torch.dtype, Tensor] = {}
+
+    def check(self, case: Case) -> None:
+        self._check_integers(case)
+        self._check_bits_ignore_the_tile(case)
+
+    def _check_integers(self, case: Case) -> None:
+        """fp32 holds every sum exactly, so the results must be equal."""
+        dtype, tile = case
+        m, n, k = tile.rows * tile.cluster * 2 - 7, tile.cols - 8, K_BYTES // dtype.itemsize
+        batch = ceil_div(TILES_A_BLOCK * self._gpu.sm_count, 2 * tile.cluster)
+        self._generator.manual_seed(0)
+        a, b = (
+            torch.empty(shape, device=self._memory).random_(-3, 4, generator=self._generator)
+            for shape in ((batch, m, k), (k, n))
+        )
+        expected = (a @ b).to(OUT_DTYPE)
+        layouts = list(itertools.product((False, True), repeat=2))
+        for a_by_columns, b_by_columns in layouts if dtype.itemsize > 1 else [(False, True)]:
+            label = f"{case}, a by {_LINES[a_by_columns]}, b by {_LINES[b_by_columns]}"
+            operands = _stored(a, dtype, a_by_columns), _stored(b, dtype, b_by_columns)
+            if wrong := int((self._multiply(case, label, *operands) != expected).sum()):
+                raise KernelError(f"{label}: {wrong} of {expected.numel()} differ from cuBLAS's")
+
+    def _check_bits_ignore_the_tile(self, case: Case) -> None:
+        """`batch_invariant` relies on it. Sums that cancel show the order in which they round."""
+        self._generator.manual_seed(1)
+        a, b = torch.randn(2, 136, 64, generator=self._generator, device=self._memory) ** 3
+        a, b = torch.cat([a, -a], 1).to(case.dtype), torch.cat([b, b], 1).to(case.dtype)
+        label = f"{case}, sums that cancel"
+        result = self._multiply(case, label, a, b.mT)
+        if not torch.equal(result, self._first_bits.setdefault(case.dtype, result)):
+            raise KernelError(f"{label}: the bits differ from another tile's")
+
+    def _multiply(self, case: Case, label: str, a: Tensor, b: Tensor) -> Tensor:
+        out = torch.full((*a.shape[:-1], b.shape[-1]), torch.nan, dtype=OUT_DTYPE, device=a.device)
+        call = MatmulCall(
+            device=torch.device("cuda", self._gpu.index),
+            batch=len(a) if a.ndim == 3 else 1,
+            m=a.shape[-2],
+            n=b.shape[-1],
+            k=a.shape[-1],
+            dtype=case.dtype,
+            out_dtype=OUT_DTYPE,
+            alpha=1.0,
+            has_bias=False,
+            batch_invariant=False,
+        )
+        one = torch.ones(1, device=a.device).as_strided((1, 1), (0, 0))
+        scales = {"scale_a": one, "scale_b": one} if case.dtype.itemsize == 1 else {}
+        family = copy.copy(self._family)
+        vars(family)["choose"] = lambda *_: case.tile
+        kernel = type("Checked", (FusedMatmul,), {"family": family})(call)
+        with self._guard(label):
+            kernel(a, b, None, out, **scales)
+        return out
+
+
+def _stored(matrix: Tensor, dtype: torch.dtype, by_columns: bool) -> Tensor:
+    """A copy that TMA can address, so that the kernel gets this very layout."""
+    if by_columns:
+        return _stored(matrix.mT, dtype, False).mT
+    cols = matrix.shape[-1]
+    padded = torch.nn.functional.pad(matrix, (0, -cols % 16)).contiguous()
+    return padded.to(dtype)[..., :cols]
+
+
+def main(name: str, index: int) -> int:
+    family: gate.GatedFamily = pkgutil.resolve_name(name)()
+    torch.cuda.set_device(index)
+    gpu = driver.gpu(index)
+    print(f"{family.name} on {gpu.model}, driver {driver.version()}, torch {torch.__version__}")
+    builds = [matmul_build(family, dtype, OUT_DTYPE, tile) for dtype, tile in cases(family)]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda build: cache.compiled(build, gpu.arch), builds))
+    # The default action ends the process even inside a call to the driver.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    @contextmanager
+    def guard(label: str) -> Iterator[None]:
+        print(label, flush=True)
+        torch.cuda.synchronize()
+        yield
+        signal.alarm(family.launch_seconds)
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise KernelError(f"{label}: {str(error).splitlines()[0]}") from None
+        finally:
+            signal.alarm(0)
+
+    checker = Checker(family, gpu, torch.device("cuda", index), guard)
+    try:
+        for case in cases(family):
+            checker.check(case)
+    except KernelError as error:
+        print(error, flush=True)
+        gate.remember(family, gpu, str(error))
+        return gate.KERNEL_FAILED
+    print("passed")
+    gate.remember(family, gpu, None)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], int(sys.argv[2])))
