@@ -66,9 +66,8 @@ def test_the_self_check_passes(compiler):
     check_itself(compiler, *(case for case in cases if case.tile in (PAIRED, SMALL)))
 
 
-def test_the_self_check_finds_a_wrong_descriptor(compiler):
-    header = "gemm/mainloop_sm100_descriptors.cuh"
-    compiler = compiler.patched(header, "swizzle_128 = 2", "swizzle_128 = 4")
+def test_the_self_check_finds_a_wrong_sum(compiler):
+    compiler = compiler.patched("gemm/mainloop_sm100.cuh", r"stage > 0 \|\| ", "")
     with pytest.raises(self_check.KernelError, match=r"a by rows, b by rows: \d+ of \d+ differ"):
         check_itself(compiler, self_check.Case(torch.bfloat16, SMALL))
 
