@@ -13,15 +13,19 @@ from distmm.errors import (
 )
 from distmm.group.group import Group
 from distmm.group.start import init
-from distmm.kernels.call import MatmulCall, ReduceScatterCall
+from distmm.kernels.call import AllGatherCall, AllReduceCall, MatmulCall, ReduceScatterCall
+from distmm.ops.all_gather import all_gather_matmul
+from distmm.ops.all_reduce import matmul_all_reduce, matmul_all_reduce_norm
 from distmm.ops.dispatch import Explanation, explain
 from distmm.ops.matmul import matmul
-from distmm.ops.reduce_scatter import matmul_reduce_scatter
+from distmm.ops.reduce_scatter import matmul_reduce_scatter, matmul_reduce_scatter_norm
 from distmm.registry import Device, register, select
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AllGatherCall",
+    "AllReduceCall",
     "Device",
     "DistmmError",
     "Explanation",
@@ -32,10 +36,14 @@ __all__ = [
     "PeerTimeoutError",
     "ReduceScatterCall",
     "RegistrationError",
+    "all_gather_matmul",
     "explain",
     "init",
     "matmul",
+    "matmul_all_reduce",
+    "matmul_all_reduce_norm",
     "matmul_reduce_scatter",
+    "matmul_reduce_scatter_norm",
     "register",
     "select",
     "testing",

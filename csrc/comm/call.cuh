@@ -66,24 +66,49 @@ struct Call {
   // elsewhere.
   template <class Pause>
   DISTMM_DEVICE bool wait_for_ranks(const u64* word, u64 epoch, Pause&& pause) const {
-    const int lane = ptx::lane_index();
-    bool waiting = lane < ranks;
-    u64 start = 0;
-    for (u32 tries = 1;; ++tries) {
+    bool waiting = ptx::lane_index() < ranks;
+    const auto missing = [&] {
       if (waiting) waiting = ptx::load_acquire_sys(word) < epoch;
-      const u32 missing = ptx::warp_ballot(waiting);
-      if (missing == 0) break;
-      pause();
-      if (tries % 64 != 0) continue;
-      if (faulted(epoch)) return fail(epoch, 0);
-      const u64 departure = waiting ? ptx::load_relaxed_sys(&own().departures[lane]) : 0;
-      const u32 gone = ptx::warp_ballot(departure != 0 && departure <= epoch);
-      if (gone != 0) return fail(epoch, kDeparted | gone);
-      const u64 now = ptx::nanoseconds();
-      if (start == 0) start = now;
-      if (ptx::warp_ballot(now - start > timeout_ns)) return fail(epoch, missing);
-    }
+      return ptx::warp_ballot(waiting);
+    };
+    if (!wait(missing, epoch, 1, pause)) return false;
     ptx::warp_sync();  // each lane's acquire precedes every lane's reads
+    return true;
+  }
+
+  // The same for `count` sets of flags, with one word for each of `Ranks` ranks in each, of which
+  // those of the `Senders` ranks from `first_sender` on are awaited. Gives up after `patience`
+  // timeouts.
+  template <int Ranks, int Senders, class Pause>
+  DISTMM_DEVICE bool wait_for_flags(const u64* flags, int count, int first_sender, u64 epoch,
+                                    int patience, Pause&& pause) const {
+    constexpr int kLoads = 8;  // in flight on each lane
+    const int words = count * Senders;
+    int first = 0;  // all before it have come
+    const auto missing = [&]() -> u32 {
+      DISTMM_NO_UNROLL
+      for (; first < words; first += kLoads * kWarpSize) {
+        u32 late = 0;
+        DISTMM_UNROLL
+        for (int i = 0; i < kLoads; ++i) {
+          const u32 word = first + i * kWarpSize + ptx::lane_index();
+          const u32 sender = first_sender + word % Senders;
+          const u64* const flag = flags + i64{word / Senders} * Ranks + sender;
+          late |= u32{(word < u32(words) ? ptx::load_relaxed_sys(flag) : epoch) < epoch} << sender;
+        }
+        if (!ptx::warp_ballot(late)) continue;
+        u32 senders = 0;
+        DISTMM_NO_UNROLL
+        for (int r = first_sender; r < first_sender + Senders; ++r) {
+          senders |= u32{ptx::warp_ballot(late >> r & 1) != 0} << r;
+        }
+        return senders;
+      }
+      return 0;
+    };
+    if (!wait(missing, epoch, patience, pause)) return false;
+    ptx::fence_acquire_sys();  // the flags precede this lane's reads
+    ptx::warp_sync();          // and every other lane's
     return true;
   }
 
@@ -105,6 +130,26 @@ struct Call {
   }
 
  private:
+  // Until `missing()`, a set of ranks that is the same on all lanes, is empty.
+  template <class Missing, class Pause>
+  DISTMM_DEVICE bool wait(Missing&& missing, u64 epoch, int patience, Pause&& pause) const {
+    const int lane = ptx::lane_index();
+    u64 start = 0;
+    for (u32 tries = 1;; ++tries) {
+      const u32 late = missing();
+      if (late == 0) return true;
+      pause();
+      if (tries % 64 != 0) continue;
+      if (faulted(epoch)) return fail(epoch, 0);
+      const u64 departure = late >> lane & 1 ? ptx::load_relaxed_sys(&own().departures[lane]) : 0;
+      const u32 gone = ptx::warp_ballot(departure != 0 && departure <= epoch);
+      if (gone != 0) return fail(epoch, kDeparted | gone);
+      const u64 now = ptx::nanoseconds();
+      if (start == 0) start = now;
+      if (ptx::warp_ballot(now - start > patience * timeout_ns)) return fail(epoch, late);
+    }
+  }
+
   DISTMM_DEVICE void post(u64 epoch) const {
     const int lane = ptx::lane_index();
     for (int peer = 0; peer < ranks && lane < kSignatureWords; ++peer) {

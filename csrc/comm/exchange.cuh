@@ -1,12 +1,27 @@
-// A reduce-scatter through peers' slots, apart from how the partials get there.
+// A reduction through peers' slots, apart from how the partials get there and what becomes of the
+// sum.
 #pragma once
 
-#include "comm/call.cuh"
+#include "comm/block_state.cuh"
 #include "comm/piece.cuh"
 #include "comm/slot_sum.cuh"
 #include "gemm/tile_order.cuh"
 
 namespace distmm {
+
+// What follows the sum in comm/row_norm.cuh. Strides are in elements.
+struct Norm {
+  const void* residual;  // or null
+  i64 residual_strides[2];
+  void* normed;
+  i64 normed_strides[2];
+  const void* weight;
+  const void* bias;  // or null
+  double eps;
+  int centred;       // LayerNorm, not RMSNorm
+  int wide_weights;  // `weight` and `bias` have the sum's type, not the result's
+  int by_block;      // a block takes a row, not a warp
+};
 
 struct Exchange {
   Call call;
@@ -14,32 +29,103 @@ struct Exchange {
   const u8* slots;  // rank 0's slot in this rank's workspace
   i64 slot_bytes;
   TensorSink sink;
-  int spare_cols;       // columns of this rank's box that belong to the piece before
-  BandOrder sum_order;  // of this rank's cells: about the order in which they arrive
+  Coord corner;         // where this rank's box begins in the sink; it may lie before it
+  BandOrder sum_order;  // of a piece's cells: about the order in which they arrive
   u32 poll_cycles;      // between looks at a flag, while the block has other work
+  int most_cells;       // of any piece
+  Norm norm;
 };
 
-// In shared memory.
-struct BlockState {
-  u64 epoch;
-  u32 strips_taken;
-  u32 hurried;
-  u32 failed;
-};
+// A source is what lands in this rank's workspace: `parts` pieces, each in `slots` slots.
 
-template <class Wire, class Sum, class Out, int Ranks>
-struct ExchangeProtocol {
-  // On every thread, first. Returns false if an earlier launch failed.
-  DISTMM_DEVICE static bool enter(const Exchange& exchange, BlockState& state) {
-    if (ptx::thread_index() == ptx::block_threads() - 1) state = {exchange.call.begin()};
-    ptx::block_sync();
-    if (state.epoch == 0) fill_with_nan(exchange);
-    return state.epoch != 0;
+// Every rank's partial of this rank's piece.
+template <class Wire, int Ranks>
+struct Partials {
+  using Element = Wire;
+  static constexpr int parts = 1, slots = Ranks, ranks = Ranks;
+  static constexpr bool finished = false;
+
+  DISTMM_DEVICE static int owner(const Exchange& exchange, int) { return exchange.call.rank; }
+  DISTMM_DEVICE static const u8* data(const Exchange& exchange, int) { return exchange.slots; }
+  DISTMM_DEVICE static Coord corner(const Exchange& exchange, int) { return exchange.corner; }
+
+  template <class Pause>
+  DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
+                                 Pause&& pause) {
+    const u64* flags = exchange.pieces[owner].flags + cell * Ranks;
+    return exchange.call.wait_for_ranks(flags + ptx::lane_index() % Ranks, epoch, pause);
   }
 
-  // Says that the block has sent all it owes, so that only the sum is left.
-  DISTMM_DEVICE static void hurry(BlockState& state) {
-    ptx::store_relaxed_shared(&state.hurried, 1);
+  template <class Pause>
+  DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
+                                 int cells, Pause&& pause) {
+    const u64* flags = exchange.pieces[owner].flags + cell * Ranks;
+    return exchange.call.wait_for_flags<Ranks, Ranks>(flags, cells, 0, epoch, 1, pause);
+  }
+};
+
+// In an all-reduce's second step, the pieces that their owners have summed. They lie in a second
+// set of slots and flags, after the partials'.
+template <class Out, int Ranks, bool WithOwn>
+struct Sums {
+  using Element = Out;
+  static constexpr int parts = Ranks - !WithOwn, slots = 1, ranks = Ranks;
+  static constexpr bool finished = true;
+
+  DISTMM_DEVICE static int owner(const Exchange& exchange, int part) {
+    return (exchange.call.rank + 1 + part) % Ranks;
+  }
+  DISTMM_DEVICE static const u8* data(const Exchange& exchange, int owner) {
+    return exchange.slots + (Ranks + owner) * exchange.slot_bytes;
+  }
+  DISTMM_DEVICE static Coord corner(const Exchange& exchange, int owner) {
+    return exchange.pieces[owner].origin;
+  }
+
+  // This rank's slot on a peer, and a cell's flags there.
+  DISTMM_DEVICE static u8* slot_on(const Exchange& exchange, int peer) {
+    return exchange.pieces[peer].slot + Ranks * exchange.slot_bytes;
+  }
+  DISTMM_DEVICE static u64* flags_on(const Exchange& exchange, int peer, i64 cell) {
+    return exchange.pieces[peer].flags + (exchange.most_cells + cell) * Ranks;
+  }
+
+  // An owner may itself be waiting. Twice the patience lets it name the culprit first.
+  template <class Pause>
+  DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
+                                 int cells, Pause&& pause) {
+    const u64* flags = flags_on(exchange, exchange.call.rank, cell);
+    return exchange.call.wait_for_flags<Ranks, 1>(flags, cells, owner, epoch, 2, pause);
+  }
+
+  template <class Pause>
+  DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
+                                 Pause&& pause) {
+    return wait(exchange, epoch, owner, cell, 1, pause);
+  }
+};
+
+// A collector makes the result from a source. It has:
+//
+//   Scratch                            Its shared memory.
+//   collect(exchange, state)           On any warps, at any time. Returns false after a fault.
+//   finish(exchange, state, scratch)   On every thread, after all have collected.
+//   spoil(exchange)                    On every thread: fills the block's share with NaN.
+template <class WireType, int Ranks, class Collector>
+struct ExchangeProtocol {
+  using Wire = WireType;
+  static constexpr int ranks = Ranks;
+
+  struct State {
+    BlockState block;
+    typename Collector::Scratch scratch;
+  };
+
+  // On every thread, first. Returns false if an earlier launch failed.
+  DISTMM_DEVICE static bool enter(const Exchange& exchange, State& state) {
+    if (state.block.begin(exchange.call)) return true;
+    Collector::spoil(exchange);
+    return false;
   }
 
   // Tells `owner`, if the cell touches its piece, that this rank's partial has landed. The release
@@ -51,103 +137,43 @@ struct ExchangeProtocol {
                            epoch);
   }
 
-  // On any warps of the block, at any time; the block's last warp must be among them.
-  DISTMM_DEVICE static void collect(const Exchange& exchange, BlockState& state) {
-    const bool meets = ptx::warp_index() == ptx::block_threads() / kWarpSize - 1;
-    if ((meets && !exchange.call.meet(state.epoch)) || !sum_cells(exchange, state)) {
-      ptx::store_relaxed_shared(&state.failed, 1);
+  // On every warp, at any time.
+  DISTMM_DEVICE static void collect(const Exchange& exchange, State& state) {
+    BlockState& block = state.block;
+    if ((block.on_last_warp() && !exchange.call.meet(block.epoch)) ||
+        !Collector::collect(exchange, block)) {
+      block.fail();
     }
   }
 
   // On every thread, last.
-  DISTMM_DEVICE static void leave(const Exchange& exchange, const BlockState& state) {
-    ptx::block_sync();  // the block's sums precede the NaNs that replace them
-    if (state.failed) fill_with_nan(exchange);
+  DISTMM_DEVICE static void leave(const Exchange& exchange, State& state) {
+    Collector::finish(exchange, state.block, state.scratch);
+    ptx::block_sync();  // the block's results precede the NaNs that replace them
+    if (state.block.failed) Collector::spoil(exchange);
+  }
+};
+
+// An all-reduce in two steps: `First` sums this rank's piece and sends it to all, and `Second`
+// collects those sums.
+template <class First, class Second>
+struct TwoSteps {
+  using Scratch = typename Second::Scratch;
+
+  // The last warp starts on the second step at once, so that both hide behind the arithmetic. The
+  // others take all of the first, so no rank's first step waits for a second.
+  DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
+    return (state.on_last_warp() || First::collect(exchange, state)) &&
+           Second::collect(exchange, state);
   }
 
- private:
-  // Up to 16 loads in flight on each lane.
-  static constexpr int kPasses = Ranks <= 2 ? 8 : Ranks <= 4 ? 4 : 2;
-  static constexpr int kLaneCols = sizeof(Bytes16) / sizeof(Wire);
-  static constexpr int kStripRows = kPasses * kRowsPerPass;
-
-  // Blocks take this rank's cells in turn. Gives the block's `turn`th, if there is one.
-  DISTMM_DEVICE static bool own_cell(const Exchange& exchange, int turn, Coord& cell) {
-    const Piece& piece = exchange.pieces[exchange.call.rank];
-    const Coord cells = piece.cells<Wire>();
-    const int index = turn * ptx::grid_blocks() + ptx::block_index();
-    if (index >= cells.batch * cells.row * cells.col) return false;
-    const Coord unit = exchange.sum_order.at(cells, index);
-    cell = {piece.origin.batch + unit.batch, (piece.origin.row / kCellRows + unit.row) * kCellRows,
-            piece.origin.col + unit.col * kCellCols<Wire>};
-    return true;
+  DISTMM_DEVICE static void finish(const Exchange& exchange, BlockState& state, Scratch& scratch) {
+    Second::finish(exchange, state, scratch);
   }
 
-  // The block's warps share its cells out in strips of rows. Returns false after a fault.
-  DISTMM_DEVICE static bool sum_cells(const Exchange& exchange, BlockState& state) {
-    const Piece& piece = exchange.pieces[exchange.call.rank];
-    const u64 epoch = state.epoch;
-    const int lane = ptx::lane_index();
-    const u32 strips = greater(1, ceil_div(lesser(piece.extent.row, kCellRows), kStripRows));
-    const auto pause = [&] {
-      const u32 start = ptx::cycles();
-      do {
-        ptx::sleep(ptx::load_relaxed_shared(&state.hurried) ? 32 : 256);
-      } while (ptx::cycles() - start < exchange.poll_cycles &&
-               !ptx::load_relaxed_shared(&state.hurried));
-    };
-    int landed = -1;
-    Coord cell{};
-    while (true) {
-      const u32 taken =
-          ptx::warp_broadcast(lane == 0 ? ptx::atomic_add_shared(&state.strips_taken, 1) : 0, 0);
-      const int turn = taken / strips;
-      if (turn != landed) {
-        if (!own_cell(exchange, turn, cell)) return true;
-        const u64* flags = piece.flags + piece.cell_index<Wire>(cell) * Ranks;
-        if (!exchange.call.wait_for_ranks(flags + lane % Ranks, epoch, pause)) return false;
-        landed = turn;
-      }
-      sum_strip(exchange, piece, epoch % 2, piece.local(cell), taken % strips);
-    }
-  }
-
-  // On every thread: spoils the block's cells of the result.
-  DISTMM_DEVICE static void fill_with_nan(const Exchange& exchange) {
-    Coord cell;
-    for (int turn = 0; own_cell(exchange, turn, cell); ++turn) {
-      const Coord first = exchange.pieces[exchange.call.rank].local(cell);
-      DISTMM_NO_UNROLL
-      for (int i = ptx::thread_index(); i < kCellRows * kCellCols<Wire>;
-           i += ptx::block_threads()) {
-        exchange.sink.spoil<Out>({first.batch, first.row + i / kCellCols<Wire>,
-                                  first.col + i % kCellCols<Wire> - exchange.spare_cols});
-      }
-    }
-  }
-
-  DISTMM_DEVICE static void sum_strip(const Exchange& exchange, const Piece& piece, int half,
-                                      Coord cell, int strip) {
-    const int lane = ptx::lane_index();
-    const Coord at{cell.batch, greater(cell.row, 0) + strip * kStripRows + lane / kLanesPerRow,
-                   cell.col + lane % kLanesPerRow * kLaneCols};
-    const int rows_left = lesser(cell.row + kCellRows, piece.extent.row) - at.row;
-    if (rows_left <= 0 || at.col >= piece.extent.col) return;
-    const auto sum_into = [&](auto&& sink) {
-      sum_slots<Wire, Sum, Ranks, kPasses>(
-          exchange.slots + half * piece.half_bytes + piece.offset(at, sizeof(Wire)),
-          exchange.slot_bytes, kRowsPerPass * piece.row_bytes, ceil_div(rows_left, kRowsPerPass),
-          sink);
-    };
-    const Coord to{at.batch, at.row, at.col - exchange.spare_cols};
-    if (exchange.sink.has_columns<kLaneCols>(to.col)) {
-      const auto columns = exchange.sink.columns<Out, Sum, kLaneCols>(to);
-      sum_into([&](int pass, const auto& sum) { columns.write(pass * kRowsPerPass, sum); });
-    } else {
-      sum_into([&](int pass, const auto& sum) {
-        exchange.sink.write<Out>({to.batch, to.row + pass * kRowsPerPass, to.col}, sum);
-      });
-    }
+  DISTMM_DEVICE static void spoil(const Exchange& exchange) {
+    First::spoil(exchange);
+    Second::spoil(exchange);
   }
 };
 

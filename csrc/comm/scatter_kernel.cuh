@@ -1,7 +1,7 @@
-// The reduce-scatter of a partial product that is already in memory. Needs no TMA.
+// A reduction of a partial product that is already in memory. Needs no TMA.
 #pragma once
 
-#include "comm/exchange.cuh"
+#include "comm/reductions.cuh"
 
 namespace distmm {
 
@@ -12,10 +12,11 @@ struct Partial {
   Coord extent;
 };
 
-template <class Wire, class Sum, class Out, int Ranks>
+template <class Protocol>
 DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchange) {
-  using Protocol = ExchangeProtocol<Wire, Sum, Out, Ranks>;
-  BlockState& state = ptx::dynamic_shared<BlockState>();
+  using Wire = typename Protocol::Wire;
+  constexpr int Ranks = Protocol::ranks;
+  auto& state = ptx::dynamic_shared<typename Protocol::State>();
   if (!Protocol::enter(exchange, state)) return;
 
   const Piece whole{.extent = partial.extent, .row_bytes = partial.row_bytes};
@@ -30,15 +31,15 @@ DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchan
     const Coord cell{unit.batch, unit.row * kCellRows, unit.col * kCellCols<Wire>};
     const u8* const from = partial.data + whole.offset(cell, sizeof(Wire));
     for_each_owner<Wire, Ranks>(exchange.pieces, cell, [&](int owner) {
-      copy_cell<Wire>(exchange.pieces[owner], state.epoch % 2, cell, [&](int row, int byte) {
+      copy_cell<Wire>(exchange.pieces[owner], state.block.epoch % 2, cell, [&](int row, int byte) {
         return ptx::load_once(from + row * partial.row_bytes + byte);
       });
     });
     ptx::warp_sync();  // each lane's stores precede every lane's flag
     if (ptx::lane_index() < Ranks)
-      Protocol::publish(exchange, ptx::lane_index(), cell, state.epoch);
+      Protocol::publish(exchange, ptx::lane_index(), cell, state.block.epoch);
   }
-  Protocol::hurry(state);
+  state.block.hurry();
   Protocol::collect(exchange, state);
   Protocol::leave(exchange, state);
 }

@@ -13,7 +13,8 @@ namespace distmm {
 template <class Wire, class Sum, int Ranks, int Count, class Sink>
 DISTMM_DEVICE void sum_slots(const u8* first, i64 slot_bytes, i64 step_bytes, int count,
                              Sink&& sink) {
-  Bytes16 partials[Count][Ranks];
+  // Left undefined, a register that a load may skip would stay reserved through the caller's loop.
+  Bytes16 partials[Count][Ranks]{};
   DISTMM_UNROLL
   for (int i = 0; i < Count; ++i) {
     DISTMM_UNROLL
@@ -35,77 +36,46 @@ DISTMM_DEVICE void sum_slots(const u8* first, i64 slot_bytes, i64 step_bytes, in
   }
 }
 
-// Writes sum / divisor + bias, rounded once, to a tensor whose columns are contiguous.
+// N values as whole words, which the compiler keeps in registers and moves at once.
+template <class T, int N>
+using WordsOf = Vector<u32, N * sizeof(T) / 4>;
+
+template <int N, class T>
+DISTMM_DEVICE WordsOf<T, N> load_words(const T* from) {
+  return *reinterpret_cast<const WordsOf<T, N>*>(from);
+}
+
+template <class Words>
+DISTMM_DEVICE void store_words(void* to, const Words& words) {
+  *static_cast<Words*>(to) = words;
+}
+
+// A tensor whose columns are contiguous, and what is done to a sum on its way there.
 struct TensorSink {
   void* data;
   const void* bias;              // null, or one for each of the tensor's columns
   i64 batch_stride, row_stride;  // in elements
   Coord extent;
-  int divisor;
-  float reciprocal;
+  int average;
   int aligned;  // whether every vector that lies wholly inside may be stored as one
 
-  // Takes the sums of one vector of columns, row after row, with no branch and little code. After a
-  // short matmul the sum's time is mostly that of fetching its instructions.
-  template <class Out, class Sum, int N>
-  struct Columns {
-    Out* first;
-    i64 row_stride;
-    Sum scale;
-    Vector<Sum, N> bias;
+  template <class Out>
+  DISTMM_DEVICE Out* address(Coord at) const {
+    return static_cast<Out*>(data) + at.batch * batch_stride + at.row * row_stride + at.col;
+  }
 
-    DISTMM_DEVICE void write(int row, Vector<Sum, N> sum) const {
-      DISTMM_UNROLL
-      for (int j = 0; j < N; ++j) sum[j] = sum[j] * scale + bias[j];
-      using Words = Vector<u32, N * sizeof(Out) / 4>;
-      *reinterpret_cast<Words*>(first + row * row_stride) =
-          bit_cast<Words>(ptx::round_vector<Out>(sum));
-    }
-  };
-
-  // Whether `columns` serves the N from `col` on. Only a power of two has an exact reciprocal.
   template <int N>
-  DISTMM_DEVICE bool has_columns(int col) const {
-    return aligned && col >= 0 && col + N <= extent.col && (divisor & (divisor - 1)) == 0;
+  DISTMM_DEVICE bool takes_whole(int col) const {
+    return aligned && col >= 0 && col + N <= extent.col;
   }
 
-  template <class Out, class Sum, int N>
-  DISTMM_DEVICE Columns<Out, Sum, N> columns(Coord at) const {
-    Columns<Out, Sum, N> result{address<Out>(at), row_stride, reciprocal};
+  // For a vector from column `col` on, which may lie before the first column or pass the last.
+  template <class Out, class Words>
+  DISTMM_DEVICE void store_inside(Out* to, int col, const Words& words) const {
+    const auto values = bit_cast<Vector<Out, sizeof(Words) / sizeof(Out)>>(words);
     DISTMM_UNROLL
-    for (int j = 0; j < N; ++j) {
-      // Adding -0 changes nothing, not even the sign of a zero.
-      result.bias[j] =
-          bias ? ptx::widen(ptx::load_constant(static_cast<const Out*>(bias) + at.col + j)) : -0.0f;
-    }
-    return result;
-  }
-
-  // Any other case. `at.col` may lie before the first column, and the vector may pass the last.
-  template <class Out, class Sum, int N>
-  DISTMM_DEVICE void write(Coord at, Vector<Sum, N> sum) const {
-    const auto inside = [&](int j) { return u32(at.col + j) < u32(extent.col); };
-    if (divisor != 1) {
-      DISTMM_UNROLL
-      for (int j = 0; j < N; ++j) sum[j] /= divisor;
-    }
-    if (bias != nullptr) {
-      DISTMM_UNROLL
-      for (int j = 0; j < N; ++j) {
-        const Out* const from = static_cast<const Out*>(bias) + at.col + j;
-        if (inside(j)) sum[j] += ptx::widen(ptx::load_constant(from));
-      }
-    }
-    const Vector<Out, N> rounded = ptx::round_vector<Out>(sum);
-    Out* const to = address<Out>(at);
-    if (aligned && inside(0) && inside(N - 1)) {
-      using Words = Vector<u32, sizeof(rounded) / 4>;
-      *reinterpret_cast<Words*>(to) = bit_cast<Words>(rounded);
-    } else {
-      DISTMM_UNROLL
-      for (int j = 0; j < N; ++j) {
-        if (inside(j)) to[j] = rounded[j];
-      }
+    for (int j = 0; j < values.size; ++j) {
+      if (u32(col + j) < u32(extent.col)) to[j] = values[j];
     }
   }
 
@@ -116,12 +86,41 @@ struct TensorSink {
       *address<Out>(at) = ptx::round_to<Out>(ptx::quiet_nan());
     }
   }
+};
+
+// Averages the sums of N columns over `Ranks`, adds their bias, and rounds once. Sums that are
+// `Finished` have had all that.
+template <class Out, class Sum, int N, int Ranks, bool Finished>
+class Finish {
+ public:
+  DISTMM_DEVICE Finish(const TensorSink& sink, int col) : average_(sink.average) {
+    // Adding -0 changes nothing, not even the sign of a zero.
+    DISTMM_UNROLL
+    for (int j = 0; j < N; ++j) bias_[j] = -0.0f;
+    if (sink.bias == nullptr || Finished) return;
+    DISTMM_UNROLL
+    for (int j = 0; j < N; ++j) {
+      const int inside = lesser(greater(col + j, 0), sink.extent.col - 1);
+      bias_[j] = ptx::widen(ptx::load_constant(static_cast<const Out*>(sink.bias) + inside));
+    }
+  }
+
+  DISTMM_DEVICE WordsOf<Out, N> operator()(Vector<Sum, N> sum) const {
+    // Only a power of two has an exact reciprocal.
+    constexpr bool divides = (Ranks & (Ranks - 1)) != 0;
+    if (divides && average_) {
+      DISTMM_UNROLL
+      for (int j = 0; j < N; ++j) sum[j] /= Ranks;
+    }
+    const Sum scale = !divides && average_ ? Sum{1} / Ranks : 1;
+    DISTMM_UNROLL
+    for (int j = 0; j < N && !Finished; ++j) sum[j] = sum[j] * scale + bias_[j];
+    return bit_cast<WordsOf<Out, N>>(ptx::round_vector<Out>(sum));
+  }
 
  private:
-  template <class Out>
-  DISTMM_DEVICE Out* address(Coord at) const {
-    return static_cast<Out*>(data) + at.batch * batch_stride + at.row * row_stride + at.col;
-  }
+  bool average_;
+  Vector<Sum, N> bias_;
 };
 
 }  // namespace distmm

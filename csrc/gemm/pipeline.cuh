@@ -1,6 +1,7 @@
 // A ring of shared-memory buffers between a producer and its consumers.
 #pragma once
 
+#include "ptx/clock.cuh"
 #include "ptx/mbarrier.cuh"
 
 namespace distmm {
@@ -13,7 +14,13 @@ DISTMM_DEVICE void wait_or_trap(ptx::Mbarrier& barrier, u32 parity) {
   if (ptx::mbarrier_try_wait(barrier, parity)) return;
   DISTMM_NO_UNROLL
   for (u32 tries = 0; !ptx::mbarrier_try_wait(barrier, parity); ++tries) {
+#ifdef DISTMM_LOADER_WAITS
+    // The loader may be waiting for another rank, within the group's timeout. This lasts weeks.
+    if (tries >= kStallTries) ptx::sleep(1'000'000);
+    if (tries == ~0u) ptx::trap();
+#else
     if (tries == kStallTries) ptx::trap();
+#endif
   }
 }
 

@@ -1,8 +1,8 @@
-// Sends each tile to the rank that owns it, and sums what the other ranks send here.
-// docs/architecture.md tells the protocol.
+// Sends each tile to the ranks that own it, and collects what the other ranks send here: the writer
+// of every reduction in comm/reductions.cuh. docs/architecture.md tells the protocol.
 #pragma once
 
-#include "comm/exchange.cuh"
+#include "comm/reductions.cuh"
 #include "gemm/tile_order.cuh"
 #include "writers/output_writer.cuh"
 #include "writers/pacer.cuh"
@@ -39,18 +39,18 @@ struct ReduceScatterParams {
   Pace pace;
 };
 
-template <class Wire, class Out, int Ranks>
+template <class Protocol>
 struct ReduceScatter {
+  static constexpr int Ranks = Protocol::ranks;
   static constexpr bool needs_sync = true;
   static constexpr int num_peers = Ranks;
   using Params = ReduceScatterParams;
-  using Protocol = ExchangeProtocol<Wire, float, Out, Ranks>;
 
   template <class Stage>
   struct CTiles {
-    TileStore<Wire, Stage> store;
+    TileStore<typename Protocol::Wire, Stage> store;
     Pacer<decltype(store)::cells> pacer;
-    BlockState state;
+    typename Protocol::State state;
 
     DISTMM_DEVICE void init() {
       store.init();
@@ -71,7 +71,7 @@ struct ReduceScatter {
                                  Coord tile_coord, const Shape&, bool last, const Params& params) {
     auto& store = c_tiles.store;
     const Piece* pieces = params.exchange.pieces;
-    const u64 epoch = c_tiles.state.epoch;
+    const u64 epoch = c_tiles.state.block.epoch;
     typename decltype(c_tiles.pacer)::Schedule times;
     store.template send<Ranks>(c_tma_ops, pieces, epoch % 2, tile_coord, [&](int cell) {
       if (cell == 0) times = c_tiles.pacer.schedule(params.pace, last);
@@ -89,7 +89,7 @@ struct ReduceScatter {
       Protocol::publish(params.exchange, i / store.cells,
                         store.cell_at(tile_coord, i % store.cells), epoch);
     }
-    if (last) Protocol::hurry(c_tiles.state);
+    if (last) c_tiles.state.block.hurry();
     ptx::warp_sync();
   }
 

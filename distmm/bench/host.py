@@ -12,7 +12,8 @@ from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, interleave
 from distmm.jit import nvrtc
-from distmm.kernels.fused.reduction import reduce_scatter_build
+from distmm.kernels.exchange import protocol_type
+from distmm.kernels.fused.reduction import reduction_build
 from distmm.kernels.sm90.family import HOPPER
 from distmm.kernels.sm90.tiles import TILES
 
@@ -26,14 +27,13 @@ def cases(setup: Setup) -> list[Case]:
 
 def _compile() -> Row:
     dtype = torch.bfloat16
-    build = reduce_scatter_build(
-        HOPPER, dtype, dtype, dtype, 2, TILES[0]
-    )  # the one with the most code
+    protocol = protocol_type("NormOfAll", dtype, torch.float32, dtype, 2)  # it has the most code
+    build = reduction_build(HOPPER, dtype, protocol, 2, TILES[0])
     build = replace(build, name=f"cold_{secrets.token_hex(8)}")  # NVRTC has a cache of its own
     start = time.perf_counter()
     nvrtc.compile_source(build.name, build.source(), "sm_90a")
     return Row(
-        "cold compile", "matmul_reduce_scatter", {}, {"seconds": time.perf_counter() - start}
+        "cold compile", "matmul_all_reduce_norm", {}, {"seconds": time.perf_counter() - start}
     )
 
 

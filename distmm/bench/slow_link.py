@@ -123,11 +123,11 @@ def _one_of_eight(setup: Setup, share: float) -> Row:
 def _keep_own_slot(group: distmm.Group, address: int) -> None:
     """Move the slot that one of two ranks fills for itself to the GPU, where it would really be."""
     (plan,) = group._team.plans.values()
-    exchange = plan._kernel._binding.exchange
+    exchange = plan.kernel._binding.exchange
     slots = [exchange.slots, exchange.slots + exchange.slot_bytes]
     slots[group.rank] = exchange.pieces[group.rank].slot = address
     exchange.slots, exchange.slot_bytes = slots[0], slots[1] - slots[0]
-    plan._kernel._describe_slots()
+    plan.kernel._describe_slots()
 
 
 def _two_live(setup: Setup, k: int) -> Row:

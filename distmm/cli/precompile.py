@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -16,10 +17,26 @@ from distmm.group.device_link import DEPART, MEET
 from distmm.group.faults import MAX_RANKS
 from distmm.jit import cache, driver, nvrtc
 from distmm.jit.build import Build
+from distmm.kernels.call import accumulator
+from distmm.kernels.exchange import protocol_type
 from distmm.kernels.families import FAMILIES
+from distmm.kernels.fused.all_gather import all_gather_build
+from distmm.kernels.fused.family import Family
 from distmm.kernels.fused.matmul import matmul_build
-from distmm.kernels.fused.reduction import reduce_scatter_build
+from distmm.kernels.fused.reduction import reduction_build
+from distmm.kernels.gather import gather_build
 from distmm.kernels.portable import scatter_build
+from distmm.ops.arguments import check_out_dtype
+
+# Of csrc/comm/reductions.cuh. A small all-reduce runs the reduce-scatter's kernel.
+_PROTOCOLS = {
+    "matmul_reduce_scatter": ("SumOfPiece",),
+    "matmul_reduce_scatter_norm": ("NormOfPiece",),
+    "matmul_all_reduce": ("SumOfPiece", "SumOfAll"),
+    "matmul_all_reduce_norm": ("NormOfPiece", "NormOfAll"),
+}
+_SUFFIXES = {"SumOfPiece": "", "NormOfPiece": "_norm", "SumOfAll": "_all", "NormOfAll": "_all_norm"}
+_OPERATIONS = ["matmul", *_PROTOCOLS, "all_gather_matmul"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,13 +59,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", nargs="+", choices=DTYPES, default=["bfloat16"], help="default: bfloat16"
     )
+    parser.add_argument(
+        "--operation",
+        nargs="+",
+        choices=_OPERATIONS,
+        default=_OPERATIONS,
+        metavar="NAME",
+        help=f"of {', '.join(_OPERATIONS)} (default: all)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     if reason := nvrtc.missing():
         raise DistmmError(reason)
     arch = _check_arch(options.arch)
-    builds = dict(_builds(arch, options.dtype, options.ranks))
+    builds = dict(_builds(arch, options))
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -76,21 +101,42 @@ def _check_arch(given: str | None) -> str:
     return driver.arch_name(int(match[1]))
 
 
-def _builds(arch: str, dtypes: list[str], group_sizes: list[int]) -> Iterator[tuple[str, Build]]:
+def _builds(arch: str, options: argparse.Namespace) -> Iterator[tuple[str, Build]]:
     yield "meet", MEET
     yield "depart", DEPART
-    for name in dtypes:
+    for name, operation in product(options.dtype, options.operation):
         dtype = DTYPES[name]
-        for ranks in group_sizes:
-            yield f"scatter-{name}-{ranks}ranks", scatter_build(dtype, torch.float32, dtype, ranks)
+        out = check_out_dtype(None, dtype)
         family = FAMILIES.get(arch)
-        if family is None or dtype not in family.dtypes:
+        if family and dtype not in family.dtypes:
+            family = None
+        for tile in family.tiles(dtype, sends=False) if family else ():
+            assert family is not None
+            variant = f"{name}-{'x'.join(map(str, tile))}"
+            if operation == "matmul":
+                yield f"matmul-{variant}", matmul_build(family, dtype, out, tile)
+            for ranks in options.ranks if operation == "all_gather_matmul" else ():
+                build = all_gather_build(family, dtype, out, ranks, tile)
+                yield f"all_gather-{variant}-{ranks}ranks", build
+        for ranks in options.ranks:
+            if operation == "all_gather_matmul":
+                yield f"gather-{ranks}ranks", gather_build(ranks)
+            yield from _reductions(family, name, operation, ranks)
+
+
+def _reductions(
+    family: Family | None, name: str, operation: str, ranks: int
+) -> Iterator[tuple[str, Build]]:
+    dtype = DTYPES[name]
+    out = check_out_dtype(None, dtype)
+    for kind in _PROTOCOLS.get(operation, ()):
+        if kind.endswith("OfAll") and ranks == 1:
             continue
-        for tile in family.tiles(dtype, sends=False):
-            variant = f"{name}-{'x'.join(map(str, tile))}"
-            yield f"matmul-{variant}", matmul_build(family, dtype, dtype, tile)
-        for tile in family.tiles(dtype, sends=True):
-            variant = f"{name}-{'x'.join(map(str, tile))}"
-            for ranks in group_sizes:
-                build = reduce_scatter_build(family, dtype, dtype, dtype, ranks, tile)
-                yield f"reduce_scatter-{variant}-{ranks}ranks", build
+        protocol = protocol_type(kind, out, accumulator(dtype), out, ranks)
+        suffix = _SUFFIXES[kind]
+        yield f"scatter{suffix}-{name}-{ranks}ranks", scatter_build(protocol)
+        for tile in family.tiles(dtype, sends=True) if family else ():
+            assert family is not None
+            variant = f"{name}-{'x'.join(map(str, tile))}-{ranks}ranks"
+            build = reduction_build(family, dtype, protocol, ranks, tile)
+            yield f"reduce_scatter{suffix}-{variant}", build

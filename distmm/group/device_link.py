@@ -48,7 +48,7 @@ class DeviceLink(Link[int]):
         ctypes.memset(address, 0, ctypes.sizeof(Report))
         self._report = Report.from_address(address)
         self._call.controls[: self.size] = fabric.controls
-        self._call.timeout_ns = min(round(timeout * 1e9), 2**63)
+        self._call.timeout_ns = min(round(timeout * 1e9), 2**62)
         self._call.rank, self._call.ranks = self.rank, self.size
 
     def call(self, signature: str) -> Call:
@@ -74,6 +74,8 @@ class DeviceLink(Link[int]):
 
     def launch(self, launch: Launch, blocks: int, stream: int) -> None:
         """Queue a collective kernel behind the group's last one. The context must be current."""
+        if self.rehearsing:
+            return
         self.fabric.note_launch(stream)
         capture = capture_id(stream)
         event = self._eager_event

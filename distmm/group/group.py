@@ -98,6 +98,16 @@ class Team:
                 self._note(fault)
                 raise
 
+    def rehearse(self, step: Callable[..., None], *args: Any) -> None:
+        """Where one thread drives all ranks, take a new step once with no collective launch.
+
+        That loads its kernels and makes its room. Either could wait for the GPU, which it must not
+        once this rank's kernel is waiting for a rank that the thread has yet to reach.
+        """
+        if self.link is not None and self.link.fabric.one_thread:
+            with self.lock, self.link.rehearsal():
+                self.run(step, *args)
+
     def confirm_node_links(self, signature: str) -> None:
         """If any node lost its link in making room for this call, raise `SharingError` on all."""
         assert self.node is not None

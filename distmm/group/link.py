@@ -1,6 +1,8 @@
 """Ranks that map each other's memory: what the CPU's and the GPU's protocols have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from distmm.errors import DistmmError
@@ -21,6 +23,7 @@ class Fabric(ABC, Generic[View]):
     memory: Memory[View]
     workspace: Workspace[View]
     limit: int | None
+    one_thread = False  # whether one may drive all the ranks
 
     @abstractmethod
     def grow(self, link: "Link[View]", signature: str, need: Need) -> None:
@@ -95,6 +98,15 @@ class Link(ABC, Generic[View]):
         self.rank = fabric.rank
         self.size = len(fabric.controls)
         self.timeout = timeout
+        self.rehearsing = False
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        self.rehearsing = True
+        try:
+            yield
+        finally:
+            self.rehearsing = False
 
     def reserve(self, signature: str, need: Need) -> Workspace[View]:
         """A workspace that serves the need. Raises `SharingError` on all ranks if there is none."""

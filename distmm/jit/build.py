@@ -30,6 +30,7 @@ class Build:
     shared_bytes: str = "0"
     cluster: int = 1
     prelude: str = ""
+    defines: tuple[str, ...] = ()  # macros that the headers see
 
     def source(self) -> str:
         names = [f"p{i}" for i in range(len(self.parameters))]
@@ -40,6 +41,7 @@ class Build:
         cluster = f"__cluster_dims__({self.cluster}, 1, 1) " if self.cluster > 1 else ""
         return "\n".join(
             [
+                *(f"#define {macro}" for macro in self.defines),
                 *(f'#include "{header}"' for header in self.includes),
                 "using namespace distmm;",
                 self.prelude,

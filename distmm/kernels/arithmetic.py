@@ -1,11 +1,13 @@
-"""Products and sums by torch, rounded as the operations promise."""
+"""Products, sums and norms by torch, rounded as the operations promise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import chain, starmap
 
 import torch
 
-from distmm.kernels.call import MatmulCall, ReduceScatterCall
+from distmm.kernels.call import MatmulCall, ReduceScatterCall, accumulator
 
 Tensor = torch.Tensor
 
@@ -15,38 +17,85 @@ _INVARIANT_ROWS = 64
 _CPU_BLOCK = 1 << 16
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def with_batch(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 3 else tensor[None]
 
 
-def multiply(call: MatmulCall, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def multiply(
+    call: MatmulCall,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+) -> None:
     """`out = alpha * a @ b + bias`, accumulated in fp32 or wider and rounded once."""
+    if scale_a is not None and scale_b is not None:
+        product = torch.empty(out.shape, dtype=torch.float32, device=out.device)
+        multiply(replace(call, alpha=1.0), a.bfloat16(), b.bfloat16(), None, product)  # exact
+        product.mul_(scale_a).mul_(scale_b).mul_(call.alpha)
+        out.copy_(product if bias is None else product.add_(bias))
+        return
     if a.dtype.itemsize == 2 and not _multiplies_narrow(a, out, call.batch_invariant):
         a, b = a.float(), b.float()
     if not call.batch_invariant:
         _multiply(a, b, call.alpha, bias, out)
         return
-    a, out = with_batch(a), with_batch(out)
-    rows = a.new_zeros(_INVARIANT_ROWS, a.shape[-1])
-    result = out.new_empty(_INVARIANT_ROWS, out.shape[-1])
-    for batch in range(len(a)):
+    for batch, (rows, results) in enumerate(zip(with_batch(a), with_batch(out), strict=True)):
         weight = b if b.ndim == 2 else b[batch]
-        for first in range(0, a.shape[1], _INVARIANT_ROWS):
-            block = a[batch, first : first + _INVARIANT_ROWS]
-            rows[: len(block)] = block
-            _multiply(rows, weight, call.alpha, bias, result)
-            out[batch, first : first + len(block)] = result[: len(block)]
+        for block, result in _equal_blocks(rows, results):
+            _multiply(block, weight, call.alpha, bias, result)
 
 
-def partial_product(call: ReduceScatterCall, a: Tensor, b: Tensor) -> Tensor:
+def normalise(
+    call: ReduceScatterCall, h: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
+    """`out = norm(h) * weight + bias`, in fp32 or wider and rounded once."""
+    assert call.norm is not None
+    norm = torch.rms_norm if call.norm.kind == "rms" else torch.layer_norm
+    blocks: Iterable[tuple[Tensor, Tensor]] = [(h, out)]
+    if call.batch_invariant:
+        pairs = zip(with_batch(h), with_batch(out), strict=True)
+        blocks = chain.from_iterable(starmap(_equal_blocks, pairs))
+    for rows, result in blocks:
+        # A copy, since torch picks its kernel, and so its bits, by a tensor's alignment.
+        wide = rows.to(accumulator(call.dtype), memory_format=torch.contiguous_format, copy=True)
+        scaled = norm(wide, [call.n], eps=call.norm.eps).mul_(weight)
+        result.copy_(scaled if bias is None else scaled.add_(bias))
+
+
+def _equal_blocks(rows: Tensor, results: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields a block of rows and a place for its result, which it then copies out."""
+    block = rows.new_zeros(_INVARIANT_ROWS, rows.shape[-1])
+    result = results.new_empty(_INVARIANT_ROWS, results.shape[-1])
+    for first in range(0, len(rows), _INVARIANT_ROWS):
+        count = min(_INVARIANT_ROWS, len(rows) - first)
+        block[:count] = rows[first : first + count]
+        yield block, result
+        results[first : first + count] = result[:count]
+
+
+def partial_product(call: ReduceScatterCall, a: Tensor, b: Tensor, **scales: Tensor) -> Tensor:
     """This rank's whole partial, `[batch, m, n]` in the wire dtype."""
     partial = torch.empty(call.shape, dtype=call.wire_dtype, device=call.device)
-    multiply(call, a, b, None, partial if a.ndim == 3 else partial[0])
+    multiply(call, a, b, None, partial if a.ndim == 3 else partial[0], **scales)
     return partial
+
+
+def window_of(
+    a: Tensor, b: Tensor, scales: dict[str, Tensor], batches: slice, rows: slice, cols: slice
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The operands and scales that make a box of the product."""
+
+    def of_a(x: Tensor) -> Tensor:
+        return with_batch(x)[batches, rows]
+
+    def of_b(x: Tensor) -> Tensor:
+        return x[:, cols] if x.ndim == 2 else x[batches, :, cols]
+
+    parts = {name: of_a(x) if name == "scale_a" else of_b(x) for name, x in scales.items()}
+    return of_a(a), of_b(b), parts
 
 
 def sum_partials(

@@ -8,6 +8,20 @@ import torch
 from distmm.group.group import Group
 
 BATCH, ROWS, COLS = range(3)
+FP8 = torch.float8_e4m3fn
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """What products and partials of these operands are summed in."""
+    return torch.float32 if dtype == FP8 else torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """What follows a reduction. `kind` is "rms" or "layer"."""
+
+    kind: str
+    eps: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +58,11 @@ class ReduceScatterCall(MatmulCall):
     wire_dtype: torch.dtype
     network_dtype: torch.dtype  # of a node's sum, on its way to another node
     signature: str
+    norm: Norm | None = None
+
+    @property
+    def operation(self) -> str:
+        return "matmul_reduce_scatter" + "_norm" * bool(self.norm)
 
     @property
     def starts(self) -> tuple[int, ...]:
@@ -62,3 +81,32 @@ class ReduceScatterCall(MatmulCall):
         if bias is None or self.axis != COLS:
             return bias
         return self.piece(bias, self.group.rank)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllReduceCall(ReduceScatterCall):
+    """The same sum, of which every rank gets all. `axis` and `counts` suggest who sums what."""
+
+    @property
+    def operation(self) -> str:
+        return "matmul_all_reduce" + "_norm" * bool(self.norm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllGatherCall(MatmulCall):
+    """A product in which rank r has `counts[r]` of each batch's m rows of `a`.
+
+    Only n may be zero. It differs between ranks, as may `out_dtype`, `alpha` and `has_bias`.
+    """
+
+    group: Group
+    counts: tuple[int, ...]
+    by_rows: bool  # else n is zero, and the caller multiplies what is gathered
+    signature: str
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.counts[:-1], initial=0))
+
+
+GroupCall = ReduceScatterCall | AllGatherCall

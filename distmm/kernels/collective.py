@@ -1,24 +1,39 @@
-"""What the built-in reduce-scatter kernels have in common."""
+"""What the built-in collective kernels have in common."""
 
+from collections.abc import Callable
 from typing import Any
 
 from distmm.group.link import Link
-from distmm.kernels.call import ReduceScatterCall
+from distmm.kernels.call import GroupCall
 
 
 class Collective:
     """A kernel that compares signatures as part of its own work, so needs no separate meeting."""
 
+    takes_fp8 = True
+
 
 class LinkKernel(Collective):
-    """A kernel that sends through the slots of the group's workspace."""
+    """A kernel that sends through the group's workspace."""
 
     @classmethod
-    def declines(cls, call: ReduceScatterCall) -> str | None:
-        return call.group._team.unlinked
+    def declines(cls, call: Any) -> str | None:
+        unlinked: str | None = call.group._team.unlinked
+        return unlinked
 
 
-def link_of(call: ReduceScatterCall) -> Link[Any]:
+def link_of(call: GroupCall) -> Link[Any]:
     link = call.group._team.link
     assert link is not None
     return link
+
+
+def after_meeting(call: GroupCall, kernel: Callable[..., None] | None) -> Callable[..., None]:
+    """Compares the ranks' calls, and then runs a kernel that doesn't, if there is any work."""
+
+    def meet_and_run(*tensors: Any, **named: Any) -> None:
+        call.group._team.meet(call.signature)
+        if kernel is not None:
+            kernel(*tensors, **named)
+
+    return meet_and_run

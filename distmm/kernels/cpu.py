@@ -10,7 +10,7 @@ from distmm.group.host_link import Flags, HostLink
 from distmm.group.memory import Mapping
 from distmm.group.workspace import Need, Workspace
 from distmm.kernels.arithmetic import multiply, partial_product, sum_partials
-from distmm.kernels.call import ROWS, MatmulCall, ReduceScatterCall
+from distmm.kernels.call import FP8, ROWS, MatmulCall, ReduceScatterCall
 from distmm.kernels.collective import LinkKernel, link_of
 from distmm.kernels.slots import CELL_BYTES
 from distmm.registry import register_builtin
@@ -23,11 +23,15 @@ _DIRECT_ROWS = 256
 
 
 class TorchMatmul:
+    takes_fp8 = True
+
     def __init__(self, call: MatmulCall) -> None:
         self._call = call
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        multiply(self._call, a, b, bias, out)
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
+    ) -> None:
+        multiply(self._call, a, b, bias, out, **scales)
 
 
 @register_builtin("matmul", type="cpu")
@@ -44,14 +48,16 @@ class CpuReduceScatter(LinkKernel):
         largest = max(math.prod(call.piece_shape(rank)) for rank in range(call.group.size))
         self._slot_bytes = round_up(largest * call.wire_dtype.itemsize, CELL_BYTES)
         self._need = Need(ctypes.sizeof(Flags), call.group.size * self._slot_bytes)
-        self._direct = call.axis == ROWS and max(call.counts) >= _DIRECT_ROWS
+        self._direct = call.axis == ROWS and max(call.counts) >= _DIRECT_ROWS and call.dtype != FP8
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
+    ) -> None:
         call, link = self._call, self._link
         workspace = link.reserve(call.signature, self._need)
 
         def send(half: int) -> None:
-            partial = None if self._direct else partial_product(call, a, b)
+            partial = None if self._direct else partial_product(call, a, b, **scales)
             for step in range(1, link.size + 1):
                 owner = (link.rank + step) % link.size
                 if not call.counts[owner]:

@@ -1,6 +1,6 @@
-"""The parameters of csrc/comm/exchange.cuh, which every GPU reduce-scatter takes."""
+"""The parameters of csrc/comm/exchange.cuh, which every GPU reduction takes."""
 
-from ctypes import c_float, c_int, c_int64, c_uint32, c_uint64
+from ctypes import c_double, c_int, c_int64, c_uint32, c_uint64
 from typing import cast
 
 import torch
@@ -10,9 +10,9 @@ from distmm.group.device_link import DeviceLink
 from distmm.group.faults import MAX_RANKS
 from distmm.group.workspace import Workspace
 from distmm.jit.build import Struct
-from distmm.kernels.call import COLS, ReduceScatterCall
-from distmm.kernels.collective import link_of
-from distmm.kernels.slots import CELL_BYTES, VECTOR_BYTES, SlotLayout
+from distmm.kernels.call import COLS, AllReduceCall, ReduceScatterCall, accumulator
+from distmm.kernels.collective import LinkKernel, link_of
+from distmm.kernels.slots import CELL_BYTES, VECTOR_BYTES, SlotLayout, in_one_step
 
 CPP_TYPES = {
     torch.float8_e4m3fn: "e4m3",
@@ -55,9 +55,24 @@ class TensorSink(Struct):
         ("batch_stride", c_int64),
         ("row_stride", c_int64),
         ("extent", Coord),
-        ("divisor", c_int),
-        ("reciprocal", c_float),
+        ("average", c_int),
         ("aligned", c_int),
+    )
+
+
+class Norm(Struct):
+    cpp = "Norm"
+    _fields_ = (
+        ("residual", c_uint64),
+        ("residual_strides", c_int64 * 2),
+        ("normed", c_uint64),
+        ("normed_strides", c_int64 * 2),
+        ("weight", c_uint64),
+        ("bias", c_uint64),
+        ("eps", c_double),
+        ("centred", c_int),
+        ("wide_weights", c_int),
+        ("by_block", c_int),
     )
 
 
@@ -69,10 +84,36 @@ class Exchange(Struct):
         ("slots", c_uint64),
         ("slot_bytes", c_int64),
         ("sink", TensorSink),
-        ("spare_cols", c_int),
+        ("corner", Coord),
         ("sum_order", BandOrder),
         ("poll_cycles", c_uint32),
+        ("most_cells", c_int),
+        ("norm", Norm),
     )
+
+
+def protocol_type(
+    name: str, wire: torch.dtype, total: torch.dtype, out: torch.dtype, ranks: int
+) -> str:
+    """`name` is one of csrc/comm/reductions.cuh."""
+    types = ", ".join(CPP_TYPES[dtype.to_real()] for dtype in (wire, total, out))
+    return f"{name}<{types}, {ranks}>"
+
+
+def protocol_of(call: ReduceScatterCall) -> str:
+    two_steps = isinstance(call, AllReduceCall) and not in_one_step(call)
+    name = ("Norm" if call.norm else "Sum") + ("OfAll" if two_steps else "OfPiece")
+    total = accumulator(call.dtype)
+    return protocol_type(name, call.wire_dtype, total, call.out_dtype, call.group.size)
+
+
+class ExchangeKernel(LinkKernel):
+    @classmethod
+    def declines(cls, call: ReduceScatterCall) -> str | None:
+        resizes = call.wire_dtype.itemsize != call.out_dtype.itemsize
+        if isinstance(call, AllReduceCall) and resizes and not in_one_step(call):
+            return "its two steps need a wire_dtype of the result's size"
+        return super().declines(call)
 
 
 class ExchangeBinding:
@@ -85,10 +126,7 @@ class ExchangeBinding:
         self.link = cast(DeviceLink, link_of(call))
         self.parts = parts = 2 if call.dtype.is_complex else 1
         self.shape = (call.batch, call.m, call.n * parts)
-        counts = [count * parts for count in call.counts] if call.axis == COLS else call.counts
-        self.layout = SlotLayout.of(
-            self.shape, call.axis, counts, call.wire_dtype.itemsize // parts
-        )
+        self.layout = SlotLayout.for_call(call)
         self.exchange = exchange
         self._signature = call.signature
         self._need = self.layout.need
@@ -98,15 +136,18 @@ class ExchangeBinding:
         self._bias_offset = call.starts[self.link.rank] * self._itemsize * (call.axis == COLS)
 
         own = self.layout.boxes[self.link.rank]
-        exchange.spare_cols = own.spare_cols
         self._panel_shift = (CELL_BYTES * parts // call.wire_dtype.itemsize).bit_length() - 1
         self._spare_bytes = own.spare_cols * self._itemsize // parts
         exchange.slot_bytes = self.layout.slot_bytes
+        exchange.most_cells = self.layout.most_cells
         exchange.sum_order.band = 1
         self._sink = exchange.sink
-        self._sink.extent = Coord(*own.extent[:2], own.extent[2] - own.spare_cols)
-        self._sink.divisor = self.link.size if call.average else 1
-        self._sink.reciprocal = 1 / self._sink.divisor
+        self._sink.average = call.average
+        if isinstance(call, AllReduceCall):
+            exchange.corner, self._sink.extent = Coord(*own.origin), Coord(*self.shape)
+        else:
+            exchange.corner = Coord(0, 0, -own.spare_cols)
+            self._sink.extent = Coord(*own.extent[:2], own.extent[2] - own.spare_cols)
 
     def reserve(self) -> bool:
         """Make room for the call. Returns whether the slots have moved since the last time."""

@@ -17,10 +17,12 @@ class NetworkReduceScatter(Collective):
     def __init__(self, call: ReduceScatterCall) -> None:
         self._call = call
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
+    ) -> None:
         call = self._call
         team, ranks, rank = call.group._team, call.group.size, call.group.rank
-        partial = partial_product(call, a, b)
+        partial = partial_product(call, a, b, **scales)
         team.meet(call.signature)
         size = math.prod(call.piece_shape(rank)) * partial.itemsize
         sent = [call.piece(partial, owner) for owner in range(ranks)]

@@ -1,17 +1,20 @@
-"""Where a reduce-scatter's partials lie in the workspace. Mirrors csrc/comm/piece.cuh."""
+"""Where a reduction's partials lie in the workspace. Mirrors csrc/comm/piece.cuh."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from distmm.group.workspace import Need
-from distmm.kernels.call import COLS, ReduceScatterCall
+from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall
 from distmm.splits import ceil_div, round_up
 
 CELL_ROWS = 64
 CELL_BYTES = 128
 VECTOR_BYTES = 16
 FLAG_BYTES = 8
+# Of all ranks' partials together.
+ONE_STEP_BYTES = 2 << 20
 
 Triple = tuple[int, int, int]
 
@@ -36,6 +39,7 @@ class SlotLayout:
     """Depends only on what the ranks agree on. Each has one slot for every rank, all one size."""
 
     boxes: tuple[Box, ...]
+    steps: int = 1  # an all-reduce's second has slots and flags of its own
 
     @classmethod
     def of(cls, shape: Sequence[int], axis: int, counts: Sequence[int], size: int) -> "SlotLayout":
@@ -48,7 +52,19 @@ class SlotLayout:
 
     @classmethod
     def for_call(cls, call: ReduceScatterCall) -> "SlotLayout":
-        return cls.of(call.shape, call.axis, call.counts, call.wire_dtype.itemsize)
+        """To the kernels a complex number is two reals side by side."""
+        parts, ranks = 2 if call.dtype.is_complex else 1, len(call.counts)
+        shape, size = (call.batch, call.m, call.n * parts), call.wire_dtype.itemsize // parts
+        counts = [count * parts for count in call.counts] if call.axis == COLS else call.counts
+        if not isinstance(call, AllReduceCall):
+            return cls.of(shape, call.axis, counts, size)
+        if in_one_step(call):
+            return cls((_box(shape, ROWS, 0, call.m, size),) * ranks)
+        return cls(cls.of(shape, call.axis, counts, size).boxes, steps=2)
+
+    @property
+    def most_cells(self) -> int:
+        return max(box.cells for box in self.boxes)
 
     @property
     def slot_bytes(self) -> int:
@@ -56,9 +72,14 @@ class SlotLayout:
 
     @property
     def need(self) -> Need:
-        ranks = len(self.boxes)
-        cells = max(box.cells for box in self.boxes)
-        return Need(cells * ranks * FLAG_BYTES, ranks * self.slot_bytes)
+        slots = self.steps * len(self.boxes)
+        return Need(slots * self.most_cells * FLAG_BYTES, slots * self.slot_bytes)
+
+
+def in_one_step(call: AllReduceCall) -> bool:
+    """Whether every rank sums the whole product: more bytes to move, but one wait fewer."""
+    ranks = len(call.counts)
+    return ranks == 1 or ranks * math.prod(call.shape) * call.wire_dtype.itemsize <= ONE_STEP_BYTES
 
 
 def _box(shape: Sequence[int], axis: int, start: int, count: int, size: int) -> Box:

@@ -1,4 +1,4 @@
-"""Runs a reduce-scatter in parts, when the whole would pass `max_workspace_bytes`."""
+"""Runs a reduction in parts, when the whole would pass `max_workspace_bytes`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from distmm.group import faults
-from distmm.kernels.arithmetic import with_batch
-from distmm.kernels.call import COLS, ReduceScatterCall
+from distmm.kernels.arithmetic import window_of, with_batch
+from distmm.kernels.call import COLS, AllReduceCall, ReduceScatterCall
 from distmm.kernels.collective import link_of
+from distmm.kernels.norm import pop_scales
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout, Triple
-from distmm.splits import round_up
+from distmm.splits import chunk_counts, round_up
 
 Tensor = torch.Tensor
 
@@ -33,7 +34,8 @@ def windows(
         yield Window(origin, replace(call, signature=faults.extend(call.signature, at=origin)))
         return
     # BLAS's bits depend on N, so a batch-invariant call keeps its rows whole.
-    axes = [i for i in range(3) if call.shape[i] > 1 and not (i == COLS and call.batch_invariant)]
+    whole_rows = call.batch_invariant or call.norm
+    axes = [i for i in range(3) if call.shape[i] > 1 and not (i == COLS and whole_rows)]
     if not axes:
         raise ValueError(f"max_workspace_bytes is {limit}, but this call takes at least {needed}")
     # Halving the scattered axis leaves ranks idle, so it waits until the others are one cell.
@@ -43,7 +45,9 @@ def windows(
     middle = round_up(length // 2, cell[axis]) if length > cell[axis] else length // 2
     for first, last in ((0, middle), (middle, length)):
         counts = call.counts
-        if axis == call.axis:
+        if axis == call.axis and isinstance(call, AllReduceCall):
+            counts = chunk_counts(last - first, len(counts))
+        elif axis == call.axis:
             spans = zip(call.starts, counts, strict=True)
             counts = tuple(max(0, min(s + c, last) - max(s, first)) for s, c in spans)
         batch, m, n = (last - first if i == axis else s for i, s in enumerate(call.shape))
@@ -60,22 +64,35 @@ def in_windows(kernel_class: type[Any], call: ReduceScatterCall) -> Callable[...
         kernel: Callable[..., None] = kernel_class(call)
         return kernel
     kernels = [kernel_class(part.call) for part in parts]
-    rank = call.group.rank
 
-    def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        for (origin, part), kernel in zip(parts, kernels, strict=True):
-            batches, rows, cols = _slices(origin, part.shape)
-            # Where the window's share of this rank's piece starts in that piece.
-            within = list(origin)
-            within[call.axis] = max(0, origin[call.axis] - call.starts[rank])
-            kernel(
-                with_batch(a)[batches, rows],
-                b[:, cols] if b.ndim == 2 else b[batches, :, cols],
-                None if bias is None else bias[cols],
-                with_batch(out)[_slices(within, part.piece_shape(rank))],
-            )
+    def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Any) -> None:
+        scales = pop_scales(named)
+        # The call is made again if the workspace fails to grow, and `out` may be the residual.
+        residual = named.get("residual")
+        in_place = residual is not None and residual.data_ptr() == out.data_ptr()
+        target = torch.empty_like(out) if in_place else out
+        for window, kernel in zip(parts, kernels, strict=True):
+            batches, rows, cols = _slices(window.origin, window.call.shape)
+            a_part, b_part, scale_parts = window_of(a, b, scales, batches, rows, cols)
+            own = _share_of_result(call, window)
+            of_norm = {
+                name: x if x is None or x.ndim == 1 else with_batch(x)[own]
+                for name, x in named.items()
+            }
+            bias_part = None if bias is None else bias[cols]
+            kernel(a_part, b_part, bias_part, with_batch(target)[own], **scale_parts, **of_norm)
+        if in_place:
+            out.copy_(target)
 
     return run
+
+
+def _share_of_result(call: ReduceScatterCall, window: Window) -> tuple[slice, ...]:
+    if isinstance(call, AllReduceCall):
+        return _slices(window.origin, window.call.shape)
+    within, rank = list(window.origin), call.group.rank
+    within[call.axis] = max(0, within[call.axis] - call.starts[rank])
+    return _slices(within, window.call.piece_shape(rank))
 
 
 def _slices(origin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:

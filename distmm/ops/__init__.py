@@ -1,1 +1,5 @@
-"""The operations, one a file. Each checks its arguments, selects a kernel and runs it."""
+"""The operations. Importing this package registers the kernels that are made of them."""
+
+from distmm.ops import composed
+
+__all__ = ["composed"]

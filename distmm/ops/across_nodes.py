@@ -9,7 +9,7 @@ import torch
 from distmm.errors import PeerTimeoutError
 from distmm.group import faults
 from distmm.kernels import routes
-from distmm.kernels.arithmetic import sum_partials, with_batch
+from distmm.kernels.arithmetic import sum_partials, window_of
 from distmm.kernels.call import BATCH, COLS, ROWS, ReduceScatterCall
 
 Tensor = torch.Tensor
@@ -19,9 +19,9 @@ _PIPELINED_ROWS = 128
 
 
 class AcrossNodes:
-    def __init__(self, call: ReduceScatterCall, reduce_scatter: Callable[..., Any]) -> None:
+    def __init__(self, call: ReduceScatterCall, within_node: Callable[..., Any]) -> None:
         self._call = call
-        self._reduce_scatter = reduce_scatter
+        self._within_node = within_node
         self._team = team = call.group._team
         self._rank = call.group.rank
         self._node_of = {rank: index for index, node in enumerate(team.nodes) for rank in node}
@@ -32,14 +32,16 @@ class AcrossNodes:
             pipelined = False  # BLAS's bits depend on N
         self._steps = routes.steps(team.nodes, call.counts, pipelined)
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
+    ) -> None:
         call, team = self._call, self._team
         team.meet(call.signature)
         team.network.connect(call.device)
         shape = (len(team.nodes), *call.piece_shape(self._rank))
         node_sums = torch.empty(shape, dtype=call.network_dtype, device=call.device)
         arrivals = [
-            self._send(shares, self._sum_in_node(with_batch(a), b, shares), node_sums)
+            self._send(shares, self._sum_in_node(a, b, scales, shares), node_sums)
             for shares in self._steps
         ]
         for receive in arrivals:
@@ -47,26 +49,15 @@ class AcrossNodes:
         team.confirm_node_links(call.signature)
         sum_partials(call, node_sums.unbind(), bias, out)
 
-    def _sum_in_node(self, a: Tensor, b: Tensor, shares: list[range]) -> Tensor:
-        call = self._call
+    def _sum_in_node(
+        self, a: Tensor, b: Tensor, scales: dict[str, Tensor], shares: list[range]
+    ) -> Tensor:
         stretch = slice(shares[self._members[0]].start, shares[self._members[-1]].stop)
-        if call.axis == BATCH:
-            a, b = a[stretch], b[stretch]
-        elif call.axis == ROWS:
-            a = a[:, stretch]
-        elif call.axis == COLS:
-            b = b[..., stretch]
+        box = (stretch if axis == self._call.axis else slice(None) for axis in (BATCH, ROWS, COLS))
+        a, b, scales = window_of(a, b, scales, *box)
+        counts = tuple(len(shares[rank]) for rank in self._members)
         try:
-            share: Tensor = self._reduce_scatter(
-                a,
-                b,
-                self._team.node,
-                scatter_dim=call.axis,
-                counts=[len(shares[rank]) for rank in self._members],
-                alpha=call.alpha,
-                wire_dtype=call.wire_dtype,
-                out_dtype=call.network_dtype,
-            )
+            share: Tensor = self._within_node(self._call, counts, a, b, **scales)
         except PeerTimeoutError as error:
             raise faults.renumbered(error, self._members) from None
         return share

@@ -1,5 +1,6 @@
 """Checks of the arguments that all operations take."""
 
+import math
 import numbers
 from types import SimpleNamespace
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from distmm.group.group import Group
+from distmm.kernels.call import FP8, Norm, accumulator
+
 Tensor = torch.Tensor
 
 # An operand's dtype, and those that its partials and its result may have.
 _FAMILIES = {
     **dict.fromkeys(
-        (torch.bfloat16, torch.float16, torch.float32),
+        (torch.bfloat16, torch.float16, torch.float32, FP8),
         (torch.bfloat16, torch.float16, torch.float32),
     ),
     torch.float64: (torch.float32, torch.float64),
@@ -30,6 +34,18 @@ def traits(tensor: Tensor | None) -> Any:
     return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
 
 
+def check_group(group: Any) -> None:
+    if not isinstance(group, Group):
+        raise TypeError(f"group must be what distmm.init returns, not {type(group).__name__}")
+
+
+def _check_place(name: str, tensor: Tensor, device: torch.device, of: str) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}, but {of} is on {device}")
+
+
 def check_operands(
     a: Tensor, b: Tensor, bias: Tensor | None, device: torch.device, of: str
 ) -> None:
@@ -37,10 +53,7 @@ def check_operands(
     for name, tensor in (("a", a), ("b", b), ("bias", bias)):
         if tensor is None:
             continue
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
-        if tensor.device != device:
-            raise ValueError(f"{name} is on device {tensor.device}, but {of} is on {device}")
+        _check_place(name, tensor, device, of)
         if tensor.dtype not in _FAMILIES:
             raise TypeError(
                 f"{name} has dtype {dtype_name(tensor.dtype)}, but must be one of "
@@ -70,6 +83,74 @@ def check_dtype(name: str, given: Any, operands: torch.dtype, default: torch.dty
     return given
 
 
+def check_out_dtype(given: Any, operands: torch.dtype) -> torch.dtype:
+    return check_dtype(
+        "out_dtype", given, operands, torch.bfloat16 if operands == FP8 else operands
+    )
+
+
+def check_scales(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> None:
+    for name, scale, operand in (("scale_a", scale_a, a), ("scale_b", scale_b, b)):
+        if scale is None:
+            continue
+        if a.dtype != FP8:
+            raise TypeError(f"{name} is for {dtype_name(FP8)} operands, not {dtype_name(a.dtype)}")
+        _check_place(name, scale, a.device, "a")
+        if scale.dtype != torch.float32:
+            raise TypeError(f"{name} has dtype {dtype_name(scale.dtype)}, but must be float32")
+        full = [*operand.shape[:-1], 1] if name == "scale_a" else [*b.shape[:-2], 1, *b.shape[-1:]]
+        given = [*scale.shape, 1] if name == "scale_a" and scale.ndim == 1 else list(scale.shape)
+        sides = zip(reversed(given), reversed(full), strict=False)
+        if scale.numel() != 1 and (
+            len(given) > len(full) or any(x not in (1, y) for x, y in sides)
+        ):
+            raise ValueError(
+                f"{name} has shape {list(scale.shape)}, but must have one element or broadcast "
+                f"to {full}"
+            )
+
+
+def check_norm(
+    kind: Any,
+    eps: Any,
+    a: Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    residual: Tensor | None,
+    weight: Tensor,
+    norm_bias: Tensor | None,
+) -> Norm:
+    """`shape` and `dtype` are the result's."""
+    if not isinstance(kind, str) or kind not in ("rms", "layer"):
+        raise ValueError(f'norm must be "rms" or "layer", not {kind!r}')
+    if not isinstance(eps, numbers.Real):
+        raise TypeError(f"eps must be a real number, not {eps!r}")
+    if not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps must be finite and not negative, but is {eps}")
+    if dtype.is_complex:
+        raise TypeError(f"a has dtype {dtype_name(a.dtype)}, but a norm takes real numbers")
+    for name, tensor, wanted, widest in (
+        ("residual", residual, shape, dtype),
+        ("weight", weight, shape[-1:], accumulator(a.dtype)),
+        ("norm_bias", norm_bias, shape[-1:], accumulator(a.dtype)),
+    ):
+        if tensor is None:
+            continue
+        _check_place(name, tensor, a.device, "a")
+        if tensor.shape != wanted:
+            raise ValueError(f"{name} must have shape {list(wanted)}, but has {list(tensor.shape)}")
+        if not _holds(widest, tensor.dtype):
+            raise TypeError(
+                f"{name} has dtype {dtype_name(tensor.dtype)}, but must have one whose values "
+                f"{dtype_name(widest)} holds; convert it"
+            )
+    return Norm(kind, float(eps))
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return narrow in _FAMILIES and narrow != FP8 and torch.promote_types(narrow, wide) == wide
+
+
 def check_alpha(alpha: Any, dtype: torch.dtype) -> float | complex:
     if isinstance(alpha, numbers.Real):
         return float(alpha)
@@ -83,7 +164,7 @@ def check_bias(bias: Tensor | None, n: int, out_dtype: torch.dtype) -> None:
         return
     if bias.shape != (n,):
         raise ValueError(f"bias must have shape [N] = [{n}], but has {list(bias.shape)}")
-    if torch.promote_types(bias.dtype, out_dtype) != out_dtype:
+    if not _holds(out_dtype, bias.dtype):
         raise TypeError(
             f"bias has dtype {dtype_name(bias.dtype)}, which the result's dtype, "
             f"{dtype_name(out_dtype)}, can't hold; convert it"
@@ -117,6 +198,15 @@ def check_out(
         address = theirs.data_ptr()
         if address < end and start < address + theirs.nbytes() and _overlap(out, tensor):
             raise ValueError(f"out overlaps {name} in memory; give the result its own")
+
+
+def same_view(x: Tensor, y: Tensor) -> bool:
+    return (x.data_ptr(), x.dtype, x.shape, x.stride()) == (
+        y.data_ptr(),
+        y.dtype,
+        y.shape,
+        y.stride(),
+    )
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The caller's arrays as torch tensors, and results as the caller's kind of array."""
 
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,13 +10,16 @@ import torch
 
 Tensor = torch.Tensor
 
+# The arguments that hold arrays, or lists of them.
+NAMES = ("a", "b", "bias", "out", "scale_a", "scale_b", "residual", "weight", "norm_bias")
+
 _PLAIN = (Tensor, torch.nn.Parameter)
-_NAMES = ("a", "b", "bias", "out")
+_REQUIRED = ("a", "b", "weight")
 
 
-def plain(a: Any, b: Any, bias: Any, out: Any) -> bool:
+def plain(a: Any, b: Any, *others: Any) -> bool:
     """Whether an operation can take these as they are."""
-    for tensor in (a, b, bias, out):
+    for tensor in (a, b, *others):
         if tensor is not None and (
             type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
         ):
@@ -23,32 +27,43 @@ def plain(a: Any, b: Any, bias: Any, out: Any) -> bool:
     return a is not None and b is not None
 
 
-def as_tensors(a: Any, b: Any, bias: Any, out: Any) -> list[Any]:
-    """Views of the same memory, where its layout allows. `bias` and `out` may stay None."""
-    arrays = dict(zip(_NAMES, (a, b, bias, out), strict=True))
-    given = {name: x for name, x in arrays.items() if x is not None or name in ("a", "b")}
-    kinds = {name: _kind(name, array) for name, array in given.items()}
-    for name, kind in kinds.items():
-        if kind != kinds["a"]:
-            raise TypeError(f"a is a {kinds['a']} array but {name} is a {kind} array; use one kind")
-    return [
-        _as_tensor(name, given[name], kinds[name]) if name in given else None for name in _NAMES
-    ]
+def as_tensors(arrays: dict[str, Any], lists: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Views of the same memory, where its layout allows. Those named in `lists` may be lists."""
+    kind = _kind("a", arrays["a"])
+
+    def convert(name: str, array: Any, may_be_list: bool) -> Any:
+        if array is None and name not in _REQUIRED:
+            return None
+        if may_be_list and isinstance(array, (list, tuple)):
+            return [convert(name, item, False) for item in array]
+        if name.startswith("scale") and isinstance(array, numbers.Real):
+            device = arrays["a"].device if kind == "torch" else "cpu"
+            return torch.full((), float(array), dtype=torch.float32, device=device)
+        if (found := _kind(name, array)) != kind:
+            raise TypeError(f"a is a {kind} array but {name} is a {found} array; use one kind")
+        return _as_tensor(name, array, kind)
+
+    return {name: convert(name, array, name in lists) for name, array in arrays.items()}
 
 
-def adapt(operation: Callable[..., Tensor], a: Any, b: Any, bias: Any, out: Any) -> Any:
-    """Run `operation(a, b, bias, out)`, which takes plain tensors, on any kind of array."""
-    tensors = as_tensors(a, b, bias, out)
-    kind = _kind("a", a)
+def adapt(operation: Callable[..., Any], lists: tuple[str, ...] = (), **arrays: Any) -> Any:
+    """Run `operation`, which takes plain tensors by these names, on any kind of array."""
+    tensors = as_tensors(arrays, lists)
+    kind = _kind("a", arrays["a"])
     if kind == "torch" and torch.is_grad_enabled():
-        tracked = [x for x in (a, b, bias, out) if x is not None and x.requires_grad]
-        if tracked and out is not None:
+        leaves = _leaves(list(arrays.values()))
+        tracked = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
+        if tracked and arrays["out"] is not None:
             raise ValueError("out can't be used with tensors that require gradients")
         if tracked:
-            return _NoGradient.apply(lambda: operation(*tensors), *tracked)  # type: ignore[no-untyped-call]
-    with _cupy_stream(tensors[0].device) if kind == "CuPy" else nullcontext():
-        result = operation(*tensors)
-        if out is not None:
+            return _map(
+                lambda result: _NoGradient.apply(lambda: result, *tracked),  # type: ignore[no-untyped-call]
+                operation(**tensors),
+            )
+    outs = dict(zip(map(id, _leaves(tensors["out"])), _leaves(arrays["out"]), strict=True))
+
+    def give_back(result: Tensor) -> Any:
+        if (out := outs.get(id(result))) is not None:
             if kind == "NumPy" and not _viewable(out):
                 out[...] = result.numpy()
             return out
@@ -57,6 +72,23 @@ def adapt(operation: Callable[..., Tensor], a: Any, b: Any, bias: Any, out: Any)
         if result.dtype == torch.bfloat16:
             raise TypeError(f"out_dtype is bfloat16, which {kind} doesn't have")
         return result.numpy() if kind == "NumPy" else _cupy().from_dlpack(result)
+
+    with _cupy_stream(tensors["a"].device) if kind == "CuPy" else nullcontext():
+        return _map(give_back, operation(**tensors))
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, (list, tuple)):
+        for branch in tree:
+            yield from _leaves(branch)
+    elif tree is not None:
+        yield tree
+
+
+def _map(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, (list, tuple)):
+        return type(tree)(_map(function, branch) for branch in tree)
+    return function(tree)
 
 
 class _NoGradient(torch.autograd.Function):

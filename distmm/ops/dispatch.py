@@ -2,18 +2,18 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from distmm.errors import DistmmError, FallbackError
-from distmm.kernels.call import MatmulCall, ReduceScatterCall
+from distmm.kernels.call import FP8, GroupCall, MatmulCall
 from distmm.kernels.collective import Collective, LinkKernel, link_of
-from distmm.ops.arrays import as_tensors
+from distmm.ops import arrays
 from distmm.registry import REGISTRY, Device, KernelClass
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_explainers: dict[Callable[..., Any], Callable[..., "Explanation"]] = {}
+_explainers: dict[Callable[..., Any], tuple[Callable[..., "Explanation"], tuple[str, ...]]] = {}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ def choose(operation: str, device: Device, call: MatmulCall) -> Explanation:
     builtin_declined = False
     for entry in REGISTRY.candidates(operation, device):
         declines = getattr(entry.kernel, "declines", None)
+        if call.dtype == FP8 and not getattr(entry.kernel, "takes_fp8", False):
+            declined.append((entry.kernel, "it doesn't set takes_fp8"))
+            continue
         if reason := declines and declines(call):
             declined.append((entry.kernel, str(reason)))
             builtin_declined |= entry.builtin
@@ -52,11 +55,23 @@ def choose(operation: str, device: Device, call: MatmulCall) -> Explanation:
         # A user's special case may decline in favour of the fused kernel: that is no fallback.
         unfused = entry.builtin and device.type == "gpu" and not entry.target.arch
         transport = _transport(entry.kernel, call)
-        return Explanation(
+        choice = Explanation(
             operation, device, entry.kernel, transport, tuple(declined), builtin_declined or unfused
         )
+        return _with_first_step(choice, call) if entry.builtin else choice
     reasons = "".join(f"; {kernel.__qualname__}: {reason}" for kernel, reason in declined)
     raise DistmmError(f"no kernel takes this {operation} on {device}{reasons}")
+
+
+def _with_first_step(choice: Explanation, call: Any) -> Explanation:
+    """A kernel made of other operations is the best there is on a CPU and across nodes."""
+    first_step = getattr(choice.kernel, "first_step", None)
+    if first_step is None:
+        return choice
+    inner = first_step(call)
+    fallback = inner.fallback or (choice.fallback and not call.group._team.node_by_node)
+    declined = choice.declined + tuple(x for x in inner.declined if x not in choice.declined)
+    return replace(choice, transport=inner.transport, declined=declined, fallback=fallback)
 
 
 def permitted(choice: Explanation, strict: bool) -> KernelClass:
@@ -65,11 +80,13 @@ def permitted(choice: Explanation, strict: bool) -> KernelClass:
     return choice.kernel
 
 
-def explained_by(explainer: Callable[..., Explanation]) -> Callable[[_Function], _Function]:
+def explained_by(
+    explainer: Callable[..., Explanation], lists: tuple[str, ...] = ()
+) -> Callable[[_Function], _Function]:
     """`explainer` takes all the operation's arguments by name, with tensors for its arrays."""
 
     def decorate(function: _Function) -> _Function:
-        _explainers[function] = explainer
+        _explainers[function] = explainer, lists
         return function
 
     return decorate
@@ -86,15 +103,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = bound.arguments
-    names_of_arrays = ("a", "b", "bias", "out")
-    tensors = as_tensors(*(arguments[name] for name in names_of_arrays))
-    arguments.update(zip(names_of_arrays, tensors, strict=True))
+    explainer, lists = _explainers[function]
     del arguments["out"]
-    return _explainers[function](**arguments)
+    given = {name: arguments[name] for name in arrays.NAMES if name in arguments}
+    return explainer(**arguments | arrays.as_tensors(given, lists))
 
 
 def _transport(kernel: KernelClass, call: MatmulCall) -> str:
-    if not isinstance(call, ReduceScatterCall):
+    if not isinstance(call, GroupCall):
         return "none"
     if issubclass(kernel, LinkKernel):
         return link_of(call).fabric.name

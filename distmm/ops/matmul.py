@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from distmm.group.devices import describe
 from distmm.kernels.call import MatmulCall
 from distmm.ops import arguments, arrays, dispatch, shapes
 from distmm.ops.arguments import traits
-from distmm.ops.plan import Plan, find, keep
+from distmm.ops.plan import Kernel, Plan, find, keep
 from distmm.registry import REGISTRY
 
 Tensor = torch.Tensor
@@ -18,12 +19,20 @@ Tensor = torch.Tensor
 _plans: dict[Hashable, Plan] = {}
 
 
-def _check(
-    a: Tensor, b: Tensor, bias: Tensor | None, alpha: Any, out_dtype: Any, batch_invariant: bool
+def check(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    alpha: Any,
+    out_dtype: Any,
+    batch_invariant: bool,
 ) -> tuple[MatmulCall, shapes.Folding]:
     arguments.check_operands(a, b, bias, a.device, "a")
     folding = shapes.fold_local(tuple(a.shape), tuple(b.shape))
-    out_dtype = arguments.check_dtype("out_dtype", out_dtype, a.dtype, a.dtype)
+    arguments.check_scales(a, b, scale_a, scale_b)
+    out_dtype = arguments.check_out_dtype(out_dtype, a.dtype)
     arguments.check_bias(bias, folding.n, out_dtype)
     call = MatmulCall(
         device=a.device,
@@ -40,17 +49,41 @@ def _check(
     return call, folding
 
 
-def _select(call: MatmulCall) -> dispatch.Explanation:
+def select(call: MatmulCall) -> dispatch.Explanation:
     return dispatch.choose("matmul", describe(call.device), call)
 
 
 def _explain(strict: bool, **others: Any) -> dispatch.Explanation:
-    return _select(_check(**others)[0])
+    return select(check(**others)[0])
 
 
-def _plan(call: MatmulCall, folding: shapes.Folding, strict: bool) -> Plan:
-    kernel = dispatch.permitted(_select(call), strict)
-    return Plan(call, folding, 0, kernel(call) if math.prod(call.shape) else lambda *tensors: None)
+def kernel_for(call: MatmulCall, strict: bool) -> Kernel:
+    chosen = dispatch.permitted(select(call), strict)
+    kernel: Kernel = chosen(call) if math.prod(call.shape) else lambda *tensors, **named: None
+    return kernel
+
+
+def run(
+    options: tuple[Any, Any, bool],
+    strict: bool,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+) -> Tensor:
+    """`options` are `alpha`, `out_dtype` and `batch_invariant`."""
+    key = (traits(a), traits(b), traits(bias), options, strict, REGISTRY.version)
+    if scale_a is not None or scale_b is not None:
+        key += (traits(scale_a), traits(scale_b))  # type: ignore[assignment]
+    plan = find(_plans, key)
+    if plan is None:
+        call, folding = check(a, b, bias, scale_a, scale_b, *options)
+        plan = keep(_plans, key, Plan(call, folding, 0, kernel_for(call, strict)))
+    result = plan.result(out, a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
+    plan.run(a, b, bias, result, scale_a, scale_b)
+    return result
 
 
 @dispatch.explained_by(_explain)
@@ -62,6 +95,8 @@ def matmul(
     bias: Any = None,
     out: Any = None,
     out_dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
     batch_invariant: bool = False,
     strict: bool = False,
 ) -> Any:
@@ -72,19 +107,14 @@ def matmul(
         b: `[K, N]` or `[..., K, N]`. Pass a weight stored `[N, K]` as `weight.T`.
         bias: `[N]`.
         out: Where to put the result. It must not overlap an input.
-        out_dtype: The result's dtype; by default the operands'.
+        out_dtype: The result's dtype; by default the operands', or bfloat16 for FP8.
+        scale_a: What an FP8 `a` is multiplied by: one float32, or one for each row.
+        scale_b: The same for `b`: one, or one for each column.
         batch_invariant: Make a row's bits independent of M.
         strict: Raise `FallbackError` where the call would not take distmm's own GPU kernel.
     """
-
-    def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        options = (alpha, out_dtype, batch_invariant)
-        key = (traits(a), traits(b), traits(bias), options, strict, REGISTRY.version)
-        plan = find(_plans, key) or keep(_plans, key, _plan(*_check(a, b, bias, *options), strict))
-        result = plan.result(a, b, bias, out)
-        plan.run(a, b, bias, result)
-        return result
-
-    if arrays.plain(a, b, bias, out):
-        return run(a, b, bias, out)
-    return arrays.adapt(run, a, b, bias, out)
+    options = (alpha, out_dtype, batch_invariant)
+    if arrays.plain(a, b, bias, out, scale_a, scale_b):
+        return run(options, strict, a, b, bias, out, scale_a, scale_b)
+    operation = partial(run, options, strict)
+    return arrays.adapt(operation, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b)

@@ -1,59 +1,117 @@
 """A checked call with its kernel, kept so that a repeat skips the checking and the selecting."""
 
+import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from distmm.kernels.call import MatmulCall
+from distmm.kernels.call import FP8, MatmulCall, accumulator
 from distmm.ops.arguments import check_out
 from distmm.ops.shapes import Folding
 
 Tensor = torch.Tensor
-Kernel = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
+Kernel = Callable[..., None]
+_Plan = TypeVar("_Plan")
 
 _KEPT_PLANS = 1024
 
 
 class Plan:
+    """Hands a kernel its tensors in the forms that docs/kernels.md promises."""
+
     def __init__(self, call: MatmulCall, folding: Folding, rank: int, kernel: Kernel) -> None:
+        self.call = call
+        self.kernel = kernel
         self._folding = folding
         self._rank = rank
-        self._kernel = kernel
         self._shape, self._dtype, self._device = folding.result, call.out_dtype, call.device
         self._flat = len(folding.product) == 2
 
-    def result(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def result(self, out: Tensor | None, **inputs: Tensor | None) -> Tensor:
         if out is None:
             return torch.empty(self._shape, dtype=self._dtype, device=self._device)
-        check_out(out, self._shape, self._dtype, {"a": a, "b": b, "bias": bias})
+        check_out(out, self._shape, self._dtype, inputs)
         return out
 
-    def run(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        """Hand the kernel its tensors in the forms that docs/kernels.md promises."""
-        folding, folded = self._folding, out
+    def run(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        scale_a: Tensor | None = None,
+        scale_b: Tensor | None = None,
+        **named: Tensor | None,
+    ) -> None:
+        if a.dtype == FP8:
+            named["scale_a"], named["scale_b"] = self._folding.fold_scales(a, b, scale_a, scale_b)
         if not self._flat:
-            a, b = folding.fold_a(a), folding.fold_b(b)
-            folded = folding.fold_result(out, self._rank)
+            a, b = self._folding.fold_a(a), self._folding.fold_b(b)
+        folded = self._writable(out)
+        self.kernel(a, b, None if bias is None else dense(bias, self._dtype), folded, **named)
+        if folded is not out:
+            self._write_back(out, folded)
+
+    def _writable(self, out: Tensor) -> Tensor:
+        folded = out if self._flat else self._folding.fold_result(out, self._rank)
         if folded.stride(-1) != 1 or folded.is_conj() or folded.is_neg():
-            folded = torch.empty(folded.shape, dtype=self._dtype, device=self._device)
-        if bias is not None and (
-            bias.dtype != self._dtype or bias.stride(0) != 1 or bias.is_conj()
-        ):
-            bias = torch.empty(bias.shape, dtype=self._dtype, device=self._device).copy_(bias)
-        self._kernel(a, b, bias, folded)
+            return torch.empty(folded.shape, dtype=self._dtype, device=self._device)
+        return folded
+
+    def _write_back(self, out: Tensor, folded: Tensor) -> None:
         if folded is not out and folded.data_ptr() != out.data_ptr():
-            folding.unfold_into(out, folded)
+            self._folding.unfold_into(out, folded)
 
 
-def find(plans: dict[Hashable, Plan], key: Any) -> Plan | None:
+class NormPlan(Plan):
+    def run_norm(
+        self,
+        normed: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        norm_bias: Tensor | None,
+        **others: Any,
+    ) -> None:
+        narrow = all(x is None or x.dtype == self._dtype for x in (weight, norm_bias))
+        dtype = self._dtype if narrow else accumulator(self.call.dtype)
+        if residual is not None:
+            residual = self._folding.fold_result(residual, self._rank).to(self._dtype)
+        folded = self._writable(normed)
+        self.run(
+            **others,
+            normed=folded,
+            residual=residual,
+            weight=dense(weight, dtype),
+            norm_bias=None if norm_bias is None else dense(norm_bias, dtype),
+        )
+        self._write_back(normed, folded)
+
+
+def dense(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    if (
+        vector.dtype == dtype
+        and vector.stride(0) == 1
+        and not (vector.is_conj() or vector.is_neg())
+    ):
+        return vector
+    return torch.empty(vector.shape, dtype=dtype, device=vector.device).copy_(vector)
+
+
+def spoil(*results: Tensor | None) -> None:
+    for result in results:
+        if result is not None:
+            result.fill_(math.nan)
+
+
+def find(plans: dict[Hashable, _Plan], key: Any) -> _Plan | None:
     try:
         return plans.get(key)
     except TypeError:  # an unhashable argument, which the checks will name
         return None
 
 
-def keep(plans: dict[Hashable, Plan], key: Any, plan: Plan) -> Plan:
+def keep(plans: dict[Hashable, Any], key: Any, plan: _Plan) -> _Plan:
     if len(plans) >= _KEPT_PLANS:
         plans.clear()
     plans[key] = plan

@@ -3,12 +3,13 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import torch
 
+from distmm.group.group import Group
 from distmm.kernels.call import BATCH, COLS, ROWS
 from distmm.splits import ceil_div, chunk_counts
 
@@ -44,6 +45,17 @@ class Folding:
         sides = (self.k, self.n)
         return b.reshape(sides) if self.shared_b else self._fold(b, sides)
 
+    def fold_scales(
+        self, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """As an `a` of one column and a `b` of one row."""
+        rows = expand_scale(scale_a, (*a.shape[:-1], 1), a.device)
+        cols = expand_scale(scale_b, (*b.shape[:-2], 1, self.n), a.device, of_rows=False)
+        if len(self.product) == 2:
+            return rows, cols
+        cols = cols.reshape(1, self.n) if self.shared_b else self._fold(cols, (1, self.n))
+        return self._fold(rows, (self.m, 1)), cols
+
     def fold_result(self, result: Tensor, rank: int) -> Tensor:
         """A view where the strides allow one, else a copy."""
         shape = [self.batch, self.m, self.n]
@@ -58,6 +70,18 @@ class Folding:
     def _fold(self, operand: Tensor, sides: Shape) -> Tensor:
         whole = operand.expand(*self.product[:-2], -1, -1).movedim(self.leading, 0)
         return whole.reshape((self.batch, *sides) if self.batch != 1 else sides)
+
+
+def expand_scale(
+    scale: Tensor | None, shape: Shape, device: torch.device, of_rows: bool = True
+) -> Tensor:
+    if scale is None:
+        scale = torch.ones((), dtype=torch.float32, device=device)
+    elif scale.ndim > len(shape):
+        scale = scale.view(())
+    elif scale.ndim == 1 and of_rows:
+        scale = scale[:, None]
+    return scale if scale.shape == shape else scale.expand(shape)
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:
@@ -108,6 +132,33 @@ def fold_scattered(a: Shape, b: Shape, dim: int, counts: Shape, rank: int) -> Fo
     )
 
 
+def fold_gathered(local: Folding, a: Shape, dim: int) -> Folding:
+    """The same product, with a batch for each index of the dimensions before the gathered one."""
+    return replace(local, batch=math.prod(a[:dim]), m=math.prod(a[dim:-1]))
+
+
+def check_gather(
+    a: Shape, gather_dim: Any, counts: Shape | None, group: Group
+) -> tuple[int, Shape]:
+    """The gathered dimension, counted from the front, and each rank's size in it."""
+    if len(a) < 2:
+        raise ValueError(f"a must be [..., M, K], but has shape {list(a)}")
+    dim = _integer("gather_dim", gather_dim)
+    if not -len(a) <= dim < len(a):
+        raise ValueError(f"gather_dim is {dim}, but a has shape {list(a)}")
+    dim %= len(a)
+    if counts is None:
+        return dim, (a[dim],) * group.size
+    if len(counts) != group.size:
+        raise ValueError(f"counts has {len(counts)} entries, but the group has {group.size} ranks")
+    if min(counts) < 0 or counts[group.rank] != a[dim]:
+        raise ValueError(
+            f"counts is {list(counts)}, but must be non-negative and give rank {group.rank} "
+            f"{a[dim]}, the size of a's dimension {dim}"
+        )
+    return dim, counts
+
+
 def check_split(product: Shape, scatter_dim: Any, counts: Any, ranks: int) -> tuple[int, Shape]:
     """The scattered dimension, counted from the front, and each rank's share of it."""
     dim = _integer("scatter_dim", scatter_dim)
@@ -138,6 +189,15 @@ def _integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def check_limits(batch: int, m: int, k: int, gathered: Shape) -> None:
+    blocks = batch * ceil_div(m * ceil_div(k, 16), 32)
+    if blocks and max(m, k, blocks) > LARGEST // 8:
+        raise ValueError(
+            f"a is too large once gathered, at {list(gathered)}: its rows, columns and blocks of "
+            f"32 x 16 are each limited to {LARGEST // 8}"
+        )
 
 
 def _within_limits(folding: Folding) -> Folding:

@@ -85,7 +85,7 @@ FAULTS = {
         scatter,
         race("write by", "read by thread [^\n]*slot_sum"),
         ("writers/reduce_scatter.cuh", r"epoch % 2", "0"),
-        ("comm/exchange.cuh", r"epoch % 2", "0"),
+        ("comm/cell_sum.cuh", r"half \* piece", "0 * piece"),
     ),
     "a relaxed flag store": fault(
         scatter,

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from support import data
+from support import data, operations
 from support.machine import DEVICE
 
 import distmm
@@ -52,6 +52,34 @@ def test_explain_names_both_transports(nodes):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_strides_and_splits(nodes, seed):
     nodes.check_random_call(seed)
+
+
+@pytest.mark.parametrize("name", operations.NAMES[1:])
+@pytest.mark.parametrize("m", [1, 700])
+def test_the_other_operations(nodes, name, m):
+    call = operations.case(nodes, name, m, 72, 41)
+    call.check(nodes.run(call.call))
+
+
+def test_fp8_scales_follow_their_rows(nodes):
+    operands = nodes.operands((700, 32), (32, 40))
+    scales = [[2**x for x in pair] for pair in nodes.operands((700, 1), (1, 40), FP32, seed=1)]
+    scaled = [(a * s, b * t) for (a, b), (s, t) in zip(operands, scales, strict=True)]
+    rank = nodes.groups[0].rank
+    narrow = [tuple(x.to(torch.float8_e4m3fn) for x in pair) for pair in operands]
+    for dim in (0, 1):
+        options = {"scale_a": scales[rank][0], "scale_b": scales[rank][1], "scatter_dim": dim}
+        results = nodes.reduce_scatter(narrow, **options)
+        nodes.expect(results, scaled, scatter_dim=dim, out_dtype=BF16)
+
+
+def test_a_gathered_row_enters_a_node_once(nodes, names):
+    group, (m, k) = nodes.groups[0], (1000, 40)
+    far = [rank for rank, name in enumerate(names) if name != names[group.rank]]
+    before = sum(group._team.network.bytes_sent[rank] for rank in far)
+    nodes.run(operations.case(nodes, operations.ALL_GATHER, m, 8, k).call)
+    own = sum(group._team.network.bytes_sent[rank] for rank in far) - before
+    assert sum(nodes.from_every_rank(own)) == m * k * 2
 
 
 def test_an_element_leaves_a_node_once_in_fp32_or_the_named_dtype(nodes, names):
@@ -111,7 +139,8 @@ def test_one_failed_link_makes_every_node_fall_back(world, names, new_world, mon
 
 
 @pytest.mark.filterwarnings("ignore:distmm falls back")
-def test_one_node_that_cannot_grow_makes_every_node_fall_back(names, new_world, monkeypatch):
+@pytest.mark.parametrize("name", operations.NAMES[: 1 if DEVICE == "cuda" else None])
+def test_one_node_that_cannot_grow_makes_every_node_fall_back(names, new_world, monkeypatch, name):
     def refuse(*arguments):
         raise OSError("no room")
 
@@ -120,7 +149,8 @@ def test_one_node_that_cannot_grow_makes_every_node_fall_back(names, new_world, 
             monkeypatch.setattr(
                 DeviceMemory if DEVICE == "cuda" else HostMemory, "allocate", refuse
             )
-        fresh.check(fresh.operands((70, 8), (8, 8)))
+        call = operations.case(fresh, name, 70, 8, 8)
+        call.check(fresh.run(call.call))
         choice = explain(fresh.groups[0])
         assert choice.kernel.__name__ == "NetworkReduceScatter" and "no room" in str(choice)
 

@@ -1,4 +1,4 @@
-"""A seeded mix of shapes, dtypes, splits, streams and delays, checked exactly.
+"""A seeded mix of operations, shapes, dtypes, splits, streams and delays, checked exactly.
 
 DISTMM_SOAK_CALLS sets the length, counted over all the ranks of this process.
 """
@@ -9,9 +9,8 @@ import time
 from functools import partial
 
 import torch
-from support import data
-
-import distmm
+from support import operations
+from support.operations import ALL_GATHER, NAMES, REDUCE_SCATTER
 
 CALLS = int(os.environ.get("DISTMM_SOAK_CALLS", "200"))
 SHAPES = [(1, 64, 8), (7, 72, 200), (64, 256, 64), (300, 136, 40), (1030, 520, 72), (0, 8, 8)]
@@ -22,13 +21,14 @@ def test_soak(new_world):
     with new_world() as world:
         on_gpu = world.device.type == "cuda"
         cases = []
-        for seed in range(24):
-            m, n, k = SHAPES[seed % len(SHAPES)]
-            dtype = torch.float32 if seed % 5 == 0 else torch.bfloat16
-            operands = world.operands((m, k), (k, n), dtype, seed)
-            dim, op = rng.choice([0, 0, 1]), rng.choice(["sum", "avg"])
-            pieces = world.pieces(data.promised_sum(operands, op=op), dim)
-            cases.append((operands, {"scatter_dim": dim, "op": op}, pieces))
+        for seed in range(30):
+            name, shape = NAMES[seed % len(NAMES)], SHAPES[seed % len(SHAPES)]
+            dtype = torch.float32 if seed % 7 == 0 else torch.bfloat16
+            options = {} if name == ALL_GATHER else {"op": rng.choice(["sum", "avg"])}
+            if name == REDUCE_SCATTER:
+                options["scatter_dim"] = rng.randrange(2)
+            made = operations.case(world, name, *shape, dtype, seed, **options)
+            cases.append((made.call, made.expected()))
         wrong = [torch.zeros((), dtype=torch.int64, device=world.device) for _ in range(world.size)]
         # More streams than hardware queues would put one rank behind another.
         spare = (
@@ -36,12 +36,12 @@ def test_soak(new_world):
         )
 
         def step(group, case, delays):
-            operands, options, pieces = case
+            call, pieces = case
             if delays[group.rank] > 0.9:
                 torch.cuda._sleep(100_000) if on_gpu else time.sleep(0.001)
             main = torch.cuda.current_stream() if spare and delays[group.rank] < 0.2 else None
             with torch.cuda.stream(spare[group.rank] if main else None):
-                result = distmm.matmul_reduce_scatter(*operands[group.rank], group, **options)
+                result = call(group)
             if main:
                 main.wait_stream(spare[group.rank])
                 result.record_stream(main)
@@ -53,7 +53,7 @@ def test_soak(new_world):
 
         for case in cases:  # loads every kernel while none waits, and grows the workspace
             for group in world.groups:
-                wrong[group.rank] += (case[2][group.rank] != case[2][group.rank]).sum()
+                wrong[group.rank] += (case[1][group.rank] != case[1][group.rank]).sum()
             if on_gpu:
                 torch.cuda._sleep(1)
             for delay in (0.5, 0):

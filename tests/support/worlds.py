@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import distmm
+from distmm.group.control import Control
 from support import data
 from support.machine import DEVICE
 
@@ -71,8 +72,7 @@ class World:
         """The call gives exactly what it promises."""
         self.expect(self.reduce_scatter(operands, **options), operands, **options)
 
-    def check_random_call(self, seed):
-        rng = random.Random(seed)
+    def random_operands(self, rng, seed=0):
         batch = [rng.randint(1, 4) for _ in range(rng.choice([0, 0, 1, 2]))]
         m, n, k = (rng.choice([rng.randint(1, 20), rng.randint(1, 400), 256]) for _ in range(3))
         a_batch, b_batch = ([rng.choice([size, size, 1]) for size in batch] for _ in range(2))
@@ -81,6 +81,24 @@ class World:
             tuple(data.laid_out(x, rng.choice(data.LAYOUTS), self.device) for x in pair)
             for pair in operands
         ]
+        return operands
+
+    def from_every_rank(self, value):
+        """One from each process."""
+        return self.groups[0]._team.channel.exchange(value, "the test")
+
+    def epoch(self):
+        """How many times the ranks have met."""
+        link = self.groups[0]._team.link
+        if self.device.type == "cpu":
+            return link._epoch
+        word = link.fabric.memory.read(link.fabric.controls[link.rank], Control.epoch.offset, 8)
+        return int.from_bytes(word, "little")
+
+    def check_random_call(self, seed):
+        rng = random.Random(seed)
+        operands = self.random_operands(rng, seed)
+        n = operands[0][1].shape[-1]
         whole = torch.matmul(*(x.float() for x in operands[0]))
         dim = rng.randrange(whole.ndim)
         cuts = sorted(rng.randint(0, whole.shape[dim]) for _ in range(self.size - 1))

@@ -1,5 +1,6 @@
 """Gives an architecture every operation."""
 
+from distmm.kernels.fused.all_gather import FusedAllGather
 from distmm.kernels.fused.family import Family
 from distmm.kernels.fused.matmul import FusedMatmul
 from distmm.kernels.fused.reduction import FusedReduction
@@ -8,6 +9,10 @@ from distmm.registry import KernelClass, register_builtin
 _OPERATIONS = {
     "matmul": ("Matmul", FusedMatmul),
     "matmul_reduce_scatter": ("ReduceScatter", FusedReduction),
+    "matmul_reduce_scatter_norm": ("ReduceScatterNorm", FusedReduction),
+    "matmul_all_reduce": ("AllReduce", FusedReduction),
+    "matmul_all_reduce_norm": ("AllReduceNorm", FusedReduction),
+    "all_gather_matmul": ("AllGather", FusedAllGather),
 }
 
 

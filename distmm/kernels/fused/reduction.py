@@ -1,6 +1,7 @@
-"""The fused `matmul_reduce_scatter`."""
+"""The reduce-scatter, the all-reduce and their norms: the kernel with the sending writer."""
 
 from ctypes import c_int, c_uint32
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -9,10 +10,16 @@ from distmm.group.devices import current_stream
 from distmm.jit import tensor_map
 from distmm.jit.build import Build, Struct
 from distmm.kernels.call import ROWS, ReduceScatterCall
-from distmm.kernels.collective import LinkKernel
-from distmm.kernels.exchange import CPP_TYPES, BandOrder, Exchange, ExchangeBinding
+from distmm.kernels.exchange import (
+    BandOrder,
+    Exchange,
+    ExchangeBinding,
+    ExchangeKernel,
+    protocol_of,
+)
 from distmm.kernels.fused import gemm
 from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.norm import NormBinding, pop_scales
 from distmm.kernels.slots import CELL_ROWS
 
 Tensor = torch.Tensor
@@ -40,23 +47,23 @@ class ReduceScatterParams(Struct):
     _fields_ = (("exchange", Exchange), ("pace", Pace))
 
 
-def reduce_scatter_build(
-    family: Family, dtype: torch.dtype, wire: torch.dtype, out: torch.dtype, ranks: int, tile: Tile
+def reduction_build(
+    family: Family, dtype: torch.dtype, protocol: str, ranks: int, tile: Tile
 ) -> Build:
     return gemm.gemm_build(
-        name="distmm_reduce_scatter",
+        name="distmm_reduction",
         family=family,
         dtype=dtype,
         tile=tile,
         header="writers/reduce_scatter.cuh",
-        writer=f"ReduceScatter<{CPP_TYPES[wire]}, {CPP_TYPES[out]}, {ranks}>",
+        writer=f"ReduceScatter<{protocol}>",
         peers=ranks,
         order=OwnerOrder,
         params=ReduceScatterParams,
     )
 
 
-class FusedReduction(LinkKernel):
+class FusedReduction(ExchangeKernel):
     family: ClassVar[Family]
 
     @classmethod
@@ -80,12 +87,22 @@ class FusedReduction(LinkKernel):
         params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
         params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
 
-        build = reduce_scatter_build(
-            self.family, call.dtype, call.wire_dtype, call.out_dtype, ranks, tile
-        )
+        self._norm = call.norm and NormBinding(call, params.exchange.norm)
+
+        build = reduction_build(self.family, call.dtype, protocol_of(call), ranks, tile)
         self._gemm = gemm.Gemm(link.gpu, call, tile, sms, build, order, params)
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Tensor
+    ) -> None:
+        if named and (scales := pop_scales(named)):
+            self._gemm.scale_by(**scales)
+        if self._norm:
+            self._norm.run(partial(self._launch, a, b, bias), out, **named)
+        else:
+            self._launch(a, b, bias, out)
+
+    def _launch(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
         binding, kernel, cluster = self._binding, self._gemm, self._tile.cluster
         link = binding.link
         stream = current_stream(link.gpu.index)

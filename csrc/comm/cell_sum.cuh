@@ -1,0 +1,151 @@
+// The collector that sums a source cell by cell, as each arrives.
+#pragma once
+
+#include "comm/exchange.cuh"
+
+namespace distmm {
+
+// Where the sums go: the result, an all-reduce's second step, or both.
+enum class SumsTo { sink, peers, both };
+
+template <class Source, class Sum, class Out, SumsTo To = SumsTo::sink>
+struct CellSum {
+  struct Scratch {};
+
+  // The block's warps share its cells out in strips of rows, or whole.
+  DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
+    const u64 epoch = state.epoch;
+    const u32 shares = kWholeCells ? 1 : strips(exchange.pieces[exchange.call.rank]);
+    const auto pause = [&] { state.pause(exchange.poll_cycles); };
+    int landed = -1;
+    Cell cell{};
+    while (true) {
+      const u32 taken = state.take(Source::finished);
+      const int turn = taken / shares;
+      if (turn != landed) {
+        if (!nth_cell(exchange, turn, cell)) return true;
+        if (cell.index < 0) continue;
+        if (!Source::wait(exchange, epoch, cell.owner, cell.index, pause)) return false;
+        landed = turn;
+      }
+      if constexpr (kWholeCells) {
+        const int count = strips(exchange.pieces[cell.owner]);
+        DISTMM_NO_UNROLL
+        for (int strip = 0; strip < count; ++strip) sum_strip(exchange, epoch % 2, cell, strip);
+      } else {
+        sum_strip(exchange, epoch % 2, cell, taken % shares);
+      }
+      if constexpr (To != SumsTo::sink) publish(exchange, cell, epoch);
+    }
+  }
+
+  DISTMM_DEVICE static void finish(const Exchange&, BlockState&, Scratch&) {}
+
+  DISTMM_DEVICE static void spoil(const Exchange& exchange) {
+    Cell cell;
+    for (int turn = 0; To != SumsTo::peers && nth_cell(exchange, turn, cell); ++turn) {
+      if (cell.index < 0) continue;
+      const u32 rows = exchange.pieces[cell.owner].extent.row;
+      DISTMM_NO_UNROLL
+      for (int i = ptx::thread_index(); i < kCellRows * kCols; i += ptx::block_threads()) {
+        const Coord at{cell.at.batch, cell.at.row + i / kCols, cell.at.col + i % kCols};
+        if (u32(at.row) < rows) exchange.sink.spoil<Out>(in_sink(exchange, cell, at));
+      }
+    }
+  }
+
+ private:
+  using Element = typename Source::Element;
+  using Second = Sums<Out, Source::ranks, To == SumsTo::peers>;
+  static_assert(To == SumsTo::sink || sizeof(Element) == sizeof(Out), "both steps share cells");
+
+  static constexpr bool kWholeCells = Source::finished || To != SumsTo::sink;
+  // Up to 16 loads in flight on each lane.
+  static constexpr int kPasses = Source::slots <= 2 ? 8 : Source::slots <= 4 ? 4 : 2;
+  static constexpr int kCols = kCellCols<Element>;
+  static constexpr int kLaneCols = sizeof(Bytes16) / sizeof(Element);
+  static constexpr int kStripRows = kPasses * kRowsPerPass;
+
+  struct Cell {
+    int owner;
+    int index;  // among its piece's flags; negative if that piece has too few cells for this turn
+    Coord at;   // in its piece; the row may be negative
+  };
+
+  DISTMM_DEVICE static u32 strips(const Piece& piece) {
+    return greater(1, ceil_div(lesser(piece.extent.row, kCellRows), kStripRows));
+  }
+
+  // Gives the block's `turn`th cell. Returns false past the last.
+  DISTMM_DEVICE static bool nth_cell(const Exchange& exchange, int turn, Cell& cell) {
+    const u32 item = BlockState::item(turn);
+    const int index = item / Source::parts;
+    cell.owner = Source::owner(exchange, item % Source::parts);
+    const Piece& piece = exchange.pieces[cell.owner];
+    const Coord cells = piece.cells<Element>();
+    cell.index = -1;
+    if (index >= cells.batch * cells.row * cells.col) {
+      return Source::finished && index < exchange.most_cells;
+    }
+    const Coord unit = exchange.sum_order.at(cells, index);
+    cell.index = (unit.batch * cells.row + unit.row) * cells.col + unit.col;
+    cell.at = {unit.batch, unit.row * kCellRows - piece.origin.row % kCellRows, unit.col * kCols};
+    return true;
+  }
+
+  DISTMM_DEVICE static Coord in_sink(const Exchange& exchange, const Cell& cell, Coord at) {
+    const Coord corner = Source::corner(exchange, cell.owner);
+    return {corner.batch + at.batch, corner.row + at.row, corner.col + at.col};
+  }
+
+  DISTMM_DEVICE static void sum_strip(const Exchange& exchange, int half, const Cell& cell,
+                                      int strip) {
+    const Piece& piece = exchange.pieces[cell.owner];
+    const TensorSink& sink = exchange.sink;
+    const int lane = ptx::lane_index();
+    const Coord at{cell.at.batch,
+                   greater(cell.at.row, 0) + strip * kStripRows + lane / kLanesPerRow,
+                   cell.at.col + lane % kLanesPerRow * kLaneCols};
+    const int rows_left = lesser(cell.at.row + kCellRows, piece.extent.row) - at.row;
+    if (rows_left <= 0 || at.col >= piece.extent.col) return;
+    const Coord to = in_sink(exchange, cell, at);
+    const i64 offset = half * piece.half_bytes + piece.offset(at, sizeof(Element));
+    const i64 step = kRowsPerPass * piece.row_bytes;
+    const Finish<Out, Sum, kLaneCols, Source::slots, Source::finished> finish(sink, to.col);
+    Out* const first = sink.address<Out>(to);
+    const auto sum_into = [&](auto&& store) {
+      sum_slots<Element, Sum, Source::slots, kPasses>(
+          Source::data(exchange, cell.owner) + offset, exchange.slot_bytes, step,
+          ceil_div(rows_left, kRowsPerPass), [&](int pass, const auto& sum) {
+            const auto words = finish(sum);
+            if constexpr (To != SumsTo::sink) broadcast(exchange, offset + pass * step, words);
+            store(first + pass * kRowsPerPass * sink.row_stride, words);
+          });
+    };
+    // The usual case gets its own copy, with no branch and little code. After a short matmul, the
+    // sum's instructions are still to be fetched.
+    if constexpr (To == SumsTo::peers) {
+      sum_into([](Out*, const auto&) {});
+    } else if (sink.takes_whole<kLaneCols>(to.col)) {
+      sum_into([](Out* place, const auto& words) { store_words(place, words); });
+    } else {
+      sum_into([&](Out* place, const auto& words) { sink.store_inside(place, to.col, words); });
+    }
+  }
+
+  DISTMM_DEVICE static void broadcast(const Exchange& exchange, i64 offset, const Bytes16& words) {
+    DISTMM_UNROLL
+    for (int part = 0; part < Second::parts; ++part) {
+      ptx::store_weak(Second::slot_on(exchange, Second::owner(exchange, part)) + offset, words);
+    }
+  }
+
+  DISTMM_DEVICE static void publish(const Exchange& exchange, const Cell& cell, u64 epoch) {
+    ptx::warp_sync();  // each lane's sums precede every lane's flag
+    if (ptx::lane_index() >= Second::parts) return;
+    const int peer = Second::owner(exchange, ptx::lane_index());
+    ptx::store_release_sys(Second::flags_on(exchange, peer, cell.index) + cell.owner, epoch);
+  }
+};
+
+}  // namespace distmm

@@ -1,0 +1,198 @@
+// An all-gather: each rank pushes its bytes into every peer's workspace, where they lie as in the
+// gathered tensor. docs/architecture.md tells the protocol.
+#pragma once
+
+#include "comm/block_state.cuh"
+
+namespace distmm {
+
+// A rank's bytes travel in parcels, each with a flag.
+constexpr int kParcelBytes = 8192;
+
+// In each of `batches` batches, rank r has the bytes from starts[r] to starts[r + 1]. All are
+// multiples of 16.
+struct Gather {
+  Call call;
+  u8* landings[kMaxRanks];  // on each rank, in the first half of its workspace
+  u64* flags[kMaxRanks];    // on each rank: one for each parcel and source rank
+  i64 half_bytes;
+  i64 starts[kMaxRanks + 1];
+  const u8* own;  // this rank's batches, with no gaps
+  u8* copy;       // null, or where the caller wants the gathered tensor
+  int batches;
+  // Step s sends to the rank s before this one, by `due[s]` cycles after the start. Steps that are
+  // due at once come first.
+  int first_step, first_paced_step;
+  u32 due[kMaxRanks];
+  u32 poll_cycles;
+
+  // In each batch.
+  DISTMM_DEVICE u32 parcels(int source) const {
+    return (starts[source + 1] - starts[source] + kParcelBytes - 1) / kParcelBytes;
+  }
+};
+
+template <int Ranks>
+struct GatherProtocol {
+  // On every warp, after `state.begin`: sends what peers need before they can start.
+  DISTMM_DEVICE static void send_urgent(const Gather& gather, u64 epoch) {
+    const int warps = ptx::block_threads() / kWarpSize;
+    const u32 count = own_parcels(gather), steps = gather.first_paced_step - gather.first_step;
+    DISTMM_NO_UNROLL
+    for (u32 turn = ptx::warp_index(); BlockState::item(turn) < count * steps; turn += warps) {
+      const u32 item = BlockState::item(turn);
+      send(gather, epoch, gather.first_step + item / count, item % count);
+    }
+  }
+
+  // On every warp, at any time. `start` is the block's first cycle.
+  DISTMM_DEVICE static void collect(const Gather& gather, BlockState& state, u32 start) {
+    // The last warp waits for the other ranks, and then starts on the copy if there is one. The
+    // others can send everything without it.
+    const bool last = state.on_last_warp();
+    if (last && !gather.call.meet(state.epoch)) return state.fail();
+    if (!last || !gather.copy) send_paced(gather, state, start);
+    if (!copy_out(gather, state)) state.fail();
+  }
+
+  // On a whole warp: waits for the bytes from `begin` to `end` of a batch.
+  template <class Pause>
+  DISTMM_DEVICE static bool wait(const Gather& gather, u64 epoch, int batch, i64 begin, i64 end,
+                                 Pause&& pause) {
+    DISTMM_NO_UNROLL
+    for (int source = 0; source < Ranks; ++source) {
+      const i64 start = gather.starts[source];
+      const i64 from = greater(begin, start), to = lesser(end, gather.starts[source + 1]);
+      if (from >= to) continue;
+      const u32 first = (from - start) / kParcelBytes, last = (to - 1 - start) / kParcelBytes;
+      const u64* flags =
+          gather.flags[gather.call.rank] + (i64{batch} * gather.parcels(source) + first) * Ranks;
+      if (!gather.call.wait_for_flags<Ranks, 1>(flags, last - first + 1, source, epoch, 1, pause)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  // On every thread: fills the block's share of the copy with bytes that are NaN in every dtype.
+  DISTMM_DEVICE static void spoil(const Gather& gather) {
+    Parcel parcel;
+    for (u32 turn = 0; nth_copied(gather, turn, parcel); ++turn) {
+      DISTMM_NO_UNROLL
+      for (int at = ptx::thread_index() * 16; at < parcel.bytes; at += ptx::block_threads() * 16) {
+        ptx::store_weak(gather.copy + parcel.gathered + at, {~0u, ~0u, ~0u, ~0u});
+      }
+    }
+  }
+
+ private:
+  struct Parcel {
+    int source, batch, bytes;
+    i64 in_batch, gathered, in_source;  // offsets
+  };
+
+  DISTMM_DEVICE static u32 own_parcels(const Gather& gather) {
+    return gather.batches * gather.parcels(gather.call.rank);
+  }
+
+  // A source's parcels go in the order of their rows, through all batches.
+  DISTMM_DEVICE static Parcel parcel_of(const Gather& gather, int source, u32 index) {
+    const i64 start = gather.starts[source], size = gather.starts[source + 1] - start;
+    const int batch = index % gather.batches;
+    const i64 at = i64{index / gather.batches} * kParcelBytes;
+    return {source,
+            batch,
+            int(lesser<i64>(kParcelBytes, size - at)),
+            start + at,
+            batch * gather.starts[Ranks] + start + at,
+            batch * size + at};
+  }
+
+  DISTMM_DEVICE static void move(u8* to, const u8* from, int bytes) {
+    constexpr int kStep = kWarpSize * sizeof(Bytes16), kCount = kParcelBytes / kStep;
+    const int first = ptx::lane_index() * sizeof(Bytes16);
+    Bytes16 data[kCount]{};
+    DISTMM_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (first + i * kStep < bytes) data[i] = ptx::load_once(from + first + i * kStep);
+    }
+    DISTMM_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (first + i * kStep < bytes) ptx::store_weak(to + first + i * kStep, data[i]);
+    }
+  }
+
+  DISTMM_DEVICE static void send(const Gather& gather, u64 epoch, int step, u32 index) {
+    const int rank = gather.call.rank, peer = (rank + Ranks - step) % Ranks;
+    const Parcel parcel = parcel_of(gather, rank, index);
+    move(gather.landings[peer] + epoch % 2 * gather.half_bytes + parcel.gathered,
+         gather.own + parcel.in_source, parcel.bytes);
+    ptx::warp_sync();  // each lane's stores precede the parcel's flag
+    const i64 flag = i64{parcel.batch} * gather.parcels(rank) + index / gather.batches;
+    if (ptx::lane_index() == 0) {
+      ptx::store_release_sys(gather.flags[peer] + flag * Ranks + rank, epoch);
+    }
+  }
+
+  // Spreads each step's parcels evenly up to its due time: a burst would hold up every SM's loads.
+  DISTMM_DEVICE static void send_paced(const Gather& gather, BlockState& state, u32 start) {
+    const u32 count = own_parcels(gather);
+    while (true) {
+      const u32 item = BlockState::item(state.take(0));
+      if (item >= count * (Ranks - gather.first_paced_step)) return;
+      const int step = gather.first_paced_step + item / count;
+      const u32 from = gather.due[step - 1];
+      const u32 due = from + u32(float(gather.due[step] - from) * (item % count) / count);
+      while (ptx::cycles() - start < due && !state.in_a_hurry()) ptx::sleep(128);
+      ptx::warp_sync();
+      send(gather, state.epoch, step, item % count);
+    }
+  }
+
+  // Gives the block's `turn`th parcel of the copy, in the order of their arrival.
+  DISTMM_DEVICE static bool nth_copied(const Gather& gather, u32 turn, Parcel& parcel) {
+    u32 index = BlockState::item(turn);
+    DISTMM_NO_UNROLL
+    for (int step = 0; gather.copy && step < Ranks; ++step) {
+      const int source = (gather.call.rank + step) % Ranks;
+      const u32 count = gather.batches * gather.parcels(source);
+      if (index < count) {
+        parcel = parcel_of(gather, source, index);
+        return true;
+      }
+      index -= count;
+    }
+    return false;
+  }
+
+  DISTMM_DEVICE static bool copy_out(const Gather& gather, BlockState& state) {
+    const int rank = gather.call.rank;
+    const u8* const landed = gather.landings[rank] + state.epoch % 2 * gather.half_bytes;
+    Parcel parcel;
+    while (nth_copied(gather, state.take(1), parcel)) {
+      const bool own = parcel.source == rank;
+      if (!own && !wait(gather, state.epoch, parcel.batch, parcel.in_batch, parcel.in_batch + 1,
+                        [&] { state.pause(gather.poll_cycles); })) {
+        return false;
+      }
+      move(gather.copy + parcel.gathered,
+           own ? gather.own + parcel.in_source : landed + parcel.gathered, parcel.bytes);
+    }
+    return true;
+  }
+};
+
+// The all-gather alone. Needs no TMA.
+template <int Ranks>
+DISTMM_DEVICE void gather_kernel(const Gather& gather) {
+  using Protocol = GatherProtocol<Ranks>;
+  BlockState& state = ptx::dynamic_shared<BlockState>();
+  if (!state.begin(gather.call)) return Protocol::spoil(gather);
+  state.hurry();
+  Protocol::send_urgent(gather, state.epoch);
+  Protocol::collect(gather, state, 0);
+  ptx::block_sync();  // the block's copies precede the NaNs that replace them
+  if (state.failed) Protocol::spoil(gather);
+}
+
+}  // namespace distmm

@@ -1,0 +1,236 @@
+// The collector that sums a source row by row, adds a residual, and normalises. A row is read from
+// memory once: its second pass finds what the same thread wrote in the cache.
+//
+// Every tensor's rows start on the boundary of a lane's vector, and are padded to the next.
+#pragma once
+
+#include "comm/exchange.cuh"
+#include "reduce/block_reducer.cuh"
+#include "reduce/monoids.cuh"
+
+namespace distmm {
+
+template <class Source, class Sum, class Out>
+struct RowNorm {
+  // Fixed, since the order of a row's sum depends on it and blocks differ in size between ranks.
+  static constexpr int kTeam = 256;
+
+  template <int Threads>
+  using ScratchFor = ReducerScratch<Threads, Sum, Welford<Sum>>;
+  using Scratch = ScratchFor<kTeam>;
+
+  // Many rows: each warp takes whole ones.
+  DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
+    ScratchFor<kWarpSize> untouched;  // a lone warp only shuffles
+    const BlockReducer reducer(untouched, kBarrier, ptx::warp_index());
+    Row row;
+    while (!exchange.norm.by_block && nth_row(exchange, state.take(Source::finished), row)) {
+      if (row.at.row < 0) continue;
+      if (!wait(exchange, state, row, 0, 1)) return false;
+      normalise<kWarpSize>(exchange, state.epoch % 2, row, ptx::lane_index(), reducer);
+    }
+    return true;
+  }
+
+  // Few rows: a warp alone would take too long over one.
+  DISTMM_DEVICE static void finish(const Exchange& exchange, BlockState& state, Scratch& scratch) {
+    if (!exchange.norm.by_block || ptx::thread_index() >= kTeam) return;
+    const BlockReducer reducer(scratch, kBarrier);
+    Row row;
+    for (int turn = 0; nth_row(exchange, turn, row); ++turn) {
+      if (row.at.row < 0) continue;
+      const bool landed = wait(exchange, state, row, ptx::warp_index(), kTeam / kWarpSize);
+      // Each warp's acquires precede every warp's reads.
+      ptx::named_barrier_sync(kBarrier, kTeam / kWarpSize);
+      if (reducer.min(int{landed}) == 0) return state.fail();
+      normalise<kTeam>(exchange, state.epoch % 2, row, ptx::thread_index(), reducer);
+    }
+  }
+
+  DISTMM_DEVICE static void spoil(const Exchange& exchange) {
+    const Norm& norm = exchange.norm;
+    Row row;
+    for (int turn = 0; nth_row(exchange, turn, row); ++turn) {
+      const Coord at = in_sink(exchange, row);
+      DISTMM_NO_UNROLL
+      for (int col = ptx::thread_index(); row.at.row >= 0 && col < exchange.sink.extent.col;
+           col += ptx::block_threads()) {
+        exchange.sink.spoil<Out>({at.batch, at.row, col});
+        row_of(static_cast<Out*>(norm.normed), norm.normed_strides, at)[col] =
+            ptx::round_to<Out>(ptx::quiet_nan());
+      }
+    }
+  }
+
+ private:
+  using Element = typename Source::Element;
+  static constexpr int kBarrier = 1;
+  static constexpr int N = sizeof(Bytes16) / sizeof(Element);
+  using Values = Vector<Sum, N>;
+  using Words = WordsOf<Out, N>;
+
+  // How many of a lane's vectors are in flight in each pass, as registers allow.
+  static constexpr int kSummed = (Source::slots <= 2 ? 4 : 2) / (sizeof(Words) > 16 ? 2 : 1);
+  static constexpr int kScaled = sizeof(Words) > 16 ? 2 : 4;
+
+  struct Row {
+    int owner;
+    Coord at;  // in its piece; the row is negative if that piece has too few for this turn
+  };
+
+  // Gives the block's `turn`th row. Returns false past the last. Rank 0's piece is the largest.
+  DISTMM_DEVICE static bool nth_row(const Exchange& exchange, int turn, Row& row) {
+    const u32 item = BlockState::item(turn);
+    const u32 index = item / Source::parts;
+    row.owner = Source::owner(exchange, item % Source::parts);
+    const Coord extent = exchange.pieces[row.owner].extent;
+    row.at = {0, -1, 0};
+    if (index >= u32(extent.batch * extent.row)) {
+      const Coord largest = exchange.pieces[0].extent;
+      return Source::finished && index < u32(largest.batch * largest.row);
+    }
+    row.at = {int(index / extent.row), int(index % extent.row), 0};
+    return true;
+  }
+
+  DISTMM_DEVICE static Coord in_sink(const Exchange& exchange, const Row& row) {
+    const Coord corner = Source::corner(exchange, row.owner);
+    return {corner.batch + row.at.batch, corner.row + row.at.row, 0};
+  }
+
+  template <class T>
+  DISTMM_DEVICE static T* row_of(T* data, const i64 (&strides)[2], Coord at) {
+    return data + at.batch * strides[0] + at.row * strides[1];
+  }
+
+  // Waits for the `share`th of `shares` of the row's cells.
+  DISTMM_DEVICE static bool wait(const Exchange& exchange, BlockState& state, const Row& row,
+                                 int share, int shares) {
+    const Piece& piece = exchange.pieces[row.owner];
+    const Coord at{piece.origin.batch + row.at.batch, piece.origin.row + row.at.row, 0};
+    const int each = ceil_div(piece.panels, shares), first = share * each;
+    return Source::wait(exchange, state.epoch, row.owner, piece.cell_index<Element>(at) + first,
+                        lesser(each, piece.panels - first),
+                        [&] { state.pause(exchange.poll_cycles); });
+  }
+
+  // Of the first `count` values.
+  DISTMM_DEVICE static Welford<Sum> moments_of(const Values& x, int count) {
+    Sum total = 0, m2 = 0;
+    DISTMM_UNROLL
+    for (int j = 0; j < N; ++j) total += x[j];
+    const Sum mean = count == N ? total * (Sum{1} / N) : total / count;
+    DISTMM_UNROLL
+    for (int j = 0; j < N; ++j) m2 += j < count ? (x[j] - mean) * (x[j] - mean) : 0;
+    return {Sum(count), mean, m2};
+  }
+
+  template <int Threads, class Reducer>
+  DISTMM_DEVICE static void normalise(const Exchange& exchange, int half, const Row& row,
+                                      int thread, const Reducer& reducer) {
+    const Norm& norm = exchange.norm;
+    const Coord at = in_sink(exchange, row);
+    const int cols = exchange.sink.extent.col;
+    Welford<Sum> moments = sum_row<Threads>(exchange, half, row, thread);
+    if (norm.centred) {
+      reducer.generic(moments);
+    } else {
+      moments.m2 = reducer.sum(moments.m2);
+    }
+    const Sum scale = ptx::reciprocal_sqrt(moments.m2 / cols + Sum(norm.eps));
+    if (sizeof(Sum) != sizeof(Out) && norm.wide_weights) {
+      scale_row<Threads, Sum, kScaled / 2>(exchange, at, thread, moments.mean, scale);
+    } else {
+      scale_row<Threads, Out, kScaled>(exchange, at, thread, moments.mean, scale);
+    }
+  }
+
+  // Writes the thread's share of h, and returns its moments: about zero, unless `centred`.
+  template <int Threads>
+  DISTMM_DEVICE static Welford<Sum> sum_row(const Exchange& exchange, int half, const Row& row,
+                                            int thread) {
+    constexpr int stride = Threads * N;
+    const Norm& norm = exchange.norm;
+    const Piece& piece = exchange.pieces[row.owner];
+    const Coord at = in_sink(exchange, row);
+    const int cols = exchange.sink.extent.col;
+    const Out* const residual =
+        row_of(static_cast<const Out*>(norm.residual), norm.residual_strides, at);
+    Out* const h = exchange.sink.address<Out>(at);
+    const u8* const slots = Source::data(exchange, row.owner) + half * piece.half_bytes;
+    const i64 step = i64{Threads / kLanesPerRow} * piece.extent.row * piece.row_bytes;
+    auto moments = Welford<Sum>::identity();
+    DISTMM_NO_UNROLL
+    for (int first = thread * N; first < cols; first += kSummed * stride) {
+      const int count = ceil_div(cols - first, stride);
+      Words added[kSummed]{};
+      DISTMM_UNROLL
+      for (int i = 0; i < kSummed; ++i) {
+        if (norm.residual && i < count) added[i] = load_words<N>(residual + first + i * stride);
+      }
+      sum_slots<Element, Sum, Source::slots, kSummed>(
+          slots + piece.offset({row.at.batch, row.at.row, first}, sizeof(Element)),
+          exchange.slot_bytes, step, count, [&](int i, const Values& sum) {
+            const int col = first + i * stride, inside = lesser(N, cols - col);
+            Words words =
+                Finish<Out, Sum, N, Source::slots, Source::finished>(exchange.sink, col)(sum);
+            if (norm.residual) {
+              Values total = ptx::widen_vector<Sum, Out>(words);
+              const Values more = ptx::widen_vector<Sum, Out>(added[i]);
+              DISTMM_UNROLL
+              for (int j = 0; j < N; ++j) total[j] += more[j];
+              words = bit_cast<Words>(ptx::round_vector<Out>(total));
+            }
+            store_words(h + col, words);
+            Values x = ptx::widen_vector<Sum, Out>(words);
+            if (inside < N) {
+              DISTMM_UNROLL
+              for (int j = 0; j < N; ++j) x[j] = j < inside ? x[j] : 0;
+            }
+            if (norm.centred) {
+              moments.join(moments_of(x, inside));
+            } else {
+              DISTMM_UNROLL
+              for (int j = 0; j < N; ++j) moments.m2 += x[j] * x[j];
+            }
+          });
+    }
+    return moments;
+  }
+
+  template <int Threads, class Weight, int Count>
+  DISTMM_DEVICE static void scale_row(const Exchange& exchange, Coord at, int thread, Sum mean,
+                                      Sum scale) {
+    constexpr int stride = Threads * N;
+    const Norm& norm = exchange.norm;
+    const int cols = exchange.sink.extent.col;
+    const Out* const h = exchange.sink.address<Out>(at);
+    Out* const normed = row_of(static_cast<Out*>(norm.normed), norm.normed_strides, at);
+    DISTMM_NO_UNROLL
+    for (int first = thread * N; first < cols; first += Count * stride) {
+      Words values[Count]{};
+      WordsOf<Weight, N> weights[Count]{}, biases[Count]{};
+      DISTMM_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        const int col = first + i * stride;
+        if (col >= cols) break;
+        values[i] = load_words<N>(h + col);
+        weights[i] = load_words<N>(static_cast<const Weight*>(norm.weight) + col);
+        if (norm.bias) biases[i] = load_words<N>(static_cast<const Weight*>(norm.bias) + col);
+      }
+      DISTMM_UNROLL
+      for (int i = 0; i < Count; ++i) {
+        const int col = first + i * stride;
+        if (col >= cols) break;
+        Values x = ptx::widen_vector<Sum, Out>(values[i]);
+        const Values weight = ptx::widen_vector<Sum, Weight>(weights[i]);
+        const Values bias = ptx::widen_vector<Sum, Weight>(biases[i]);
+        DISTMM_UNROLL
+        for (int j = 0; j < N; ++j) x[j] = (x[j] - mean) * scale * weight[j] + bias[j];
+        store_words(normed + col, bit_cast<Words>(ptx::round_vector<Out>(x)));
+      }
+    }
+  }
+};
+
+}  // namespace distmm

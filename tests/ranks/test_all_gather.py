@@ -1,0 +1,101 @@
+"""`all_gather_matmul` multiplies every rank's rows by this rank's weights."""
+
+import random
+
+import pytest
+import torch
+from support import data
+
+import distmm
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def check(world, operands, gather_dim=-2, counts=None, **options):
+    """With and without the gathered tensor."""
+    whole = torch.cat([a for a, _ in operands], gather_dim)
+    for kept in (False, True):
+
+        def step(group, kept=kept):
+            a, b = operands[group.rank]
+            return distmm.all_gather_matmul(
+                a, b, group, gather_dim=gather_dim, counts=counts, return_gathered=kept, **options
+            )
+
+        for rank, result in world.run(step).items():
+            if kept:
+                result, gathered = result
+                data.assert_same(gathered, whole)
+            data.assert_same(result, data.promised_sum([(whole, operands[rank][1])], **options))
+
+
+@pytest.mark.parametrize("rows", [1, 256, 1000])
+def test_many_tiles_a_block(world, rows):
+    rows, n = (rows, 4360) if world.device.type == "cuda" else (rows // 16 + 1, 72)
+    check(world, world.operands((rows, 328), (328, n)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_shapes_strides_and_counts(world, seed):
+    rng = random.Random(seed)
+    operands = world.random_operands(rng)
+    whole = operands[0][0]
+    dim = rng.choice([-2, rng.randrange(whole.ndim)])
+    cuts = sorted(rng.randint(0, whole.shape[dim]) for _ in range(world.size - 1))
+    pieces = whole.tensor_split(cuts, dim)
+    bias = data.integers(operands[0][1].shape[-1:], BF16, seed).to(world.device)
+    operands = [(a, b) for a, (_, b) in zip(pieces, operands, strict=True)]
+    counts = [piece.shape[dim] for piece in pieces]
+    check(world, operands, dim, counts, alpha=rng.choice([1, -0.5]), bias=rng.choice([None, bias]))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_gathers_along_each_dimension(world, dim):
+    k = 16 * (world.size if dim == 2 else 1)
+    check(world, world.operands((2, 8, 16), (k, 24)), dim)
+
+
+def test_n_is_each_ranks_own(world):
+    ns = [136, 0, 1, 64, 77, 8, 3, 129]
+    check(world, world.operands((70, 40), lambda rank: (40, ns[rank % 8])))
+
+
+@pytest.mark.parametrize("dtype", [FP16, FP32, torch.float64, torch.complex64], ids=str)
+def test_dtypes(world, dtype):
+    check(world, world.operands((70, 33), (33, 77), dtype), alpha=2)
+
+
+def test_one_gather_serves_several_weights(world):
+    widths = (24, 136, 0, 8)
+    operands = world.operands((2, 70, 40), (40, sum(widths)))
+    whole = torch.cat([a for a, _ in operands], 1)
+    biases = [data.integers((n,), BF16, n).to(world.device) if n > 8 else None for n in widths]
+    outs = [whole.new_full((*whole.shape[:-1], sum(widths)), torch.nan) for _ in operands]
+    outs = [list(out.split(widths, -1)) for out in outs]
+
+    def step(group):
+        a, b = operands[group.rank]
+        weights = list(b.split(widths, 1))
+        return distmm.all_gather_matmul(a, weights, group, bias=biases, out=outs[group.rank])
+
+    world.run(step)
+    before = world.epoch()
+    for rank, results in world.run(step).items():
+        weights = operands[rank][1].split(widths, 1)
+        for result, out, b, bias in zip(results, outs[rank], weights, biases, strict=True):
+            assert result is out
+            data.assert_same(result, data.promised_sum([(whole, b)], bias=bias))
+    assert world.epoch() == before + 1
+
+
+def test_uneven_pieces_without_counts_are_a_mismatch(new_world):
+    with new_world() as world:
+        if world.size == 1:
+            pytest.skip("needs several ranks")
+        operands = world.operands(lambda rank: (8 + (rank == 1), 8), (8, 8))
+        check(world, world.operands((9, 8), (8, 8)))
+        with pytest.raises(distmm.MismatchError, match="differ in gathered"):
+            world.run(lambda g: distmm.all_gather_matmul(*operands[g.rank], g))
+        for group in world.groups:
+            with pytest.raises(distmm.MismatchError):
+                group.check()
