@@ -26,7 +26,7 @@ def check(world, operands, gather_dim=-2, counts=None, **options):
             if kept:
                 result, gathered = result
                 data.assert_same(gathered, whole)
-            data.assert_same(result, data.promised_sum([(whole, operands[rank][1])], **options))
+            data.assert_same(result, data.promised_product(whole, operands[rank][1], **options))
 
 
 @pytest.mark.parametrize("rows", [1, 256, 1000])
@@ -84,7 +84,7 @@ def test_one_gather_serves_several_weights(world):
         weights = operands[rank][1].split(widths, 1)
         for result, out, b, bias in zip(results, outs[rank], weights, biases, strict=True):
             assert result is out
-            data.assert_same(result, data.promised_sum([(whole, b)], bias=bias))
+            data.assert_same(result, data.promised_product(whole, b, bias=bias))
     assert world.epoch() == before + 1
 
 

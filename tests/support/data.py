@@ -61,6 +61,11 @@ def promised_sum(operands, *, op="sum", alpha=1, bias=None, wire_dtype=None, out
     return (total if bias is None else total + bias).to(out_dtype)
 
 
+def promised_product(a, b, **options):
+    """With no partial to round."""
+    return promised_sum([(a, b)], wire_dtype=exact(a).dtype, **options)
+
+
 def assert_same(result, expected):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -35,7 +35,7 @@ def case(world, name, m, n, k, dtype=torch.bfloat16, seed=0, **options):
 
         def products():
             whole = torch.cat([a for a, _ in operands])
-            return [data.promised_sum([(whole, b)], **options) for _, b in operands]
+            return [data.promised_product(whole, b, **options) for _, b in operands]
 
         def gather(group):
             return function(*operands[group.rank], group, counts=counts, **options)
