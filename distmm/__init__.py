@@ -19,6 +19,7 @@ from distmm.ops.all_reduce import matmul_all_reduce, matmul_all_reduce_norm
 from distmm.ops.dispatch import Explanation, explain
 from distmm.ops.matmul import matmul
 from distmm.ops.reduce_scatter import matmul_reduce_scatter, matmul_reduce_scatter_norm
+from distmm.ops.writer import Writer
 from distmm.registry import Device, register, select
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ __all__ = [
     "PeerTimeoutError",
     "ReduceScatterCall",
     "RegistrationError",
+    "Writer",
     "all_gather_matmul",
     "explain",
     "init",

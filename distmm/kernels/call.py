@@ -1,7 +1,8 @@
 """What a kernel class is told of a call. docs/kernels.md describes these for their users."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 
@@ -24,6 +25,15 @@ class Norm:
     eps: float
 
 
+@dataclass(frozen=True)
+class WriterCode:
+    """A user's writer, without its parameters."""
+
+    header: Path
+    type_name: str
+    text: str = field(repr=False)  # of the header and what it includes, when they were read
+
+
 @dataclass(frozen=True, kw_only=True)
 class MatmulCall:
     """`out = alpha * a @ b + bias`: `batch` products of m x k by k x n. Only k may be zero."""
@@ -38,6 +48,7 @@ class MatmulCall:
     alpha: float | complex
     has_bias: bool
     batch_invariant: bool
+    writer: WriterCode | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -46,6 +46,16 @@ def as_tensors(arrays: dict[str, Any], lists: tuple[str, ...] = ()) -> dict[str,
     return {name: convert(name, array, name in lists) for name, array in arrays.items()}
 
 
+def view(name: str, array: Any) -> Tensor:
+    """A tensor on the array's own memory, whatever its dtype."""
+    kind = _kind(name, array)
+    if kind == "torch":
+        return _as_tensor(name, array, kind)
+    if not (_viewable(array) and getattr(array.flags, "writeable", True)):
+        raise ValueError(f"{name} must be contiguous, writable and in the machine's byte order")
+    return torch.from_dlpack(array)
+
+
 def adapt(operation: Callable[..., Any], lists: tuple[str, ...] = (), **arrays: Any) -> Any:
     """Run `operation`, which takes plain tensors by these names, on any kind of array."""
     tensors = as_tensors(arrays, lists)

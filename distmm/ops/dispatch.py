@@ -48,6 +48,9 @@ def choose(operation: str, device: Device, call: MatmulCall) -> Explanation:
         if call.dtype == FP8 and not getattr(entry.kernel, "takes_fp8", False):
             declined.append((entry.kernel, "it doesn't set takes_fp8"))
             continue
+        if call.writer and not getattr(entry.kernel, "takes_writer", False):
+            declined.append((entry.kernel, "it doesn't set takes_writer"))
+            continue
         if reason := declines and declines(call):
             declined.append((entry.kernel, str(reason)))
             builtin_declined |= entry.builtin
@@ -60,6 +63,10 @@ def choose(operation: str, device: Device, call: MatmulCall) -> Explanation:
         )
         return _with_first_step(choice, call) if entry.builtin else choice
     reasons = "".join(f"; {kernel.__qualname__}: {reason}" for kernel, reason in declined)
+    if call.writer:
+        reasons += (
+            ". A writer is part of distmm's own kernel, which needs a Hopper or Blackwell GPU"
+        )
     raise DistmmError(f"no kernel takes this {operation} on {device}{reasons}")
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from distmm.group.devices import describe
-from distmm.kernels.call import MatmulCall
+from distmm.kernels.call import MatmulCall, WriterCode
 from distmm.ops import arguments, arrays, dispatch, shapes
 from distmm.ops.arguments import traits
 from distmm.ops.plan import Kernel, Plan, find, keep
+from distmm.ops.writer import Writer, code_of, params_of
 from distmm.registry import REGISTRY
 
 Tensor = torch.Tensor
@@ -28,6 +29,7 @@ def check(
     alpha: Any,
     out_dtype: Any,
     batch_invariant: bool,
+    writer: WriterCode | None = None,
 ) -> tuple[MatmulCall, shapes.Folding]:
     arguments.check_operands(a, b, bias, a.device, "a")
     folding = shapes.fold_local(tuple(a.shape), tuple(b.shape))
@@ -45,6 +47,7 @@ def check(
         alpha=arguments.check_alpha(alpha, a.dtype),
         has_bias=bias is not None,
         batch_invariant=bool(batch_invariant),
+        writer=writer,
     )
     return call, folding
 
@@ -53,8 +56,8 @@ def select(call: MatmulCall) -> dispatch.Explanation:
     return dispatch.choose("matmul", describe(call.device), call)
 
 
-def _explain(strict: bool, **others: Any) -> dispatch.Explanation:
-    return select(check(**others)[0])
+def _explain(strict: bool, writer: Writer | None, **others: Any) -> dispatch.Explanation:
+    return select(check(**others, writer=code_of(writer))[0])
 
 
 def kernel_for(call: MatmulCall, strict: bool) -> Kernel:
@@ -72,17 +75,22 @@ def run(
     out: Tensor | None,
     scale_a: Tensor | None,
     scale_b: Tensor | None,
+    writer: Writer | None = None,
 ) -> Tensor:
     """`options` are `alpha`, `out_dtype` and `batch_invariant`."""
-    key = (traits(a), traits(b), traits(bias), options, strict, REGISTRY.version)
+    code = code_of(writer)
+    key = (traits(a), traits(b), traits(bias), options, code, strict, REGISTRY.version)
     if scale_a is not None or scale_b is not None:
         key += (traits(scale_a), traits(scale_b))  # type: ignore[assignment]
     plan = find(_plans, key)
     if plan is None:
-        call, folding = check(a, b, bias, scale_a, scale_b, *options)
+        call, folding = check(a, b, bias, scale_a, scale_b, *options, code)
         plan = keep(_plans, key, Plan(call, folding, 0, kernel_for(call, strict)))
     result = plan.result(out, a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    plan.run(a, b, bias, result, scale_a, scale_b)
+    if writer is None:
+        plan.run(a, b, bias, result, scale_a, scale_b)
+    else:
+        plan.run(a, b, bias, result, scale_a, scale_b, params=params_of(writer, a.device))
     return result
 
 
@@ -97,6 +105,7 @@ def matmul(
     out_dtype: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    writer: Writer | None = None,
     batch_invariant: bool = False,
     strict: bool = False,
 ) -> Any:
@@ -110,11 +119,12 @@ def matmul(
         out_dtype: The result's dtype; by default the operands', or bfloat16 for FP8.
         scale_a: What an FP8 `a` is multiplied by: one float32, or one for each row.
         scale_b: The same for `b`: one, or one for each column.
+        writer: Takes the finished tiles in place of the built-in store.
         batch_invariant: Make a row's bits independent of M.
         strict: Raise `FallbackError` where the call would not take distmm's own GPU kernel.
     """
     options = (alpha, out_dtype, batch_invariant)
     if arrays.plain(a, b, bias, out, scale_a, scale_b):
-        return run(options, strict, a, b, bias, out, scale_a, scale_b)
-    operation = partial(run, options, strict)
+        return run(options, strict, a, b, bias, out, scale_a, scale_b, writer)
+    operation = partial(run, options, strict, writer=writer)
     return arrays.adapt(operation, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b)

@@ -42,7 +42,7 @@ class Plan:
         out: Tensor,
         scale_a: Tensor | None = None,
         scale_b: Tensor | None = None,
-        **named: Tensor | None,
+        **named: Any,
     ) -> None:
         if a.dtype == FP8:
             named["scale_a"], named["scale_b"] = self._folding.fold_scales(a, b, scale_a, scale_b)
