@@ -1,5 +1,6 @@
 """How much of a slow link the fused kernel hides. Slots in pinned host memory put PCIe there."""
 
+from collections.abc import Callable
 from ctypes import sizeof
 from functools import cache, partial
 
@@ -13,8 +14,10 @@ from distmm.group.control import Header
 from distmm.group.device_link import DeviceLink
 from distmm.group.group import Settings
 from distmm.group.memory import DeviceMemory
+from distmm.group.workspace import Need
 from distmm.jit import driver
 from distmm.kernels.call import ROWS
+from distmm.kernels.gather import gather_need
 from distmm.kernels.slots import CELL_BYTES, SlotLayout
 from distmm.splits import round_up
 from distmm.testing.fabric import Pool
@@ -23,7 +26,9 @@ from distmm.testing.split import in_process_group
 
 Tensor = torch.Tensor
 
-SIDE = 8192  # M and N
+SIDE = 8192  # of the matrix that is sent
+RANKS = 8
+ROWS_EACH = SIDE // RANKS
 DTYPE = torch.bfloat16
 _CELL_COLS = CELL_BYTES // DTYPE.itemsize
 _TIMEOUT = 20.0
@@ -50,7 +55,11 @@ class TensorMemory(DeviceMemory):
 
 
 def cases(setup: Setup) -> list[Case]:
-    alone = [partial(_one_of_eight, setup, share) for share in (0.25, 0.5, 0.8, 2.0)]
+    alone = [
+        partial(measure, setup, share)
+        for measure in (_scatter_alone, _gather_alone)
+        for share in (0.25, 0.5, 0.8, 2.0)
+    ]
     return [*alone, *(partial(_two_live, setup, k) for k in (4096, 16384))]
 
 
@@ -66,58 +75,108 @@ def _k_of_equal_times(device: torch.device) -> float:
     return probe.k * times["wire"].median / times["matmul"].median
 
 
-def _one_of_eight(setup: Setup, share: float) -> Row:
-    """Rank 0 on the whole GPU. Its peers don't run: what it awaits of them is put there first."""
-    ranks, rows, device = 8, SIDE // 8, setup.group.device
-    gpu = driver.gpu(device.index)
+class _LoneRank:
+    """Rank 0 of 8 on the whole GPU. What it awaits of its peers is put there beforehand."""
+
+    def __init__(self, setup: Setup, need: Need) -> None:
+        self._setup = setup
+        gpu = driver.gpu(setup.group.device.index)
+        near, far = TensorMemory(gpu, pinned=False), TensorMemory(gpu, pinned=True)
+        self._pool = pool = Pool(near, [near] + [far] * (RANKS - 1), None)
+        fabric = pool.fabrics[0]
+        # The header that rank 0 posts to peer p lands in its own block, in the place of p's answer.
+        fabric.controls = [pool.controls[0] + peer * sizeof(Header) for peer in range(RANKS)]
+        self._link = DeviceLink(fabric, _TIMEOUT, gpu, gpu.sm_count)
+        workspace = self._link.reserve("", need)
+        self._capacity = workspace.capacity
+        self._memories = [(near.tensors | far.tensors)[view] for view in workspace.views]
+        flags = self._memories[0][: self._capacity.flag_bytes].view(torch.int64)
+        flags.view(-1, RANKS)[:, 1:] = 2**62
+
+    def half(self, rank: int, half: int) -> Tensor:
+        """Its first SIDE x SIDE elements. The first call uses half 1."""
+        start = self._capacity.flag_bytes + half * self._capacity.half_bytes
+        return self._memories[rank][start:].view(DTYPE)[: SIDE * SIDE]
+
+    def measure(
+        self,
+        operation: str,
+        shape: Shape,
+        fused: Callable[[distmm.Group], object],
+        multiply: Contender,
+        check: Callable[[], None],
+    ) -> Row:
+        sent = torch.empty(SIDE - ROWS_EACH, SIDE, dtype=DTYPE, device=self._setup.group.device)
+        landed = torch.empty(sent.shape, dtype=DTYPE, pin_memory=True)
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        group = in_process_group(self._pool, self._link, Settings(), stream)
+        with group, torch.cuda.stream(stream):
+            contenders: dict[str, Contender] = {
+                "distmm": partial(fused, group),
+                "cuBLAS": multiply,
+                "transfer": lambda: landed.copy_(sent, non_blocking=True),
+            }
+            fused(group)
+            group.synchronize()
+            check()
+            times = interleave(contenders, self._setup.rounds, gpu_clock())
+        ours, matmul, wire = (time.median for time in times.values())
+        ratios = {
+            "wire over matmul": wire / matmul,
+            "hidden": (matmul + wire - ours) / min(matmul, wire),
+            "time over the longer": ours / max(matmul, wire),
+        }
+        return Row(f"{operation}: one rank of 8, sending over PCIe", str(shape), times, ratios)
+
+
+def _scatter_alone(setup: Setup, share: float) -> Row:
+    device = setup.group.device
     shape = Shape(SIDE, SIDE, round_up(int(_k_of_equal_times(device) / share), 64))
-    near, far = TensorMemory(gpu, pinned=False), TensorMemory(gpu, pinned=True)
-    pool = Pool(near, [near] + [far] * (ranks - 1), None)
-    fabric = pool.fabrics[0]
-    # The header that rank 0 posts to peer p lands in its own block, in the place of p's answer.
-    fabric.controls = [pool.controls[0] + peer * sizeof(Header) for peer in range(ranks)]
-    link = DeviceLink(fabric, _TIMEOUT, gpu, gpu.sm_count)
-    workspace = link.reserve("", SlotLayout.of((1, SIDE, SIDE), ROWS, [rows] * ranks, 2).need)
-    flag_bytes, half_bytes = workspace.capacity
+    rig = _LoneRank(setup, SlotLayout.of((1, SIDE, SIDE), ROWS, [ROWS_EACH] * RANKS, 2).need)
 
-    def slots(memory: Tensor, half: int) -> Tensor:
-        elements = memory[flag_bytes + half * half_bytes :].view(DTYPE)
-        panels = elements[: SIDE * SIDE].view(ranks, SIDE // _CELL_COLS, rows, _CELL_COLS)
-        return panels.transpose(1, 2)
+    def slots(rank: int, half: int) -> Tensor:
+        return rig.half(rank, half).view(RANKS, -1, ROWS_EACH, _CELL_COLS).transpose(1, 2)
 
-    own = near.tensors[workspace.views[0]]
-    own[:flag_bytes].view(torch.int64).view(-1, ranks)[:, 1:] = 2**62
-    incoming = torch.randn(ranks - 1, rows, SIDE, dtype=DTYPE, device=device) * shape.k**0.5
+    incoming = torch.randn(RANKS - 1, ROWS_EACH, SIDE, dtype=DTYPE, device=device) * shape.k**0.5
     for half in range(2):
-        slots(own, half)[1:] = incoming.unflatten(-1, (-1, _CELL_COLS))
-
+        slots(0, half)[1:] = incoming.unflatten(-1, (-1, _CELL_COLS))
     a, b = shape.operands(device, DTYPE)
     product = a @ b
-    result = torch.empty_like(product[:rows])
-    landed = torch.empty(SIDE - rows, SIDE, dtype=DTYPE, pin_memory=True)
-    stream = torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with in_process_group(pool, link, Settings(), stream) as group, torch.cuda.stream(stream):
-        contenders: dict[str, Contender] = {
-            "distmm": lambda: distmm.matmul_reduce_scatter(a, b, group, out=result),
-            "cuBLAS": lambda: torch.mm(a, b, out=product),
-            "transfer": lambda: landed.copy_(product[rows:], non_blocking=True),
-        }
-        contenders["distmm"]()
-        group.synchronize()
-        total = product[:rows].float() + incoming.sum(0, dtype=torch.float32)
+    pieces = product.split(ROWS_EACH)
+    result = torch.empty_like(pieces[0])
+
+    def check() -> None:
+        total = pieces[0].float() + incoming.sum(0, dtype=torch.float32)
         require_agreement(result, total, "the sum")
-        for peer in range(1, ranks):
-            sent = slots(far.tensors[workspace.views[peer]], 1)[0].to(device).flatten(1)
-            require_agreement(sent, product.split(rows)[peer], f"what was sent to rank {peer}")
-        times = interleave(contenders, setup.rounds, gpu_clock())
-    ours, matmul, wire = (time.median for time in times.values())
-    ratios = {
-        "wire over matmul": wire / matmul,
-        "hidden": (matmul + wire - ours) / min(matmul, wire),
-        "time over the longer": ours / max(matmul, wire),
-    }
-    return Row("one rank of 8, sending over PCIe", str(shape), times, ratios)
+        for peer in range(1, RANKS):
+            sent = slots(peer, 1)[0].to(device).flatten(1)
+            require_agreement(sent, pieces[peer], f"what was sent to rank {peer}")
+
+    fused = partial(distmm.matmul_reduce_scatter, a, b, out=result)
+    multiply = partial(torch.mm, a, b, out=product)
+    return rig.measure("matmul_reduce_scatter", shape, fused, multiply, check)
+
+
+def _gather_alone(setup: Setup, share: float) -> Row:
+    device = setup.group.device
+    shape = Shape(SIDE, round_up(int(_k_of_equal_times(device) / share), 256), SIDE)
+    rig = _LoneRank(setup, gather_need(1, [ROWS_EACH * SIDE * DTYPE.itemsize] * RANKS))
+    a, b = shape.operands(device, DTYPE)
+    for half in range(2):
+        rig.half(0, half).view_as(a)[ROWS_EACH:] = a[ROWS_EACH:]
+    product, own = a @ b, a[:ROWS_EACH]
+    result = torch.empty_like(product)
+
+    def check() -> None:
+        require_agreement(result, product, "the product")
+        for peer in range(1, RANKS):
+            sent = rig.half(peer, 1).view_as(a)[:ROWS_EACH].to(device)
+            require_agreement(sent, own, f"what was sent to rank {peer}")
+
+    fused = partial(distmm.all_gather_matmul, own, b, out=result)
+    multiply = partial(torch.mm, a, b, out=product)
+    return rig.measure("all_gather_matmul", shape, fused, multiply, check)
 
 
 def _keep_own_slot(group: distmm.Group, address: int) -> None:

@@ -17,6 +17,9 @@ from distmm.cli.options import add_device, positive
 _ONE_GPU = {
     "matmul": local.cases,
     "split": split.cases,
+    "all-reduce": split.all_reduce_cases,
+    "norm": split.norm_cases,
+    "all-gather": split.all_gather_cases,
     "link": slow_link.cases,
     "host": host.cases,
 }
