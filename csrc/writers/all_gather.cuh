@@ -56,12 +56,12 @@ struct GatherLoader {
     if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
       return {{a_map, a, tile.batch, tile.row - own_first}, from_b};
     }
-    // After a fault the block computes on whatever is there, and then spoils its tiles.
     BlockState& state = c_tiles.state;
     if (ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) ||
         !GatherProtocol<Ranks>::wait(params.gather, state.epoch, tile.batch, tile.row * row_bytes,
                                      end * row_bytes, [] { ptx::sleep(64); })) {
-      state.fail();
+      state.fail();  // the block goes on with any rows, and then spoils its tiles
+      return {{a_map, a, tile.batch, 0}, from_b};
     }
     ptx::fence_proxy_async_global();  // the peers' plain stores precede TMA's reads
     return {{gathered_maps[state.epoch % 2], a, tile.batch, tile.row}, from_b};

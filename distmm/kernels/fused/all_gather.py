@@ -158,7 +158,7 @@ class FusedAllGather(LinkKernel):
         with link.gpu.current():
             if self._binding.reserve():
                 self._describe_workspace()
-            # A rank with no rows still needs a descriptor, which nothing reads through.
+            # A rank with no rows still needs a descriptor, if only for a fault.
             _copies = kernel.load_from(a if a.numel() else self._stand_in(a), b)
             if scales:
                 kernel.scale_by(**scales)
