@@ -25,6 +25,9 @@ struct Gather {
   int first_step, first_paced_step;
   u32 due[kMaxRanks];
   u32 poll_cycles;
+  // A warp sends this many parcels, at most one for each lane, and then waits for them to land.
+  int urgent_burst, paced_burst;
+  u32 slack_cycles;  // a paced burst that takes longer than this to land has met a queue
 
   // In each batch.
   DISTMM_DEVICE u32 parcels(int source) const {
@@ -37,11 +40,12 @@ struct GatherProtocol {
   // On every warp, after `state.begin`: sends what peers need before they can start.
   DISTMM_DEVICE static void send_urgent(const Gather& gather, u64 epoch) {
     const int warps = ptx::block_threads() / kWarpSize;
-    const u32 count = own_parcels(gather), steps = gather.first_paced_step - gather.first_step;
+    const u32 count = own_bursts(gather, gather.urgent_burst);
+    const u32 steps = gather.first_paced_step - gather.first_step;
     DISTMM_NO_UNROLL
     for (u32 turn = ptx::warp_index(); BlockState::item(turn) < count * steps; turn += warps) {
       const u32 item = BlockState::item(turn);
-      send(gather, epoch, gather.first_step + item / count, item % count);
+      send(gather, epoch, gather.first_step + item / count, item % count, gather.urgent_burst);
     }
   }
 
@@ -95,6 +99,10 @@ struct GatherProtocol {
     return gather.batches * gather.parcels(gather.call.rank);
   }
 
+  DISTMM_DEVICE static u32 own_bursts(const Gather& gather, int burst) {
+    return (own_parcels(gather) + burst - 1) / burst;
+  }
+
   // A source's parcels go in the order of their rows, through all batches.
   DISTMM_DEVICE static Parcel parcel_of(const Gather& gather, int source, u32 index) {
     const i64 start = gather.starts[source], size = gather.starts[source + 1] - start;
@@ -122,30 +130,46 @@ struct GatherProtocol {
     }
   }
 
-  DISTMM_DEVICE static void send(const Gather& gather, u64 epoch, int step, u32 index) {
+  // Sends the `index`th burst of a step. Returns how many cycles it took to land.
+  DISTMM_DEVICE static u32 send(const Gather& gather, u64 epoch, int step, u32 index, int burst) {
     const int rank = gather.call.rank, peer = (rank + Ranks - step) % Ranks;
-    const Parcel parcel = parcel_of(gather, rank, index);
-    move(gather.landings[peer] + epoch % 2 * gather.half_bytes + parcel.gathered,
-         gather.own + parcel.in_source, parcel.bytes);
-    ptx::warp_sync();  // each lane's stores precede the parcel's flag
-    const i64 flag = i64{parcel.batch} * gather.parcels(rank) + index / gather.batches;
-    if (ptx::lane_index() == 0) {
+    const u32 first = index * burst, end = lesser(first + burst, own_parcels(gather));
+    DISTMM_NO_UNROLL
+    for (u32 i = first; i < end; ++i) {
+      const Parcel parcel = parcel_of(gather, rank, i);
+      move(gather.landings[peer] + epoch % 2 * gather.half_bytes + parcel.gathered,
+           gather.own + parcel.in_source, parcel.bytes);
+    }
+    ptx::warp_sync();  // each lane's stores precede every parcel's flag
+    const u32 sent = ptx::cycles();
+    // Flags that one instruction releases share one fence.
+    if (const u32 i = first + ptx::lane_index(); i < end) {
+      const i64 flag = i64{i % gather.batches} * gather.parcels(rank) + i / gather.batches;
       ptx::store_release_sys(gather.flags[peer] + flag * Ranks + rank, epoch);
     }
+    ptx::warp_sync();
+    return ptx::cycles() - sent;
   }
 
-  // Spreads each step's parcels evenly up to its due time: a burst would hold up every SM's loads.
+  // Spreads each step's bursts evenly up to its due time, since stores offered faster than the link
+  // drains them hold up every SM's loads. Bursts that land late stretch the rest of the schedule.
   DISTMM_DEVICE static void send_paced(const Gather& gather, BlockState& state, u32 start) {
-    const u32 count = own_parcels(gather);
+    constexpr int kMostCycles = 1 << 29;
+    const u32 count = own_bursts(gather, gather.paced_burst);
+    int extra = 0, lag = 0;
     while (true) {
       const u32 item = BlockState::item(state.take(0));
       if (item >= count * (Ranks - gather.first_paced_step)) return;
       const int step = gather.first_paced_step + item / count;
       const u32 from = gather.due[step - 1];
-      const u32 due = from + u32(float(gather.due[step] - from) * (item % count) / count);
+      const u32 due = from + u32(float(gather.due[step] - from) * (item % count) / count) + lag;
       while (ptx::cycles() - start < due && !state.in_a_hurry()) ptx::sleep(128);
       ptx::warp_sync();
-      send(gather, state.epoch, step, item % count);
+      const u32 took = send(gather, state.epoch, step, item % count, gather.paced_burst);
+      // A much longer time is not the link's: another process had the GPU.
+      const int late = int(lesser(took, 8 * gather.slack_cycles) - gather.slack_cycles);
+      extra = greater(0, lesser(extra + late / 2, int(16 * gather.slack_cycles)));
+      lag = lesser(lag + extra, kMostCycles);
     }
   }
 

@@ -24,6 +24,9 @@ from distmm.splits import ceil_div, round_up
 Tensor = torch.Tensor
 
 PARCEL_BYTES = 8192
+# The most parcels that share one wait for their landing.
+LONGEST_BURST = 16
+_WARPS = 12
 
 
 class Gather(Struct):
@@ -41,6 +44,9 @@ class Gather(Struct):
         ("first_paced_step", c_int),
         ("due", c_uint32 * MAX_RANKS),
         ("poll_cycles", c_uint32),
+        ("urgent_burst", c_int),
+        ("paced_burst", c_int),
+        ("slack_cycles", c_uint32),
     )
 
 
@@ -50,7 +56,7 @@ def gather_build(ranks: int) -> Build:
         includes=("comm/gather.cuh",),
         entry=f"gather_kernel<{ranks}>",
         parameters=(Gather,),
-        threads="384",
+        threads=f"{_WARPS} * kWarpSize",
         shared_bytes="sizeof(BlockState)",
     )
 
@@ -73,6 +79,9 @@ class GatherBinding:
         self._workspace: Workspace[int] | None = None
         gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
         gather.batches, gather.first_step, gather.first_paced_step = batches, 1, link.size
+        self.parcels = batches * ceil_div(sizes[link.rank], PARCEL_BYTES)  # of this rank
+        each = self.parcels // (link.sm_count * _WARPS)
+        gather.urgent_burst, gather.paced_burst = max(1, min(each, LONGEST_BURST)), 1
 
     def reserve(self) -> bool:
         """Make room for the call. Returns whether the workspace has moved since the last time."""

@@ -35,7 +35,9 @@ class Gatherer:
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
         sent = _bytes_of(own.resolve_conj().resolve_neg().contiguous())
         if len(sent) != self._sizes[self._rank] or sent.data_ptr() % VECTOR_BYTES:
-            sent = torch.nn.functional.pad(sent, (0, self._sizes[self._rank] - len(sent))).clone()
+            padded = sent.new_empty(self._sizes[self._rank])
+            padded[: len(sent)] = sent
+            sent = padded
         usable = gathered.is_contiguous() and gathered.data_ptr() % VECTOR_BYTES == 0
         target = gathered if usable else gathered.new_empty(gathered.shape)
         if self._in_place:

@@ -85,3 +85,4 @@ def _load_copy_kernels(device: torch.device) -> None:
         square.mT.contiguous()
         square[0].float()
         square[:, 0].float()
+        square.view(torch.uint8).mT.contiguous()

@@ -57,6 +57,8 @@ def test_gathers_along_each_dimension(world, dim):
 
 def test_n_is_each_ranks_own(world):
     ns = [136, 0, 1, 64, 77, 8, 3, 129]
+    for n in ns[: len(world.groups)]:  # one thread can't load a kernel while its first rank waits
+        check(world, world.operands((70, 40), (40, n)))
     check(world, world.operands((70, 40), lambda rank: (40, ns[rank % 8])))
 
 

@@ -19,8 +19,15 @@ from distmm.kernels.exchange import CPP_TYPES, BandOrder, Coord, TensorSink
 from distmm.kernels.fused import gemm
 from distmm.kernels.fused.family import Family, Tile
 from distmm.kernels.fused.matmul import LocalStoreParams
+from distmm.kernels.fused.reduction import SLACK_CYCLES
 from distmm.kernels.fused.tensors import Layout, Output, padded_like
-from distmm.kernels.gather import DeviceGather, Gather, GatherBinding, gather_need
+from distmm.kernels.gather import (
+    LONGEST_BURST,
+    DeviceGather,
+    Gather,
+    GatherBinding,
+    gather_need,
+)
 from distmm.splits import ceil_div, round_up
 
 Tensor = torch.Tensor
@@ -29,6 +36,10 @@ Tensor = torch.Tensor
 PACE = 0.95
 # How often, in a tile's time, a warp that copies the gathered rows looks at a flag.
 POLLS = 8
+# Beside a busy mainloop: about what a warp takes to move a parcel, and to see a burst land.
+MOVE_CYCLES, LANDING_CYCLES = 4000, 8000
+# Warps that send while the others multiply.
+SENDERS = 2
 
 
 class ArrivalOrder(Struct):
@@ -210,3 +221,11 @@ class FusedAllGather(LinkKernel):
             due = gather.due[step] = min(due, int(PACE * waves * cycles))
             if due:
                 gather.first_paced_step = step
+
+        # Bursts as short as keep up with that pace.
+        parcels = self._binding.parcels * (link.size - gather.first_paced_step)
+        senders = SENDERS * min(link.sm_count, tile.units(*call.shape) * tile.cluster)
+        spare = gather.due[link.size - 1] * senders // max(1, parcels) - MOVE_CYCLES
+        longest = max(1, min(LONGEST_BURST, self._binding.parcels // senders))
+        gather.paced_burst = min(longest, ceil_div(LANDING_CYCLES, max(1, spare)))
+        gather.slack_cycles = SLACK_CYCLES * gather.paced_burst
