@@ -1,5 +1,6 @@
 """Runs a reduction in parts, when the whole would pass `max_workspace_bytes`."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout, Triple
 from distmm.splits import chunk_counts, round_up
 
 Tensor = torch.Tensor
+
+# For flags, padding and rounding.
+_SPARE_BYTES = 4 << 20
 
 
 class Window(NamedTuple):
@@ -56,10 +60,20 @@ def windows(
         yield from windows(part, granule, limit, (batch0, row0, col0))
 
 
+def limit_of(call: ReduceScatterCall, given: int | None) -> int | None:
+    """On a GPU, a reduce-scatter also runs in parts rather than pad many short rows."""
+    if call.device.type != "cuda" or call.operation != "matmul_reduce_scatter":
+        return given
+    largest = max(math.prod(call.piece_shape(rank)) for rank in range(len(call.counts)))
+    bound = 2 * len(call.counts) * largest * call.wire_dtype.itemsize + _SPARE_BYTES
+    return bound if given is None else min(given, bound)
+
+
 def in_windows(kernel_class: type[Any], call: ReduceScatterCall) -> Callable[..., None]:
     """The kernel for the call, or a function that runs one for each window."""
     fabric = link_of(call).fabric
-    parts = [] if fabric.limit is None else list(windows(call, fabric.memory.granule, fabric.limit))
+    limit = limit_of(call, fabric.limit)
+    parts = [] if limit is None else list(windows(call, fabric.memory.granule, limit))
     if len(parts) <= 1:
         kernel: Callable[..., None] = kernel_class(call)
         return kernel

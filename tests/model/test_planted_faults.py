@@ -9,6 +9,7 @@ import pytest
 from distmm.errors import MismatchError, PeerTimeoutError
 from distmm.kernels.call import ROWS
 
+from .collectives import AllGather, Collectives, Reduction
 from .machine import ModelError
 from .reductions import check_whole_block
 from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter, check_matmul
@@ -41,6 +42,19 @@ def one_rank_ahead(compiler, seed):
     with Ranks(compiler, seed, [SMALL] * 2, [1, 1]) as group:
         group.gpus[1].delay_ns = 10_000_000
         group.check(*[Scatter(Product(1, 64, 64, 8), ROWS, counts=(0, 64))] * 3)
+
+
+def collective(call, ranks=2):
+    def scenario(compiler, seed):
+        with Collectives(compiler, seed, [SMALL] * ranks, [1] * ranks) as group:
+            group.check(call)
+
+    return scenario
+
+
+all_gather = collective(AllGather(Product(1, 128, 8, 72), (64, 64)))
+two_steps = collective(Reduction(Scatter(Product(1, 140, 72, 8), ROWS), steps=2))
+norm = collective(Reduction(Scatter(Product(1, 2, 2120, 8), ROWS), norm="rms", by_block=True))
 
 
 def reductions(compiler, seed):
@@ -101,6 +115,26 @@ FAULTS = {
         portable_scatter,
         race("write by thread [^\n]*piece.cuh", "slot_sum"),
         without("comm/scatter_kernel.cuh", "each lane's stores precede"),
+    ),
+    "relaxed flag loads with no fence": fault(
+        two_steps,
+        "data race",
+        without("comm/call.cuh", "the flags precede"),
+    ),
+    "a sum's flag before the other lanes' stores": fault(
+        two_steps,
+        race("write by thread [^\n]*cell_sum", "read by thread [^\n]*slot_sum"),
+        without("comm/cell_sum.cuh", "each lane's sums precede"),
+    ),
+    "a row read before the other warps' flags": fault(
+        norm,
+        race("write by", "read by thread [^\n]*row_norm"),
+        ("comm/row_norm.cuh", r"(?s)ptx::named_barrier_sync.*?state\.fail\(\);", ""),
+    ),
+    "gathered rows loaded with no proxy fence": fault(
+        all_gather,
+        "proxy",
+        without("writers/all_gather.cuh", "the peers' plain stores precede"),
     ),
     "an epoch before its signature": fault(
         portable_scatter,

@@ -6,6 +6,7 @@ from support import data
 from support.machine import DEVICE, HOPPER
 
 import distmm
+from distmm.kernels import windows
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -149,9 +150,17 @@ def test_workspace_is_twice_the_slots(new_world):
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements(new_world, world):
+def test_padded_rows_do_not_swell_the_workspace(new_world):
+    with new_world() as world:
+        world.check(world.operands((96000, 8), (8, 65)))
+        assert world.groups[0].workspace_bytes <= 2 * 96000 * 65 * 2 + (4 << 20)
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements(new_world, world, monkeypatch):
     if len(world.groups) != 2:
         pytest.skip("one pair of concurrent ranks is enough for 26 GB")
+    monkeypatch.setattr(windows, "_SPARE_BYTES", 2**30)  # for its flags, so that it is one launch
     with new_world() as large:
         m, n = 2**16 + 256, 2**15
         operands = large.operands((m, 16), (16, n))
