@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from hypothesis import given
@@ -9,9 +11,12 @@ from hypothesis import strategies as st
 
 from distmm.group.topology import nodes_of
 from distmm.group.workspace import Need, Workspace
+from distmm.jit import driver
 from distmm.kernels import routes
+from distmm.kernels.call import MatmulCall
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
 from distmm.kernels.sm90 import tiles
+from distmm.kernels.sm90.family import HOPPER
 from distmm.ops import shapes
 from distmm.splits import chunk_counts
 
@@ -84,11 +89,29 @@ def test_a_grown_workspace_serves_every_call_so_far_with_little_to_spare(needs):
         assert workspace.nbytes <= flags + 2 * half + granule + 3072
 
 
-@given(*[st.integers(1, 20000)] * 2, st.sampled_from([2, 4]), st.integers(1, 132))
-def test_the_chosen_tile_fits(m, n, itemsize, sms):
-    tile = tiles.choose(1, m, n, itemsize, sms, True)
-    assert tile.rows * tile.cols * itemsize <= tiles.LARGEST_BYTES
-    assert tile.cluster <= sms and tile.band(sms) >= 1
+SIDES = st.integers(1, 200) | st.integers(1, 20000)
+
+
+@given(SIDES, SIDES, SIDES, st.sampled_from([2, 4]), st.integers(1, 132), st.integers(1, 8))
+def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
+    tile = tiles.choose(tiles.Work(1, m, n, k, 2, stored, sms), tiles.TILES, split_limit)
+    assert tile.rows * tile.cols * stored <= tiles.LARGEST_BYTES
+    assert tile.blocks_on(sms) >= 1 and tile.band(sms) >= 1
+    assert tile.splits <= min(split_limit, tiles.most_splits(tile), math.ceil(k / 128))
+
+
+def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):
+    monkeypatch.setattr(driver, "gpu", lambda index: SimpleNamespace(sm_count=132))
+    dtypes = {"dtype": torch.bfloat16, "out_dtype": torch.bfloat16}
+    others = {"device": torch.device("cuda", 0), "alpha": 1, "has_bias": False, **dtypes}
+    call = MatmulCall(batch=1, m=8, n=512, k=8192, batch_invariant=False, **others)
+    for choose in (HOPPER.choose_local, lambda c, sms: HOPPER.choose_split(c, c.dtype, sms, True)):
+        assert choose(call, 132).splits > 2 == choose(call, 64).splits
+        assert choose(replace(call, batch_invariant=True), 132).splits == 1
+    # Ranks that differ in K load one kernel.
+    for m, n in itertools.product((8, 128, 256), (512, 2048, 8192)):
+        calls = (replace(call, m=m, n=n, k=k) for k in (0, 100, 2000, 50000))
+        assert len({HOPPER.choose_split(c, c.dtype, 132, True).name for c in calls}) == 1
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=30))

@@ -8,7 +8,7 @@ import pytest
 from support.launching import ROOT, environment, run
 
 from distmm.jit import nvrtc
-from distmm.kernels.sm90.tiles import TILES
+from distmm.kernels.sm90.tiles import TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
 LOCAL = sum(tile.cluster == 1 for tile in TILES)
@@ -60,6 +60,18 @@ def test_no_spills_and_no_serialised_wgmma(hopper):
     for log in texts(hopper, "*.log", 4 + LOCAL + 2 * len(TILES)):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
+
+
+def test_8_bit_kernels_keep_both_sets_of_sums_in_registers(compile_to):
+    folder = compile_to("--arch", "sm_90a", "--dtype", "e4m3")
+    count = len(TILES_8_BIT)
+    for log in texts(folder, "*-e4m3-*x*.log", 2 * count + 1):
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+        assert "Performance Loss" not in log and "warning" not in log
+    assert "setmaxnreg" in texts(folder, "matmul-e4m3-128x256x1.ptx", 1)[0]
+    # The warps that sum the slots need their registers.
+    for ptx in texts(folder, "reduce_scatter-*.ptx", count):
+        assert ".f32.e4m3.e4m3" in ptx and "setmaxnreg" not in ptx
 
 
 def test_the_matmul_uses_tma_and_wgmma(hopper):

@@ -1,5 +1,6 @@
 """`matmul`, on the GPU where there is one."""
 
+import functools
 import random
 import shutil
 import sys
@@ -145,6 +146,32 @@ def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
         torch.cuda.reset_peak_memory_stats()
         distmm.matmul(a, b, out=out)
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [t for t in tiles.TILES if tiles.most_splits(t) > 1], ids=str)
+def test_every_split_of_k(device, monkeypatch, tile):
+    """With few tiles, and with many for each cluster."""
+    for splits in range(2, tiles.most_splits(tile) + 1):
+        monkeypatch.setattr(tiles, "choose", lambda *_, s=splits: tile._replace(splits=s))
+        monkeypatch.setattr(operation, "_plans", {})
+        for m, n, k in ((3, 200, 128 * splits - 120), (41, 520, 3000), (1100, 2008, 1160)):
+            a, b = operands((m, k), (k, n), device)
+            b = data.laid_out(b, "transposed" if splits % 2 else "dense", device)
+            check(a, b, out_dtype=FP32 if m == 41 else None, strict=True)
+
+
+@pytest.mark.gpu
+def test_a_split_of_k_gives_the_same_bits_every_time_and_in_a_graph(device):
+    a, b = operands((24, 8192), (8192, 1024), device, BF16, data.normal)
+    run = functools.partial(distmm.matmul, a, b, out_dtype=FP32)
+    first = run()
+    assert not torch.equal(first, run(batch_invariant=True))  # so K is split
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = run()
+    for _ in range(100):
+        graph.replay()
+        assert torch.equal(run(), first) and torch.equal(replayed, first)
 
 
 @pytest.mark.gpu

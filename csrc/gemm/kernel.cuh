@@ -29,6 +29,7 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
   if (ptx::thread_index() == 0) {
     shared.pipeline.init();
     shared.c_tiles.init();
+    shared.scales().init();
     ptx::fence_mbarrier_init();       // the barriers exist before another block signals them
     ptx::fence_proxy_async_shared();  // and before TMA does
   } else if (ptx::thread_index() == Config::load_warp * kWarpSize) {
@@ -36,6 +37,21 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
   } else if (ptx::thread_index() == Config::store_warp * kWarpSize) {
     for (int peer = 0; peer < Config::Writer::num_peers; ++peer) {
       ptx::tma_prefetch_map(c_tma_ops[peer]);
+    }
+  }
+}
+
+template <class Config, class Walk>
+DISTMM_DEVICE void serve_writer(typename Config::Shared& shared, Walk walk,
+                                const ptx::TensorMap* c_tma_ops, const Problem& problem,
+                                const typename Config::Writer::Params& params) {
+  Walk ahead = walk;
+  shared.scales().fetch(problem.scales, problem.shape, ahead, 0);
+  for (u32 turn = 1; !walk.done(); walk.advance(), ++turn) {
+    shared.scales().fetch(problem.scales, problem.shape, ahead, turn);
+    if constexpr (HasStoreWarp<typename Config::Writer, typename Config::Stage>) {
+      Config::Writer::send(c_tma_ops, shared.c_tiles, walk.tile(), problem.shape, walk.last(),
+                           params);
     }
   }
 }
@@ -57,25 +73,28 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   TileWalk<typename Config::Tile, Order> walk(order, shape);
 
   detail::set_up<Config>(shared, loader, c_tma_ops.maps);
+  const int warp = ptx::warp_index();
+  EagerWalk loads(walk);
+  if (warp == Config::load_warp) loads.start();  // while the barriers are made
   if constexpr (Writer::needs_sync) {
     if (!Writer::enter(c_tiles, params)) return;
   }
   Mainloop::enter(shared.pipeline);
 
-  const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
+    u32 turn = 0;
     Mainloop::run(shared.pipeline, loader, walk, shape.k, [&](auto& sums, Coord tile) {
-      typename Config::Stage stage(sums, problem.scales, tile, shape);
-      Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape, problem.alpha, params);
+      shared.scales().apply(sums, turn++, [&](typename Config::Stage& stage) {
+        Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape, problem.alpha, params);
+      });
     });
-  } else if (warp == Config::load_warp) {
-    Mainloop::load(shared.pipeline, walk, shape.k,
-                   [&](Coord tile) { return loader.begin_tile(tile, c_tiles, params); });
-  } else if (warp == Config::store_warp) {
-    if constexpr (HasStoreWarp<Writer, typename Config::Stage>) {
-      for (; !walk.done(); walk.advance()) {
-        Writer::send(c_tma_ops.maps, c_tiles, walk.tile(), shape, walk.last(), params);
-      }
+  } else {
+    if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
+    if (warp == Config::load_warp) {
+      Mainloop::load(shared.pipeline, loads, shape.k,
+                     [&](Coord tile) { return loader.begin_tile(tile, c_tiles, params); });
+    } else if (warp == Config::store_warp && walk.writes()) {
+      detail::serve_writer<Config>(shared, walk, c_tma_ops.maps, problem, params);
     }
   }
 

@@ -42,6 +42,10 @@ struct OperandSource {
   int batch;
   int first;  // the tile's first row or column, as the map counts them
 
+  DISTMM_DEVICE OperandSource with(const OperandLayout& other) const {
+    return {map, other, batch, first};
+  }
+
   // Calls `copy(panel, map, x, y, z)` for each box in one step of K for `Panels` panels, from panel
   // `skip` of the tile on.
   template <int Panels, class Copy>

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "gemm/loader.cuh"
+#include "gemm/operands_sm90.cuh"
 #include "gemm/pipeline.cuh"
+#include "gemm/promotion_sm90.cuh"
+#include "gemm/split_sum.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -40,32 +43,56 @@ class RegisterStage {
   u32 thread_;
 };
 
-template <class ElementType, class TileType>
+template <class ElementType, class TileType, bool MayBorrow = false>
 struct MainloopSm90 {
   using Element = ElementType;
   using Tile = TileType;
   using Stage = RegisterStage<Tile>;
   static constexpr int warps = Stage::warps;
 
+  // The same for a kernel whose other four warps can spare most of their registers.
+  using Borrowing = MainloopSm90<Element, Tile, true>;
+
+ private:
+  static constexpr bool kBorrows =
+      MayBorrow && sizeof(Element) == 1 && warps == 8 && Tile::cols >= 128;
+  // Of an SM's 65,536, for each thread.
+  static constexpr int kRegisters = kBorrows ? 224 : warps == 4 ? 255 : warps == 8 ? 168 : 128;
+  static constexpr int kLendersRegisters = 56;
+
+ public:
   // The mainloop's shared memory, in at most `Bytes`.
   template <int Bytes>
   struct Pipeline {
-    using Steps = OperandStep<Tile>[kStageSteps<Tile>];
+    using Steps = OperandStep<Tile>[kHopperSteps<Tile>];
     static constexpr int depth = (Bytes - alignof(Steps)) / int{sizeof(Steps)};
     static_assert(depth >= 2, "the writer's CTiles leaves no room for operands");
 
     Steps stages[depth];
     Ring<depth> ring;
+    SplitSum<warps> split_sum;
+    Promotion<Tile, kRegisters> promotion;
 
-    // A stage is refilled by the whole cluster, so each of its warps must free it.
-    DISTMM_DEVICE void init() { ring.init(1, warps * Tile::cluster); }
+    DISTMM_DEVICE void init() {
+      // A stage is refilled by the whole cluster, so each of its warps must free it.
+      ring.init(1, warps * Tile::cluster);
+      if constexpr (Tile::splits_k) split_sum.init();
+      if constexpr (sizeof(Element) == 1) promotion.init();
+    }
   };
 
   // On every thread, after one has called the `init` of all shared memory.
   template <class Shared>
   DISTMM_DEVICE static void enter(Shared&) {
     ptx::block_sync();
-    if constexpr (Tile::cluster > 1) ptx::cluster_sync_relaxed();
+    if (Tile::cluster > 1 || (Tile::splits_k && ptx::cluster_blocks() > 1)) {
+      ptx::cluster_sync_relaxed();
+    }
+  }
+
+  // On the warps that don't `run`, next.
+  DISTMM_DEVICE static void lend_registers() {
+    if constexpr (kBorrows) ptx::give_registers<kLendersRegisters>();
   }
 
   // On every thread, last.
@@ -75,59 +102,53 @@ struct MainloopSm90 {
     if constexpr (Tile::cluster > 1) ptx::cluster_sync_relaxed();
   }
 
-  // On the load warp. The blocks of a cluster each fetch a share of b for all.
+  // On the load warp.
   template <class Shared, class Walk, class BeginTile>
   DISTMM_DEVICE static void load(Shared& shared, Walk walk, int k, BeginTile&& begin_tile) {
-    constexpr int steps = kStageSteps<Tile>;
-    constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
-    static_assert(share >= 1, "each block of a cluster loads whole panels of b");
-    const int skip = ptx::block_index() % Tile::cluster * share;
-    const int stages = stages_of(k);
     typename decltype(shared.ring)::Cursor at;
-    for (; !walk.done(); walk.advance()) {
+    for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       const TileSource from = begin_tile(walk.tile());
-      const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
-      if (ptx::elect_one()) {
-        auto next = at;
-        DISTMM_NO_UNROLL
-        for (int stage = 0; stage < stages; ++stage, next.advance()) {
-          shared.ring.wait_freed(next);
-          ptx::Mbarrier& landed = shared.ring.filled[next.index];
-          ptx::mbarrier_arrive_expect(landed, steps * lines * kSwizzleBytes);
-          DISTMM_UNROLL
-          for (int i = 0; i < steps; ++i) {
-            auto& to = shared.stages[next.index][i];
-            const int first = (stage * steps + i) * kStepElements<Element>;
-            from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, first);
-            from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, first);
-          }
-        }
+      if (turn > 0 && walk.splits() > 1 && walk.writes()) shared.split_sum.wait_added(turn - 1);
+      // The usual layout gets a loop with no branch, which takes half as long to go round.
+      if (from.a.layout.transposed | from.b.layout.transposed) {
+        load_tile<Walk>(shared, at, from, k);
+      } else {
+        const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
+        const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
+        load_tile<Walk>(shared, at, {from.a.with(a), from.b.with(b)}, k);
       }
-      ptx::warp_sync();
-      at.advance(stages);
     }
   }
 
-  // Calls `write(stage, tile)` on every warp for each tile of the walk.
+  // Calls `write(stage, tile)` on every warp for each tile of the walk, if the block writes.
   template <class Shared, class Loader, class Walk, class Write>
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int k,
                                 Write&& write) {
-    const int stages = stages_of(k);
-    typename decltype(shared.ring)::Cursor at;
-    const int panel = ptx::warp_index() / 4;
-    for (; !walk.done(); walk.advance()) {
+    if constexpr (kBorrows) ptx::take_registers<kRegisters>();
+    const int stages = ceil_div(ceil_div(k, kStageK) - walk.split(), walk.splits());
+    OperandReader<Element, Tile, Shared> reader(shared);
+    // A lone warpgroup keeps one stage in flight while it frees the one before, and so do several
+    // if the ring can spare a stage. Else they take turns on the tensor cores.
+    constexpr bool ahead = warps == 4 || Shared::depth > 4;
+    for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       float sums[Tile::cols / 2];
       // wgmma takes the layouts as immediates. Branching here lets one kernel serve all four.
-      if (loader.a_transposed()) {
+      if constexpr (sizeof(Element) == 1) {
+        shared.promotion.accumulate(sums, reader, stages);
+      } else if (loader.a_transposed()) {
         if (loader.b_transposed()) {
-          accumulate<true, true>(sums, shared, at, panel, stages);
+          accumulate<true, true, ahead>(sums, reader, stages);
         } else {
-          accumulate<true, false>(sums, shared, at, panel, stages);
+          accumulate<true, false, ahead>(sums, reader, stages);
         }
       } else if (loader.b_transposed()) {
-        accumulate<false, true>(sums, shared, at, panel, stages);
+        accumulate<false, true, ahead>(sums, reader, stages);
       } else {
-        accumulate<false, false>(sums, shared, at, panel, stages);
+        accumulate<false, false, ahead>(sums, reader, stages);
+      }
+      if constexpr (Tile::splits_k) {
+        if (walk.splits() > 1) shared.split_sum.add_up(sums, shared.stages, walk.rows_left(), turn);
+        if (!walk.writes()) continue;
       }
       Stage stage(sums);
       write(stage, walk.tile());
@@ -135,86 +156,65 @@ struct MainloopSm90 {
   }
 
  private:
-  static constexpr int kInstructionK = 32 / sizeof(Element);
+  static constexpr int kStageK = kHopperSteps<Tile> * kStepElements<Element>;
 
-  DISTMM_DEVICE static int stages_of(int k) {
-    return ceil_div(k, kStepElements<Element> * kStageSteps<Tile>);
-  }
-
-  // An address as a descriptor holds it: in units of 16 bytes, without the bits that name a block.
-  DISTMM_DEVICE static u32 start_of(const void* panels) {
-    return (ptx::shared_address(panels) & 0x3ffff) / 16;
-  }
-
-  // The descriptor of consecutive panels.
-  template <bool Transposed>
-  DISTMM_DEVICE static u64 describe(u32 start) {
-    constexpr u32 leading_bytes = Transposed ? kPanelBytes : 16;  // between panels; else unused
-    constexpr u64 stride_bytes = 8 * kSwizzleBytes;               // between groups of 8 lines
-    constexpr u64 swizzle_128 = 1;
-    return (start + (leading_bytes / 16 << 16)) | stride_bytes / 16 << 32 | swizzle_128 << 62;
-  }
-
-  template <bool Transposed>
-  DISTMM_DEVICE static constexpr u32 slice_offset(int step, int slice) {
-    constexpr u32 slice_bytes = kInstructionK * (Transposed ? kSwizzleBytes : sizeof(Element));
-    return (step * sizeof(OperandStep<Tile>) + slice * slice_bytes) / 16;
-  }
-
-  template <bool TransposeA, bool TransposeB, class Shared, class Cursor>
-  DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Shared& shared, Cursor& at,
-                                       int panel, int stages) {
-    const u32 first_a = start_of(shared.stages[0][0].a[panel]);
-    const u32 first_b = start_of(shared.stages[0][0].b);
-    const auto multiply = [&](bool add) {
-      const int index = at.index;
-      const u32 moved = index * u32{sizeof(shared.stages[0]) / 16};
-      // The broadcasts make the compiler work the descriptors out in uniform registers.
-      const u32 a = ptx::warp_broadcast(first_a + moved, 0);
-      const u32 b = ptx::warp_broadcast(first_b + moved, 0);
-      shared.ring.wait_filled(at);
-      ptx::wgmma_fence();
-      DISTMM_UNROLL
-      for (int step = 0; step < kStageSteps<Tile>; ++step) {
+  // Blocks that split K take its stages in turn; the launch leaves none without. The blocks of any
+  // other cluster each fetch a share of b for all. All lanes loop, which keeps the loop in uniform
+  // registers.
+  template <class Walk, class Shared, class Cursor>
+  DISTMM_DEVICE static void load_tile(Shared& shared, Cursor& at, const TileSource& from, int k) {
+    constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
+    static_assert(share >= 1, "each block of a cluster loads whole panels of b");
+    const int skip = ptx::block_index() % Tile::cluster * share;
+    const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
+    DISTMM_NO_UNROLL
+    for (int first = Walk::split() * kStageK; first < k; first += Walk::splits() * kStageK) {
+      shared.ring.wait_freed(at);
+      if (ptx::elect_one()) {
+        ptx::Mbarrier& landed = shared.ring.filled[at.index];
+        ptx::mbarrier_arrive_expect(landed, kHopperSteps<Tile> * lines * kSwizzleBytes);
         DISTMM_UNROLL
-        for (int slice = 0; slice < kStepElements<Element> / kInstructionK; ++slice) {
-          ptx::wgmma<Element, TransposeA, TransposeB>(
-              sums, describe<TransposeA>(a + slice_offset<TransposeA>(step, slice)),
-              describe<TransposeB>(b + slice_offset<TransposeB>(step, slice)),
-              add || step > 0 || slice > 0);
+        for (int step = 0; step < kHopperSteps<Tile>; ++step) {
+          auto& to = shared.stages[at.index][step];
+          const int at_k = first + step * kStepElements<Element>;
+          from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
+          from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, at_k);
         }
       }
-      ptx::wgmma_commit();
       at.advance();
-      return index;
+    }
+  }
+
+  template <bool TransposeA, bool TransposeB, bool Ahead, class Reader>
+  DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Reader& reader, int stages) {
+    const auto multiply = [&](bool add) {
+      const auto from = reader.starts();
+      reader.wait_filled();
+      ptx::wgmma_fence();
+      DISTMM_UNROLL
+      for (int step = 0; step < Reader::steps; ++step) {
+        Reader::template multiply<TransposeA, TransposeB>(sums, from, step, 0, add || step > 0);
+      }
+      ptx::wgmma_commit();
+      return reader.advance();
     };
     int in_flight = multiply(false);
     DISTMM_NO_UNROLL
     for (int stage = 1; stage < stages; ++stage) {
-      if constexpr (warps == 4) {
-        // A lone warpgroup keeps one stage in flight while it frees the one before.
+      if constexpr (Ahead) {
         const int next = multiply(true);
         ptx::wgmma_wait<1>();
-        free_stage(shared.ring.freed[in_flight]);
+        reader.free(in_flight);
         in_flight = next;
       } else {
-        // The warpgroups take turns on the tensor cores, so one's epilogue hides behind another.
         ptx::wgmma_wait<0>();
-        free_stage(shared.ring.freed[in_flight]);
+        reader.free(in_flight);
         in_flight = multiply(true);
       }
     }
     ptx::wgmma_wait<0>();
     ptx::pin_registers(sums);
-    free_stage(shared.ring.freed[in_flight]);
-  }
-
-  DISTMM_DEVICE static void free_stage(ptx::Mbarrier& freed) {
-    if constexpr (Tile::cluster == 1) {
-      if (ptx::lane_index() == 0) ptx::mbarrier_arrive(freed);
-    } else {
-      if (ptx::lane_index() < Tile::cluster) ptx::mbarrier_arrive_cluster(freed, ptx::lane_index());
-    }
+    reader.free(in_flight);
   }
 };
 

@@ -10,10 +10,11 @@ namespace distmm {
 // take seconds at least. Counting, unlike reading a clock, keeps the mainloop in uniform registers.
 constexpr u32 kStallTries = 1 << 28;
 
+template <auto TryWait = ptx::mbarrier_try_wait>
 DISTMM_DEVICE void wait_or_trap(ptx::Mbarrier& barrier, u32 parity) {
-  if (ptx::mbarrier_try_wait(barrier, parity)) return;
+  if (TryWait(barrier, parity)) return;
   DISTMM_NO_UNROLL
-  for (u32 tries = 0; !ptx::mbarrier_try_wait(barrier, parity); ++tries) {
+  for (u32 tries = 0; !TryWait(barrier, parity); ++tries) {
 #ifdef DISTMM_LOADER_WAITS
     // The loader may be waiting for another rank, within the group's timeout. This lasts weeks.
     if (tries >= kStallTries) ptx::sleep(1'000'000);

@@ -1,6 +1,7 @@
 // The scales of 8-bit operands, applied between the mainloop and the writer.
 #pragma once
 
+#include "gemm/pipeline.cuh"
 #include "gemm/tile.cuh"
 #include "ptx/memory.cuh"
 
@@ -21,28 +22,23 @@ struct Scales {
   Scale a, b;
 };
 
-// The stage that a writer gets: the mainloop's own, with the scales applied if Element has any.
-template <class Element, class Sums>
+// A finished tile with its scales applied. See writers/output_writer.cuh.
+template <class Sums, class Factors>
 class ScaledStage {
  public:
   using Tile = typename Sums::Tile;
   static constexpr int warps = Sums::warps;
   static constexpr int fragment_cols = Sums::fragment_cols;
 
-  DISTMM_DEVICE ScaledStage(Sums& sums, const Scales& scales, Coord tile, const Shape& shape)
-      : sums_(sums), scales_(scales), tile_(tile), shape_(shape) {}
+  DISTMM_DEVICE ScaledStage(Sums& sums, const Factors& factors) : sums_(sums), factors_(factors) {}
 
   template <int First, int Cols, class Visit>
   DISTMM_DEVICE void for_each_fragment(Visit&& visit) const {
     sums_.template for_each_fragment<First, Cols>([&](int row, int col, auto fragment) {
-      if constexpr (sizeof(Element) == 1) {
-        const float a = scales_.a.at(tile_.batch, lesser(tile_.row + row, shape_.m - 1));
-        DISTMM_UNROLL
-        for (int i = 0; i < fragment_cols; ++i) {
-          const float b = scales_.b.at(tile_.batch, lesser(tile_.col + col + i, shape_.n - 1));
-          fragment[i] = fragment[i] * a * b;
-        }
-      }
+      const float a = factors_.a[row];
+      const auto b = *reinterpret_cast<const decltype(fragment)*>(factors_.b + col);
+      DISTMM_UNROLL
+      for (int i = 0; i < fragment_cols; ++i) fragment[i] = fragment[i] * a * b[i];
       visit(row, col, fragment);
     });
   }
@@ -51,9 +47,87 @@ class ScaledStage {
 
  private:
   Sums& sums_;
-  const Scales& scales_;
-  Coord tile_;
-  const Shape& shape_;
+  const Factors& factors_;
+};
+
+// The scales of the block's tiles, in shared memory. The store warp fetches them a tile ahead, so
+// that no epilogue waits for global memory. Each side counts its tiles in `turn`.
+template <class Element, class Sums>
+class TileScales {
+  using Tile = typename Sums::Tile;
+  struct alignas(16) Factors {
+    float a[Tile::rows], b[Tile::cols];
+  };
+
+ public:
+  using Stage = ScaledStage<Sums, Factors>;
+  static constexpr int bytes = 2 * sizeof(Factors) + sizeof(Ring<2>);
+
+  DISTMM_DEVICE void init() { ring_.init(kWarpSize, Sums::warps * kWarpSize); }
+
+  // On the store warp: fetches those of the walk's tile, if it has one, and moves the walk on.
+  template <class Walk>
+  DISTMM_DEVICE void fetch(const Scales& scales, const Shape& shape, Walk& walk, u32 turn) {
+    if (walk.done()) return;
+    const Coord tile = walk.tile();
+    walk.advance();
+    float a[Tile::rows / kWarpSize], b[Tile::cols / kWarpSize];
+    load(a, scales.a, tile.batch, tile.row, shape.m);
+    load(b, scales.b, tile.batch, tile.col, shape.n);
+    const auto at = place(turn);
+    ring_.wait_freed(at);
+    store(a, factors_[at.index].a);
+    store(b, factors_[at.index].b);
+    ptx::mbarrier_arrive(ring_.filled[at.index]);
+  }
+
+  // On the mainloop's warps: calls `write(stage)`.
+  template <class Write>
+  DISTMM_DEVICE void apply(Sums& sums, u32 turn, Write&& write) {
+    const auto at = place(turn);
+    ring_.wait_filled(at);
+    Stage stage(sums, factors_[at.index]);
+    write(stage);
+    ptx::mbarrier_arrive(ring_.freed[at.index]);
+  }
+
+ private:
+  DISTMM_DEVICE static Ring<2>::Cursor place(u32 turn) { return {int(turn % 2), turn / 2 % 2}; }
+
+  template <int Count>
+  DISTMM_DEVICE static void load(float (&to)[Count], const Scale& scale, int batch, int first,
+                                 int end) {
+    DISTMM_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      to[i] = scale.at(batch, lesser(first + i * kWarpSize + ptx::lane_index(), end - 1));
+    }
+  }
+
+  template <int Count>
+  DISTMM_DEVICE static void store(const float (&from)[Count], float* to) {
+    DISTMM_UNROLL
+    for (int i = 0; i < Count; ++i) to[i * kWarpSize + ptx::lane_index()] = from[i];
+  }
+
+  Factors factors_[2];
+  Ring<2> ring_;
+};
+
+// Wider operands have no scales.
+template <class Element, class Sums>
+  requires(sizeof(Element) > 1)
+class TileScales<Element, Sums> {
+ public:
+  using Stage = Sums;
+  static constexpr int bytes = 0;
+
+  DISTMM_DEVICE void init() {}
+  template <class Walk>
+  DISTMM_DEVICE void fetch(const Scales&, const Shape&, Walk&, u32) {}
+  template <class Write>
+  DISTMM_DEVICE void apply(Sums& sums, u32, Write&& write) {
+    write(sums);
+  }
 };
 
 }  // namespace distmm

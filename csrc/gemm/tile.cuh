@@ -19,12 +19,15 @@ struct Coord {
 constexpr int kSwizzleBytes = 128;
 
 // What the kernel fixes about an output tile. A cluster of blocks computes `Cluster` tiles, one
-// above the other, which share their columns of b.
-template <int Rows, int Cols, int Cluster>
+// above the other, which share their columns of b. Or, if `SplitsK`, the launch may make
+// clusters of any size, whose blocks each take a share of one tile's K.
+template <int Rows, int Cols, int Cluster, bool SplitsK = false>
 struct TileShape {
   static constexpr int rows = Rows;
   static constexpr int cols = Cols;
   static constexpr int cluster = Cluster;
+  static constexpr bool splits_k = SplitsK;
+  static_assert(Cluster == 1 || !SplitsK);
 };
 
 }  // namespace distmm

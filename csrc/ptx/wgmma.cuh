@@ -25,8 +25,9 @@ DISTMM_DEVICE void pin_registers(float (&d)[N]) {
 #define DISTMM_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define DISTMM_NAMES_64 DISTMM_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define DISTMM_NAMES_48 DISTMM_NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define DISTMM_NAMES_64 DISTMM_NAMES_48 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define DISTMM_NAMES_96 DISTMM_NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
@@ -37,6 +38,7 @@ DISTMM_DEVICE void pin_registers(float (&d)[N]) {
 #define DISTMM_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define DISTMM_D16(i) DISTMM_D4(i), DISTMM_D4(i + 4), DISTMM_D4(i + 8), DISTMM_D4(i + 12)
 #define DISTMM_D32(i) DISTMM_D16(i), DISTMM_D16(i + 16)
+#define DISTMM_D48(i) DISTMM_D32(i), DISTMM_D16(i + 32)
 #define DISTMM_D64(i) DISTMM_D32(i), DISTMM_D32(i + 32)
 #define DISTMM_D96(i) DISTMM_D64(i), DISTMM_D32(i + 64)
 #define DISTMM_D128(i) DISTMM_D64(i), DISTMM_D64(i + 64)
@@ -56,19 +58,47 @@ DISTMM_DEVICE void pin_registers(float (&d)[N]) {
   } else {                                                                                 \
     DISTMM_WGMMA("m64n256k16", types, 128, "%128", "%129", "%130", "%131", "%132");        \
   }
+#define DISTMM_WGMMA_E4M3(shape, count, A, B, ADD)                                         \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADD ", 0;"                                \
+               " wgmma.mma_async.sync.aligned." shape ".f32.e4m3.e4m3"                     \
+               " {" DISTMM_NAMES_##count "}, " A ", " B ", p, 1, 1; }"                     \
+               : DISTMM_D##count(0)                                                        \
+               : "l"(a), "l"(b), "r"(int{add}))
 // clang-format on
 
-// d = a * b (+ d if `add`), for 64 rows, 2 * Count columns and 16 of K. `a` and `b` are
+// d = a * b (+ d if `add`), for 64 rows, 2 * Count columns and 32 bytes of K. `a` and `b` are
 // shared-memory descriptors. An operand is "transposed" when K is not its contiguous dimension.
 template <class Element, bool TransposeA, bool TransposeB, int Count>
 DISTMM_DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, bool add) {
-  static_assert(Count == 32 || Count == 64 || Count == 96 || Count == 128);
-  if constexpr (is_same<Element, bf16>) {
-    DISTMM_WGMMA_ANY_N("bf16.bf16")
+  if constexpr (is_same<Element, e4m3>) {
+    static_assert(!TransposeA && !TransposeB, "wgmma transposes only 16-bit operands");
+    if constexpr (Count == 32) {
+      DISTMM_WGMMA_E4M3("m64n64k32", 32, "%32", "%33", "%34");
+    } else if constexpr (Count == 48) {
+      DISTMM_WGMMA_E4M3("m64n96k32", 48, "%48", "%49", "%50");
+    } else {
+      static_assert(Count == 64);
+      DISTMM_WGMMA_E4M3("m64n128k32", 64, "%64", "%65", "%66");
+    }
   } else {
-    static_assert(is_same<Element, fp16>);
-    DISTMM_WGMMA_ANY_N("f16.f16")
+    static_assert(Count == 32 || Count == 64 || Count == 96 || Count == 128);
+    if constexpr (is_same<Element, bf16>) {
+      DISTMM_WGMMA_ANY_N("bf16.bf16")
+    } else {
+      static_assert(is_same<Element, fp16>);
+      DISTMM_WGMMA_ANY_N("f16.f16")
+    }
   }
+}
+
+// Changes how many registers each thread of this warpgroup has. Taking waits for others to give.
+template <int Registers>
+DISTMM_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+DISTMM_DEVICE void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 }  // namespace distmm::ptx

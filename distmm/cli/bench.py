@@ -9,13 +9,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 import distmm
-from distmm.bench import host, launched, local, report, slow_link, split
+from distmm.bench import fp8, host, launched, local, report, slow_link, split
 from distmm.bench.shapes import SHAPES, parse_shape
 from distmm.bench.timing import Row, Setup
 from distmm.cli.options import add_device, positive
 
 _ONE_GPU = {
     "matmul": local.cases,
+    "fp8": fp8.cases,
     "split": split.cases,
     "all-reduce": split.all_reduce_cases,
     "norm": split.norm_cases,
@@ -30,9 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite",
         nargs="+",
         choices=[*_ONE_GPU, "ranks"],
-        help="matmul: one GPU against cuBLAS; split: concurrent ranks on shares of one GPU; link: "
+        help="matmul: one GPU against cuBLAS; fp8: against torch._scaled_mm; "
+        "split: concurrent ranks on shares of one GPU; link: "
         "overlap over PCIe; host: time in Python; ranks: the launched ranks. The default is "
-        "ranks under a launcher or with no GPU, else the other four",
+        "ranks under a launcher or with no GPU, else the others",
     )
     parser.add_argument(
         "--shape",

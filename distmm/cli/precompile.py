@@ -28,6 +28,7 @@ from distmm.kernels.gather import gather_build
 from distmm.kernels.portable import scatter_build
 from distmm.ops.arguments import check_out_dtype
 
+_DTYPES = {**DTYPES, "e4m3": torch.float8_e4m3fn}
 # Of csrc/comm/reductions.cuh. A small all-reduce runs the reduce-scatter's kernel.
 _PROTOCOLS = {
     "matmul_reduce_scatter": ("SumOfPiece",),
@@ -57,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"group sizes, from 1 to {MAX_RANKS} (default: {MAX_RANKS})",
     )
     parser.add_argument(
-        "--dtype", nargs="+", choices=DTYPES, default=["bfloat16"], help="default: bfloat16"
+        "--dtype", nargs="+", choices=_DTYPES, default=["bfloat16"], help="default: bfloat16"
     )
     parser.add_argument(
         "--operation",
@@ -105,16 +106,17 @@ def _builds(arch: str, options: argparse.Namespace) -> Iterator[tuple[str, Build
     yield "meet", MEET
     yield "depart", DEPART
     for name, operation in product(options.dtype, options.operation):
-        dtype = DTYPES[name]
+        dtype = _DTYPES[name]
         out = check_out_dtype(None, dtype)
         family = FAMILIES.get(arch)
         if family and dtype not in family.dtypes:
             family = None
+        if family and operation == "matmul":
+            for tile in family.local_tiles(dtype):
+                yield f"matmul-{name}-{tile.name}", matmul_build(family, dtype, out, tile)
         for tile in family.tiles(dtype, sends=False) if family else ():
             assert family is not None
-            variant = f"{name}-{'x'.join(map(str, tile))}"
-            if operation == "matmul":
-                yield f"matmul-{variant}", matmul_build(family, dtype, out, tile)
+            variant = f"{name}-{tile.name}"
             for ranks in options.ranks if operation == "all_gather_matmul" else ():
                 build = all_gather_build(family, dtype, out, ranks, tile)
                 yield f"all_gather-{variant}-{ranks}ranks", build
@@ -127,7 +129,7 @@ def _builds(arch: str, options: argparse.Namespace) -> Iterator[tuple[str, Build
 def _reductions(
     family: Family | None, name: str, operation: str, ranks: int
 ) -> Iterator[tuple[str, Build]]:
-    dtype = DTYPES[name]
+    dtype = _DTYPES[name]
     out = check_out_dtype(None, dtype)
     for kind in _PROTOCOLS.get(operation, ()):
         if kind.endswith("OfAll") and ranks == 1:
@@ -137,6 +139,6 @@ def _reductions(
         yield f"scatter{suffix}-{name}-{ranks}ranks", scatter_build(protocol)
         for tile in family.tiles(dtype, sends=True) if family else ():
             assert family is not None
-            variant = f"{name}-{'x'.join(map(str, tile))}-{ranks}ranks"
+            variant = f"{name}-{tile.name}-{ranks}ranks"
             build = reduction_build(family, dtype, protocol, ranks, tile)
             yield f"reduce_scatter{suffix}-{variant}", build

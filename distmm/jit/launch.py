@@ -34,18 +34,42 @@ def load(gpu: Gpu, build: Build) -> Function:
 class Launch:
     """A kernel with its parameters, which the caller edits in place between launches."""
 
-    def __init__(self, gpu: Gpu, build: Build, *parameters: Struct) -> None:
+    def __init__(self, gpu: Gpu, build: Build, *parameters: Struct, cluster: int = 1) -> None:
+        """`cluster` is the blocks in each, for a build that leaves that open."""
         assert tuple(map(type, parameters)) == build.parameters
         self._function = load(gpu, build)
         self._parameters = parameters
         self._pointers = (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
         self._address = ctypes.addressof(self._pointers)
+        self._clustered = _clustered(self._function, cluster) if cluster > 1 else None
+        if self._clustered is not None:
+            # A cluster lies within one group of SMs, so some SMs may be left over.
+            with gpu.current():
+                fit = cu.cuOccupancyMaxActiveClusters(self._function.handle, self._clustered)
+            self._resident = check(fit) * cluster
 
     def __call__(self, blocks: int, stream: int) -> None:
         """The GPU's context must be current."""
         f = self._function
+        if (config := self._clustered) is not None:
+            config.gridDimX, config.hStream = min(blocks, self._resident), stream
+            check(cu.cuLaunchKernelEx(config, f.handle, self._address, 0))
+            return
         check(
             cu.cuLaunchKernel(
                 f.handle, blocks, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, self._address, 0
             )
         )
+
+
+def _clustered(function: Function, blocks: int) -> cu.CUlaunchConfig:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = attribute.value.clusterDim
+    sides.x, sides.y, sides.z = blocks, 1, 1
+    config = cu.CUlaunchConfig()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.gridDimX, config.blockDimX = blocks, function.threads
+    config.sharedMemBytes = function.shared_bytes
+    config.attrs, config.numAttrs = [attribute], 1
+    return config

@@ -86,6 +86,8 @@ class Machine(AbstractContextManager["Machine"]):
         patch(torch.Tensor, "data_ptr", lambda tensor: self._address_of(tensor))
         patch(torch._C, "_cuda_getCurrentRawStream", lambda index: index + 1, raising=False)
         patch(cu, "cuLaunchKernel", self._launch_kernel)
+        patch(cu, "cuLaunchKernelEx", self._launch_clusters)
+        patch(cu, "cuOccupancyMaxActiveClusters", lambda *_: (*_OK, self.current.sm_count))
         patch(cu, "cuTensorMapEncodeTiled", self._encode_tiled)
         patch(cu, "cuDriverGetVersion", lambda: (*_OK, 13020))  # its tensor maps need no repair
         patch(cu, "cuMemHostAlloc", lambda nbytes, flags: (*_OK, self.allocate(nbytes)))
@@ -155,8 +157,10 @@ class Machine(AbstractContextManager["Machine"]):
             self._failed = True
             raise ModelError(with_source_lines(report.decode()))
 
-    def _queue(self, kernel: Kernel, blocks: int, threads: int, addresses: Any) -> None:
-        gpu, cluster = self.current, kernel.build.cluster
+    def _queue(
+        self, kernel: Kernel, blocks: int, threads: int, addresses: Any, cluster: int = 0
+    ) -> None:
+        gpu, cluster = self.current, cluster or kernel.build.cluster
         assert 1 <= blocks <= gpu.sm_count, "the model runs only grids that are wholly resident"
         assert blocks % cluster == 0 and threads <= 1024
         assert kernel.shared_bytes <= _MOST_SHARED_BYTES
@@ -168,11 +172,21 @@ class Machine(AbstractContextManager["Machine"]):
         )
         gpu.delay_ns = 0
 
-    def _launch_kernel(self, kernel: Kernel, *arguments: int) -> tuple[Any, ...]:
+    def _launch_clusters(self, config: Any, kernel: Kernel, *rest: int) -> tuple[Any, ...]:
+        (attribute,) = config.attrs
+        sides = attribute.value.clusterDim
+        assert kernel.build.cluster == 1 and sides.x <= 8 and (sides.y, sides.z) == (1, 1)
+        grid = (getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ")
+        stream = int(config.hStream)
+        return self._launch_kernel(
+            kernel, *grid, config.sharedMemBytes, stream, *rest, cluster=sides.x
+        )
+
+    def _launch_kernel(self, kernel: Kernel, *arguments: int, cluster: int = 0) -> tuple[Any, ...]:
         blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, _, pointers, _ = arguments
         assert (grid_y, grid_z, block_y, block_z, shared_bytes) == (1, 1, 1, 1, kernel.shared_bytes)
         addresses = (c_void_p * len(kernel.build.parameters)).from_address(pointers)
-        self._queue(kernel, blocks, threads, addresses)
+        self._queue(kernel, blocks, threads, addresses, cluster)
         if self._eager:
             self.synchronize()
         return _OK

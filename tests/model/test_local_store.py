@@ -1,17 +1,20 @@
 """The Hopper kernel with the local-store writer."""
 
 import itertools
+import operator
 import random
 
 import pytest
 import torch
 
 from distmm.kernels.sm90 import tiles
+from distmm.kernels.sm90.family import HOPPER
 
 from .workloads import PAIRED, SMALL, Product, check_matmul
 
 LAYOUTS = list(itertools.product((False, True), repeat=2))
-every_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=lambda t: "x".join(map(str, t)))
+name = operator.attrgetter("name")
+every_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=name)
 
 
 @every_tile
@@ -25,7 +28,7 @@ def test_each_operand_layout_with_ragged_edges(compiler, tile):
 @pytest.mark.parametrize("steps", [7, 17])
 def test_the_rings_wrap_within_and_between_tiles(compiler, tile, steps):
     """One cluster takes three tiles. Short and long K get different depths; 17 passes any."""
-    product = Product(3, tile.rows * tile.cluster, tile.cols, steps * tiles.STEP - 5, bias=True)
+    product = Product(3, tile.rows * tile.cluster, tile.cols, steps * 64 - 5, bias=True)
     check_matmul(compiler, product, tile, seed=1, sms=tile.cluster)
 
 
@@ -54,3 +57,22 @@ def test_other_dtypes(compiler, dtype, out_dtype):
     product = Product(2, 140, 280, 100, dtype, out_dtype, alpha=37, bias=True)
     for seed, layout in enumerate(LAYOUTS):
         check_matmul(compiler, product, tile, seed, by_columns=layout)
+
+
+@pytest.mark.parametrize("tile", [t for t in tiles.TILES if tiles.most_splits(t) > 1], ids=name)
+def test_blocks_that_split_k(compiler, tile):
+    """One cluster takes all the tiles, then two do. The blocks' shares of K are uneven."""
+    for splits, clusters, m in ((2, 1, tile.rows + 19), (tiles.most_splits(tile), 2, 3)):
+        product = Product(2, m, tile.cols + 8, (splits + 1) * 128 - 70, bias=True)
+        split = tile._replace(splits=splits)
+        check_matmul(compiler, product, split, splits, splits * clusters + 1, LAYOUTS[splits % 4])
+
+
+@pytest.mark.parametrize("tile", HOPPER.local_tiles(torch.float8_e4m3fn), ids=name)
+def test_8_bit_operands_with_their_scales(compiler, tile):
+    """A cluster takes enough tiles to go round the rings of operands and of scales."""
+    for seed, (k, layout) in enumerate(zip((700, 77, 300, 0), LAYOUTS, strict=True)):
+        sizes = (2, tile.rows * tile.cluster - 9, tile.cols + 24, k)
+        product = Product(*sizes, torch.float8_e4m3fn, alpha=-2, bias=seed % 2)
+        split = tile._replace(splits=min(tiles.most_splits(tile), 2 if k == 300 else 1))
+        check_matmul(compiler, product, split, seed, tile.cluster * split.splits, layout)

@@ -27,6 +27,11 @@ def paired_matmul(compiler, seed):
     check_matmul(compiler, Product(2, 256, 256, 64), PAIRED, seed)
 
 
+def split_matmul(compiler, seed):
+    """One cluster takes three tiles."""
+    check_matmul(compiler, Product(3, 64, 64, 400), SMALL._replace(splits=3), seed, sms=3)
+
+
 def scatter(compiler, seed, kernel=SMALL):
     """Rank 0's cells go by TMA, and rank 1's first by plain stores."""
     with Ranks(compiler, seed, [kernel] * 2, [2, 1]) as group:
@@ -148,7 +153,7 @@ FAULTS = {
     ),
     "a wrong first phase": fault(
         matmul,
-        r"deadlock.*warp 4 lanes 80000000: mbarrier \S+ \(phase 0 lacks 4 arrivals[^\n]*pipeline",
+        r"deadlock.*warp 4 lanes ffffffff: mbarrier \S+ \(phase 0 lacks 4 arrivals[^\n]*pipeline",
         ("gemm/pipeline.cuh", r"at\.lap \^ 1", "at.lap"),
     ),
     "a phase that never turns": fault(
@@ -169,7 +174,7 @@ FAULTS = {
     "a wrong swizzle in the descriptor": fault(
         matmul,
         WRONG_RESULT,
-        ("gemm/mainloop_sm90.cuh", r"swizzle_128 = 1", "swizzle_128 = 2"),
+        ("gemm/operands_sm90.cuh", r"swizzle_128 = 1", "swizzle_128 = 2"),
     ),
     "a wrong swizzle in the epilogue": fault(
         matmul,
@@ -195,6 +200,16 @@ FAULTS = {
         paired_matmul,
         "a block that has exited",
         ("gemm/mainloop_sm90.cuh", r"(?s)(must outlive.*)ptx::cluster_sync_relaxed\(\);", r"\1{}"),
+    ),
+    "a split's sums over operands in use": fault(
+        split_matmul,
+        "split_sum.cuh",
+        ("gemm/split_sum.cuh", r"wait_or_trap\(room_, turn % 2\);", ""),
+    ),
+    "operands over a split's sums": fault(
+        split_matmul,
+        "split_sum.cuh",
+        ("gemm/split_sum.cuh", r"wait_or_trap\(added_, turn % 2\);", ""),
     ),
     "a reduction that overtakes the last": fault(
         reductions,

@@ -101,6 +101,14 @@ def test_ranks_with_different_tiles(compiler, kernels, axis):
             group.check(*[scatter] * (1 + seed))
 
 
+def test_ranks_that_split_k_differently(compiler):
+    kernels = [SMALL._replace(splits=splits) for splits in (3, 1, 2)]
+    scatter = Scatter(Product(1, 70, 200, 0, bias=True), ROWS, ks=(500, 8, 200))
+    for seed in range(3):
+        with Ranks(compiler, seed, kernels, [7, 2, 2]) as group:
+            group.check(scatter, scatter)
+
+
 def test_eight_ranks_with_the_largest_tile(compiler):
     with Ranks(compiler, 0, [PAIRED] * 8, [2] * 8) as group:
         group.check(Scatter(Product(1, 8 * 64, 256, 64), ROWS))

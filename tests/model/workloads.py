@@ -1,5 +1,6 @@
 """Calls of the product's kernel classes on small integers, whose sums fp32 holds exactly."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -32,7 +33,8 @@ _UNTOUCHED = 12288
 @contextmanager
 def kernel_class(compiler: Compiler, operation: str, tile: Tile | None) -> Iterator[type]:
     """The compiler's family's, which takes this tile within the block; or the portable one."""
-    with mock.patch.object(compiler.family, "choose", return_value=tile):
+    choices = dict.fromkeys(("choose", "choose_split", "choose_local"), lambda *_: tile)
+    with mock.patch.multiple(compiler.family, **choices):
         yield select(operation, Device("gpu", "cuda", compiler.family.arch if tile else ""))
 
 
@@ -46,7 +48,9 @@ def stored(matrix: Tensor, dtype: torch.dtype, by_columns: bool) -> Tensor:
     if by_columns:
         return stored(matrix.mT, dtype, False).mT
     *outer, cols = matrix.shape
-    lines = torch.full((*outer, round_up(cols + 1, 8)), torch.nan, dtype=dtype)
+    lines = torch.full((*outer, round_up(cols + 1, 16 // min(dtype.itemsize, 2))), torch.nan).to(
+        dtype
+    )
     return lines[..., :cols].copy_(matrix)
 
 
@@ -101,6 +105,17 @@ class Product:
         b_batch = (self.batch,) * rng.randrange(2)
         return integers(rng, self.batch, self.m, k), integers(rng, *b_batch, k, self.n)
 
+    def scales(self, rng: random.Random) -> dict[str, Tensor]:
+        """For 8-bit operands: each repeats, or not, along the batch and along its own side."""
+
+        def draw(side: int) -> Tensor:
+            sizes = (rng.choice((1, self.batch)), rng.choice((1, side, side)))
+            return (integers(rng, *sizes) + 0.5).float().expand(self.batch, side)
+
+        if self.dtype.itemsize > 1:
+            return {}
+        return {"scale_a": draw(self.m)[:, :, None], "scale_b": draw(self.n)[:, None, :]}
+
 
 def check_matmul(
     compiler: Compiler,
@@ -114,7 +129,9 @@ def check_matmul(
     rng = random.Random(seed)
     a, b = product.operands(rng, product.k)
     bias = integers(rng, product.n) * product.bias
-    out = Output(product.alpha * (a @ b) + bias, product.out_dtype, aligned)
+    scales = product.scales(rng)
+    exact = math.prod(scales.values(), start=product.alpha * (a @ b))
+    out = Output(exact + bias, product.out_dtype, aligned)
     machine = Machine(compiler, seed, [sms], eager=True)
     with machine, kernel_class(compiler, "matmul", tile) as kernel:
         kernel(MatmulCall(**product.call_fields(0, product.k)))(
@@ -122,6 +139,7 @@ def check_matmul(
             stored(b, product.dtype, by_columns[1]),
             bias.to(product.out_dtype) if product.bias else None,
             out.tensor,
+            **scales,
         )
         out.check()
 

@@ -16,6 +16,17 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     cluster: int
+    # Blocks that share one tile's K. The launch sets it, so it makes no other kernel.
+    splits: int = 1
+
+    @property
+    def name(self) -> str:
+        """Of its kernel."""
+        return f"{self.rows}x{self.cols}x{self.cluster}"
+
+    def blocks_on(self, sms: int) -> int:
+        """The largest grid of whole clusters."""
+        return sms - sms % (self.cluster * self.splits)
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """Units down and across. A unit is one tile for each block of a cluster."""
@@ -47,6 +58,18 @@ class Family(ABC):
     @abstractmethod
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
         """The tile for a writer that holds one in that dtype, and that `sends` over a link."""
+
+    def choose_split(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
+        """As `choose`, for a writer that allows `splits`: some blocks then give it no tile."""
+        return self.choose(call, stored, sms, sends)
+
+    def local_tiles(self, dtype: torch.dtype) -> Sequence[Tile]:
+        """All that `choose_local` may return."""
+        return self.tiles(dtype, False)
+
+    def choose_local(self, call: MatmulCall, sms: int) -> Tile:
+        """The tile for the local store, which has no barrier hooks and no peer to agree with."""
+        return self.choose(call, call.out_dtype, sms, False)
 
     @abstractmethod
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:

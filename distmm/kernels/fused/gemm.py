@@ -95,13 +95,14 @@ class Gemm:
         order: Struct,
         params: Struct,
     ) -> None:
-        self.blocks = min(tile.units(*call.shape), sms // tile.cluster) * tile.cluster
+        self.blocks = min(tile.units(*call.shape) * tile.cluster * tile.splits, tile.blocks_on(sms))
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
         self._a = Operand(True, tile.rows, min(tile.rows, call.m))
         self._b = Operand(False, tile.cols // tile.cluster, tile.cols // tile.cluster)
         self._problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
-        self.launch = Launch(gpu, build, self.loader, self.c_tma_ops, self._problem, order, params)
+        parameters = (self.loader, self.c_tma_ops, self._problem, order, params)
+        self.launch = Launch(gpu, build, *parameters, cluster=tile.splits)
 
     def load_from(self, a: Tensor, b: Tensor) -> object:
         """Aim the loader. Hold the result until the launch is queued."""

@@ -72,7 +72,7 @@ class FusedMatmul:
 
     def _prepare(self, sms: int) -> gemm.Gemm:
         call = self._call
-        tile = self.family.choose(call, call.out_dtype, sms, False)
+        tile = self.family.choose_local(call, sms)
         build = matmul_build(self.family, call.dtype, call.out_dtype, tile)
         order = BandOrder(tile.band(sms))
         self._gemms[sms] = gemm.Gemm(self._gpu, call, tile, sms, build, order, self._params)

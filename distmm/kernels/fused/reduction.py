@@ -76,7 +76,7 @@ class FusedReduction(ExchangeKernel):
         self._binding = binding = ExchangeBinding(call, params.exchange)
         link = binding.link
         ranks, sms = link.size, link.sm_count
-        self._tile = tile = self.family.choose(call, call.wire_dtype, sms, True)
+        self._tile = tile = self.family.choose_split(call, call.wire_dtype, sms, True)
 
         band = tile.band(sms)
         order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
@@ -103,7 +103,7 @@ class FusedReduction(ExchangeKernel):
             self._launch(a, b, bias, out)
 
     def _launch(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        binding, kernel, cluster = self._binding, self._gemm, self._tile.cluster
+        binding, kernel = self._binding, self._gemm
         link = binding.link
         stream = current_stream(link.gpu.index)
         with link.gpu.current():
@@ -111,7 +111,7 @@ class FusedReduction(ExchangeKernel):
                 self._describe_slots()
             _copies = kernel.load_from(a, b)
             binding.aim(bias, out)
-            blocks = min(kernel.blocks, link.sms(stream) // cluster * cluster)
+            blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
             link.launch(kernel.launch, blocks, stream)
 
     def _describe_slots(self) -> None:

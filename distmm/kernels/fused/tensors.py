@@ -63,13 +63,15 @@ class Operand:
         if k_last.shape[-1] == 0:
             zeros = k_last.new_zeros(k_last.shape[-2], ALIGNMENT // tensor.itemsize)[:, :1]
             return (*self._encode(zeros, False), zeros)
+        # The tensor cores take 8-bit operands only with K contiguous.
+        transposable = tensor.itemsize > 1
         for matrix, transposed in ((k_last, False), (k_last.mT, True)):
-            if tma_strides(matrix):
+            if (transposable or not transposed) and tma_strides(matrix):
                 if len(self._maps) >= KEPT_MAPS:
                     self._maps.clear()
                 found = self._maps[key] = (*self._encode(matrix, transposed), None)
                 return found
-        transposed = k_last.stride(-2) < k_last.stride(-1)
+        transposed = transposable and k_last.stride(-2) < k_last.stride(-1)
         matrix = k_last.mT if transposed else k_last
         copy = padded_like(matrix).copy_(matrix)
         return (*self._encode(copy, transposed), copy)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from distmm.jit import driver
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.fused.family import Family, Tile
@@ -11,25 +12,56 @@ from distmm.kernels.fused.kernels import register_family
 from distmm.kernels.sm90 import tiles
 from distmm.splits import ceil_div
 
+# Stands in for a collective's K, so that ranks that differ in K take one kernel.
+_USUAL_K = 4096
+
 
 class Hopper(Family):
     name = "Hopper"
     arch = "sm_90a"
     header = "gemm/mainloop_sm90.cuh"
-    dtypes = (torch.bfloat16, torch.float16)
+    dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
-        shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}>"
+        splits_k = str(tiles.most_splits(tile) > 1).lower()
+        shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}, {splits_k}>"
         return f"MainloopSm90<{CPP_TYPES[dtype]}, {shape}>"
 
     def tiles(self, dtype: torch.dtype, sends: bool) -> Sequence[Tile]:
-        return [tile for tile in tiles.TILES if sends or tile.cluster == 1]
+        built = tiles.TILES_8_BIT if dtype.itemsize == 1 else tiles.TILES
+        # A cluster costs about 1%, and pays only by leaving a link fewer loads to hold up.
+        return [tile for tile in built if sends or tile.cluster == 1]
+
+    def local_tiles(self, dtype: torch.dtype) -> Sequence[Tile]:
+        borrowing = [tiles.WIDEST_8_BIT] if dtype.itemsize == 1 else []
+        return [*borrowing, *self.tiles(dtype, False)]
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
-        return tiles.choose(*call.shape, stored.itemsize, sms, sends)
+        return tiles.choose(_work(call, stored, sms, _USUAL_K), self.tiles(call.dtype, sends), 1)
+
+    def choose_split(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
+        limit, usual = _split_limit(call, sms), _work(call, stored, sms, _USUAL_K)
+        kernel = tiles.choose(usual, self.tiles(call.dtype, sends), limit)._replace(splits=1)
+        return tiles.choose(usual._replace(k=call.k), [kernel], limit)
+
+    def choose_local(self, call: MatmulCall, sms: int) -> Tile:
+        work = _work(call, call.out_dtype, sms, call.k)
+        return tiles.choose(work, self.local_tiles(call.dtype), _split_limit(call, sms))
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
-        return ceil_div(call.k, tiles.STEP) * tiles.step_cycles(tile)
+        steps = ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES)
+        return steps // tile.splits * tiles.step_cycles(tile)
+
+
+def _work(call: MatmulCall, stored: torch.dtype, sms: int, k: int) -> tiles.Work:
+    return tiles.Work(*call.shape, k, call.dtype.itemsize, stored.itemsize, sms)
+
+
+def _split_limit(call: MatmulCall, sms: int) -> int:
+    if call.batch_invariant:
+        return 1
+    # A green context may not offer clusters of more than two.
+    return tiles.LARGEST_CLUSTER if sms == driver.gpu(call.device.index).sm_count else 2
 
 
 HOPPER = Hopper()

@@ -17,9 +17,17 @@ DISTMM_DEVICE void pin_registers(float (&)[N]) {}
 
 template <class Element, bool TransposeA, bool TransposeB, int Count>
 DISTMM_DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, bool add) {
-  static_assert(is_same<Element, bf16> || is_same<Element, fp16>);
-  constexpr auto format = is_same<Element, bf16> ? model::Format::bf16 : model::Format::fp16;
+  static_assert(sizeof(Element) == 2 || !(TransposeA || TransposeB));
+  constexpr auto format = is_same<Element, e4m3>   ? model::Format::e4m3
+                          : is_same<Element, bf16> ? model::Format::bf16
+                                                   : model::Format::fp16;
   model::wgmma(d, {a, b, 2 * Count, format, TransposeA, TransposeB, add});
 }
+
+// The model has no registers.
+template <int Registers>
+DISTMM_DEVICE void take_registers() {}
+template <int Registers>
+DISTMM_DEVICE void give_registers() {}
 
 }  // namespace distmm::ptx

@@ -50,6 +50,10 @@ void mbarrier_arrive(void* barrier, u32 expected_bytes);
 void mbarrier_arrive_remote(void* barrier, u32 block_in_cluster, u32 expected_bytes = 0);
 bool mbarrier_try_wait(void* barrier, u32 parity);
 
+// cluster.cpp
+[[gnu::const]] u32 cluster_blocks();
+void store_async(void* to, const void* sixteen_bytes, void* barrier, u32 block_in_cluster);
+
 // tma.cpp
 struct Coordinates {
   int count;

@@ -1,0 +1,94 @@
+// A warpgroup's side of the ring of operands: it multiplies 64 rows of each stage, and frees it.
+#pragma once
+
+#include "gemm/loader.cuh"
+#include "gemm/pipeline.cuh"
+#include "ptx/sync.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace distmm {
+
+// The steps of K in a stage. With more columns, single steps keep more of b in flight.
+template <class Tile>
+constexpr int kHopperSteps = Tile::cols == kPanelSide ? kStageSteps<Tile> : 1;
+
+template <class Element, class Tile, class Shared>
+class OperandReader {
+ public:
+  static constexpr int steps = kHopperSteps<Tile>;
+
+  // Where a stage's panels start, as descriptors hold it.
+  struct Starts {
+    u32 a, b;
+  };
+
+  DISTMM_DEVICE explicit OperandReader(Shared& shared)
+      : shared_(shared), warpgroup_(ptx::warp_index() / 4) {}
+
+  DISTMM_DEVICE int warpgroup() const { return warpgroup_; }
+
+  // The broadcasts make the compiler work the descriptors out in uniform registers, provided that
+  // the result isn't carried round a loop.
+  DISTMM_DEVICE Starts starts() const {
+    const u32 moved = at_.index * u32{sizeof(shared_.stages[0]) / 16};
+    return {u32(ptx::warp_broadcast(start_of(shared_.stages[0][0].a[warpgroup_]) + moved, 0)),
+            u32(ptx::warp_broadcast(start_of(shared_.stages[0][0].b) + moved, 0))};
+  }
+
+  DISTMM_DEVICE void wait_filled() { shared_.ring.wait_filled(at_); }
+
+  // Issues one step of K for 2 * Count columns from `col` on.
+  template <bool TransposeA = false, bool TransposeB = false, int Count>
+  DISTMM_DEVICE static void multiply(float (&sums)[Count], Starts from, int step, int col,
+                                     bool add) {
+    const u32 b = from.b + col * kSwizzleBytes / 16;
+    DISTMM_UNROLL
+    for (int slice = 0; slice < kStepElements<Element> / kInstructionK; ++slice) {
+      ptx::wgmma<Element, TransposeA, TransposeB>(sums, describe<TransposeA>(from.a, step, slice),
+                                                  describe<TransposeB>(b, step, slice),
+                                                  add || slice > 0);
+    }
+  }
+
+  // Returns the stage that it leaves, to `free` once its wgmmas are done.
+  DISTMM_DEVICE int advance() {
+    const int stage = at_.index;
+    at_.advance();
+    return stage;
+  }
+
+  DISTMM_DEVICE void free(int stage) {
+    ptx::Mbarrier& freed = shared_.ring.freed[stage];
+    if constexpr (Tile::cluster == 1) {
+      if (ptx::lane_index() == 0) ptx::mbarrier_arrive(freed);
+    } else {
+      if (ptx::lane_index() < Tile::cluster) ptx::mbarrier_arrive_cluster(freed, ptx::lane_index());
+    }
+  }
+
+ private:
+  static constexpr int kInstructionK = 32 / sizeof(Element);
+
+  // In units of 16 bytes, without the bits that name a block.
+  DISTMM_DEVICE static u32 start_of(const void* panels) {
+    return (ptx::shared_address(panels) & 0x3ffff) / 16;
+  }
+
+  // The descriptor of one instruction's share of consecutive panels.
+  template <bool Transposed>
+  DISTMM_DEVICE static u64 describe(u32 start, int step, int slice) {
+    constexpr u32 slice_bytes = kInstructionK * (Transposed ? kSwizzleBytes : sizeof(Element));
+    constexpr u32 leading_bytes = Transposed ? kPanelBytes : 16;  // between panels; else unused
+    constexpr u64 stride_bytes = 8 * kSwizzleBytes;               // between groups of 8 lines
+    constexpr u64 swizzle_128 = 1;
+    const u32 offset = (step * sizeof(OperandStep<Tile>) + slice * slice_bytes) / 16;
+    return (start + offset + (leading_bytes / 16 << 16)) | stride_bytes / 16 << 32 |
+           swizzle_128 << 62;
+  }
+
+  Shared& shared_;
+  int warpgroup_;
+  typename decltype(Shared::ring)::Cursor at_;
+};
+
+}  // namespace distmm

@@ -1,0 +1,155 @@
+// Sums over K for 8-bit operands. Hopper's tensor cores keep fewer bits of such a sum than fp32
+// has, so each step of K starts from zero in registers of its own, and is then added to the total.
+// The two loops give the same bits, and differ in what the tensor cores do during those additions.
+#pragma once
+
+#include "gemm/pipeline.cuh"
+#include "ptx/sync.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace distmm {
+
+// `Registers` is how many each thread has.
+template <class Tile, int Registers>
+class Promotion {
+  // A wide tile's step goes in two parts, side by side.
+  static constexpr int kParts = ceil_div(Tile::cols, 128);
+  static constexpr int kPartCols = Tile::cols / kParts;
+  using Sums = float[Tile::cols / 2];
+  using Partial = float[kPartCols / 2];
+
+  static constexpr int kOtherRegisters = 24;
+  static constexpr bool kOverlaps = Tile::cols / 2 + kPartCols + kOtherRegisters <= Registers;
+  static constexpr bool kTakesTurns = !kOverlaps && kParts == 2 && Tile::rows == 128;
+
+ public:
+  // Lives in shared memory.
+  DISTMM_DEVICE void init() {
+    if constexpr (kTakesTurns) {
+      for (ptx::Mbarrier& turn : turns_) ptx::mbarrier_init(turn, 4);
+    }
+  }
+
+  template <class Reader>
+  DISTMM_DEVICE void accumulate(Sums& sums, Reader& reader, int stages) {
+    DISTMM_UNROLL
+    for (float& sum : sums) sum = 0;
+    if constexpr (kOverlaps) {
+      overlap(sums, reader, stages);
+    } else {
+      alternate(sums, reader, stages);
+    }
+  }
+
+ private:
+  template <class Reader>
+  DISTMM_DEVICE static void issue(Partial& partial, typename Reader::Starts from, int step,
+                                  int part) {
+    ptx::wgmma_fence();
+    Reader::multiply(partial, from, step, part * kPartCols, false);
+    ptx::wgmma_commit();
+  }
+
+  DISTMM_DEVICE static void add(Sums& sums, Partial& partial, int part) {
+    ptx::pin_registers(partial);
+    DISTMM_UNROLL
+    for (int i = 0; i < kPartCols / 2; ++i) sums[part * kPartCols / 2 + i] += partial[i];
+    ptx::pin_registers(sums);
+  }
+
+  // With two partials, the warpgroup adds one while the other is computed.
+  template <class Reader>
+  DISTMM_DEVICE static void overlap(Sums& sums, Reader& reader, int stages) {
+    constexpr int per_stage = Reader::steps * kParts;
+    static_assert(per_stage <= 2);
+    Partial even, odd;
+    const auto begin_stage = [&](Partial& partial) {
+      const auto from = reader.starts();
+      reader.wait_filled();
+      issue<Reader>(partial, from, 0, 0);
+      return from;
+    };
+    // Adds the stage's last partial, behind the next stage's first if there is one.
+    const auto end_stage = [&](Partial& last, Partial& next) {
+      const int stage = reader.advance();
+      if (--stages == 0) {
+        ptx::wgmma_wait<0>();
+        reader.free(stage);
+        add(sums, last, kParts - 1);
+        return false;
+      }
+      const auto from = begin_stage(next);
+      ptx::wgmma_wait<1>();
+      reader.free(stage);
+      add(sums, last, kParts - 1);
+      if constexpr (per_stage == 2) end_first<Reader>(sums, from, next, last);
+      return true;
+    };
+    const auto from = begin_stage(even);
+    if constexpr (per_stage == 2) {
+      end_first<Reader>(sums, from, even, odd);
+      DISTMM_NO_UNROLL
+      while (end_stage(odd, even)) continue;
+    } else {
+      DISTMM_NO_UNROLL
+      while (end_stage(even, odd) && end_stage(odd, even)) continue;
+    }
+  }
+
+  // Adds a stage's first partial, behind its second.
+  template <class Reader>
+  DISTMM_DEVICE static void end_first(Sums& sums, typename Reader::Starts from, Partial& first,
+                                      Partial& second) {
+    issue<Reader>(second, from, Reader::steps - 1, kParts - 1);
+    ptx::wgmma_wait<1>();
+    add(sums, first, 0);
+  }
+
+  // With one, it adds while the other warpgroup has the tensor cores. What the next stage needs is
+  // got ready before the wait, where it costs nothing.
+  template <class Reader>
+  DISTMM_DEVICE void alternate(Sums& sums, Reader& reader, int stages) {
+    static_assert(Reader::steps == 1);
+    Partial partial;
+    const auto multiply = [&](auto from) {
+      DISTMM_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        if (part > 0) {
+          ptx::wgmma_wait<0>();
+          add(sums, partial, part - 1);
+        }
+        if constexpr (kTakesTurns) take_turn(reader.warpgroup(), part);
+        issue<Reader>(partial, from, 0, part);
+      }
+      return reader.advance();
+    };
+    const auto finish = [&](int stage) {
+      ptx::wgmma_wait<0>();
+      reader.free(stage);
+      add(sums, partial, kParts - 1);
+    };
+    const auto first = reader.starts();
+    reader.wait_filled();
+    int in_flight = multiply(first);
+    DISTMM_NO_UNROLL
+    for (int stage = 1; stage < stages; ++stage) {
+      const auto from = reader.starts();
+      if constexpr (kTakesTurns) reader.wait_filled();
+      finish(in_flight);
+      if constexpr (!kTakesTurns) reader.wait_filled();
+      in_flight = multiply(from);
+    }
+    finish(in_flight);
+  }
+
+  // Keeps the two warpgroups from falling into step, when both would add at once.
+  DISTMM_DEVICE void take_turn(int warpgroup, int part) {
+    wait_or_trap(turns_[warpgroup], part ^ warpgroup ^ 1);
+    ptx::warp_sync();  // no lane is still waiting when the turn comes round again
+    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(turns_[warpgroup ^ 1]);
+  }
+
+  ptx::Mbarrier turns_[2];
+};
+
+}  // namespace distmm
