@@ -1,7 +1,12 @@
 """Matmul across GPUs, with the transfer hidden behind the arithmetic.
 
-The names here and in `distmm.testing` are the public interface; all other modules are private.
+The names here and in `distmm.nn`, `distmm.symm_mem` and `distmm.testing` are the public interface;
+all other modules are private.
 """
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from distmm import testing
 from distmm.errors import (
@@ -21,6 +26,10 @@ from distmm.ops.matmul import matmul
 from distmm.ops.reduce_scatter import matmul_reduce_scatter, matmul_reduce_scatter_norm
 from distmm.ops.writer import Writer
 from distmm.registry import Device, register, select
+
+if TYPE_CHECKING:
+    from distmm import nn as nn
+    from distmm import symm_mem as symm_mem
 
 __version__ = "0.1.0"
 
@@ -50,3 +59,10 @@ __all__ = [
     "select",
     "testing",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These two load on first use, since they import much of torch that it leaves unloaded."""
+    if name in ("nn", "symm_mem"):
+        return importlib.import_module(f"distmm.{name}")
+    raise AttributeError(f"module 'distmm' has no attribute {name!r}")

@@ -69,11 +69,11 @@ def test_batch_invariance(device, dtype):
         data.assert_same(distmm.matmul(a[rows], b, batch_invariant=True), whole[rows])
 
 
-def test_autocast_changes_nothing(device):
+def test_autocast_casts_the_operands(device):
     a, b = operands((20, 30), (30, 40), device, FP32, data.normal)
     with torch.autocast(device.type, BF16):
         inside = distmm.matmul(a, b)
-    data.assert_same(inside, distmm.matmul(a, b))
+    data.assert_same(inside, distmm.matmul(a.to(BF16), b.to(BF16)))
 
 
 def test_conjugated_views(device):
@@ -81,12 +81,13 @@ def test_conjugated_views(device):
     check(a.conj(), b.mH.contiguous().mH, 1j, b[0].conj())
 
 
-def test_parameters_run_forward_and_refuse_backward(device):
+def test_parameters_get_gradients(device):
     a, b = operands((4, 8), (8, 8), device)
-    result = distmm.matmul(a, torch.nn.Parameter(b))
+    weight = torch.nn.Parameter(b)
+    result = distmm.matmul(a, weight)
     data.assert_same(result.detach(), distmm.matmul(a, b))
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        result.sum().backward()
+    result.sum().backward()
+    data.assert_same(weight.grad, a.sum(0)[:, None].expand(8, 8))
 
 
 def test_threads_share_a_plan(device):

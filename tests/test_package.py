@@ -62,7 +62,7 @@ def test_import_touches_neither_cuda_nor_mpi():
 
 def test_imports_run_one_way():
     layers = [{"errors", "splits"}, {"registry", "jit"}, {"group"}, {"kernels", "testing"}, {"ops"}]
-    layers += [{"bench"}, {"cli"}]
+    layers += [{"bench", "nn", "symm_mem"}, {"cli"}]
     height = {name: level for level, names in enumerate(layers) for name in names}
     for path in (ROOT / "distmm").rglob("*.py"):
         own = path.relative_to(ROOT / "distmm").parts[0].removesuffix(".py")

@@ -50,6 +50,11 @@ def mismatch(signatures: Sequence[str]) -> MismatchError:
     differing = [name for name in names if len({call.get(name) for call in calls}) > 1]
     what = ", ".join(differing) or "a detail not shown, or in replaying a graph and calling eagerly"
     lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in callers.items()]
+    if "gathered" in differing:
+        lines.append(
+            "Pieces of different sizes need counts. For distmm.nn, pass them as a DTensor that has "
+            "the whole shape: set use_local_output=False on the layer that makes them."
+        )
     return MismatchError(
         "\n".join(
             [

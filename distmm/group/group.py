@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from distmm.errors import DistmmError, PeerTimeoutError
-from distmm.group import faults
+from distmm.group import faults, names
 from distmm.group.channel import Channel
 from distmm.group.link import Link
 from distmm.group.memory import SharingError
@@ -203,7 +203,8 @@ class Group:
         self._team = team
         self._rank = rank
         self._size = size
-        self._name = f"distmm{next(_ordinals)}"
+        self._name = names.compose(f"distmm{next(_ordinals)}", rank, size)
+        names.enrol(self)
 
     @property
     def rank(self) -> int:
@@ -219,7 +220,7 @@ class Group:
 
     @property
     def name(self) -> str:
-        """Unique within this process."""
+        """What the operators take. It is unique within this process."""
         return self._name
 
     @property
@@ -231,7 +232,7 @@ class Group:
     def counts(self, n: int) -> list[int]:
         """Each rank's share of a length `n` by default: what `torch.chunk` gives."""
         try:
-            n = operator.index(n)
+            n = n if isinstance(n, (int, torch.SymInt)) else operator.index(n)  # stays symbolic
         except TypeError:
             raise TypeError(f"n must be an integer, not {n!r}") from None
         if n < 0:

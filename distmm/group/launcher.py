@@ -20,15 +20,22 @@ _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "
 _stores: dict[str, tuple[dist.Store, int, int]] = {}
 
 
-def connect(comm: Any, timeout: float) -> Channel:
-    if comm is None:
-        return _detect(timeout)
+def process_group_of(comm: Any) -> dist.ProcessGroup | None:
+    """The torch process group that `init` takes for this `comm`, if any."""
+    if comm is None and dist.is_initialized():
+        return dist.group.WORLD
     if isinstance(comm, DeviceMesh):
         if comm.ndim != 1:
             raise ValueError(f'comm is a mesh of {comm.ndim} dimensions; pass one, as mesh["tp"]')
-        comm = comm.get_group()
-    if isinstance(comm, dist.ProcessGroup):
-        return StoreChannel(comm.get_group_store(), comm.rank(), comm.size(), timeout)
+        return comm.get_group()
+    return comm if isinstance(comm, dist.ProcessGroup) else None
+
+
+def connect(comm: Any, timeout: float) -> Channel:
+    if (ranks := process_group_of(comm)) is not None:
+        return StoreChannel(ranks.get_group_store(), ranks.rank(), ranks.size(), timeout)
+    if comm is None:
+        return _detect(timeout)
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and isinstance(comm, mpi.Comm):
         if comm == mpi.COMM_NULL or comm.Is_inter():
@@ -52,8 +59,6 @@ def _first_number(names: tuple[str, ...]) -> int | None:
 
 
 def _detect(timeout: float) -> Channel:
-    if dist.is_initialized():
-        return connect(dist.group.WORLD, timeout)
     if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return _join_store("env://", timeout)
     size = _first_number(_MPI_SIZES)

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from distmm.errors import PeerTimeoutError
-from distmm.group import devices, faults, launcher, self_checks, topology
+from distmm.group import devices, faults, launcher, names, self_checks, topology
 from distmm.group.channel import Channel
 from distmm.group.device_link import DeviceLink
 from distmm.group.group import Group, Settings, Team
@@ -56,7 +56,10 @@ def init(
     except BaseException:
         channel.leave(wait=False)
         raise
-    return Group(team, channel.rank, channel.size)
+    group = Group(team, channel.rank, channel.size)
+    if (process_group := launcher.process_group_of(comm)) is not None:
+        names.attach(group, process_group)
+    return group
 
 
 def check_settings(

@@ -1,5 +1,5 @@
-"""The operations. Importing this package registers the kernels that are made of them."""
+"""The operations. Importing this registers their operators, and the kernels made of them."""
 
-from distmm.ops import composed
+from distmm.ops import composed, operators
 
-__all__ = ["composed"]
+__all__ = ["composed", "operators"]

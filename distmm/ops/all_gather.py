@@ -13,7 +13,7 @@ from distmm.group.group import Group
 from distmm.group.memory import SharingError
 from distmm.kernels.call import FP8, AllGatherCall
 from distmm.kernels.collective import Collective, after_meeting
-from distmm.ops import arguments, arrays, dispatch, matmul, shapes
+from distmm.ops import arguments, arrays, dispatch, matmul, routing, shapes
 from distmm.ops.arguments import dtype_name, traits
 from distmm.ops.gathering import Gatherer
 from distmm.ops.plan import Kernel, Plan, find, keep, spoil
@@ -74,7 +74,9 @@ class _Checked:
         for weight in weights:
             arguments.check_operands(a, weight.b, weight.bias, group.device, "the group")
         own = tuple(a.shape)
-        self.dim, counts = shapes.check_gather(own, options.gather_dim, options.counts, group)
+        self.dim, counts = shapes.check_gather(
+            own, options.gather_dim, options.counts, group.rank, group.size
+        )
         self.shape = whole = (*own[: self.dim], sum(counts), *own[self.dim + 1 :])
         self.like = like = a.new_empty(()).expand(whole)
         invariant = group._team.settings.batch_invariant
@@ -227,6 +229,38 @@ def run(
     return (result, gathered) if options.return_gathered else result
 
 
+def by_operator(group_name: str, options: Options, **given: Any) -> Any:
+    """As `run`, for torch to see. Arrays other than `a` and `b` may be left out."""
+    given = arrays.as_tensors(given, _LISTS, for_operator=True)
+    weights = _weights(given["b"], **{name: given.get(name) for name in Weight._fields[1:]})
+    several = isinstance(given["b"], list)
+    b, bias, scale_b, out = (list(column) for column in zip(*weights, strict=True))
+    given |= {
+        "b": b,
+        "bias": _filled(bias, 0, [weight.shape[-1:] for weight in b]),
+        "scale_b": _filled(scale_b, 1, [()] * len(b)),
+        "out": None if given.get("out") is None else out,
+    }
+    # Without it, the weights' gradients would take a second gather.
+    keeps_gathered = options.return_gathered or routing.tracked({"b": b})
+    named = dict(zip(Options._fields, options, strict=True))
+    named |= {"group_name": group_name, "return_gathered": keeps_gathered}
+    results = routing.call(_NAME, named, given, _LISTS)
+    result = results[: len(b)] if several else results[0]
+    return (result, results[-1]) if options.return_gathered else result
+
+
+def _filled(tensors: list[Any], value: int, sizes: Sequence[shapes.Shape]) -> list[Tensor] | None:
+    """With `value` in place of each None, unless all are."""
+    present = arrays.leaves(tensors)
+    if not present:
+        return None
+    return [
+        present[0].new_full(size, value) if tensor is None else tensor
+        for tensor, size in zip(tensors, sizes, strict=True)
+    ]
+
+
 @dispatch.explained_by(_explain, _LISTS)
 def all_gather_matmul(
     a: Any,
@@ -265,4 +299,6 @@ def all_gather_matmul(
     given = {"a": a, "b": b, "bias": bias, "out": out, "scale_a": scale_a, "scale_b": scale_b}
     if arrays.plain(*given.values()):
         return run(group, options, **given)
-    return arrays.adapt(partial(run, group, options), _LISTS, **given)
+    if routing.wanted(given):
+        return by_operator(group.name, options, **given)
+    return routing.directly(partial(run, group, options), _LISTS, given)

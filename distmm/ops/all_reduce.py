@@ -30,8 +30,9 @@ def matmul_all_reduce(
     options = reduction.Options(False, op, alpha, wire_dtype, out_dtype)
     if arrays.plain(a, b, bias, out, scale_a, scale_b):
         return reduction.run(group, options, a, b, bias, out, scale_a, scale_b)
-    run = partial(reduction.run, group, options)
-    return arrays.adapt(run, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b)
+    return reduction.route(
+        group, options, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b
+    )
 
 
 @dispatch.explained_by(partial(reduction.explain, False))

@@ -110,6 +110,22 @@ def check_scales(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor |
             )
 
 
+def check_op(op: Any) -> None:
+    if not isinstance(op, str) or op not in ("sum", "avg"):
+        raise ValueError(f'op must be "sum" or "avg", not {op!r}')
+
+
+def check_norm_options(kind: Any, eps: Any) -> float:
+    """Returns `eps`."""
+    if not isinstance(kind, str) or kind not in ("rms", "layer"):
+        raise ValueError(f'norm must be "rms" or "layer", not {kind!r}')
+    if not isinstance(eps, numbers.Real):
+        raise TypeError(f"eps must be a real number, not {eps!r}")
+    if not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps must be finite and not negative, but is {eps}")
+    return float(eps)
+
+
 def check_norm(
     kind: Any,
     eps: Any,
@@ -121,12 +137,7 @@ def check_norm(
     norm_bias: Tensor | None,
 ) -> Norm:
     """`shape` and `dtype` are the result's."""
-    if not isinstance(kind, str) or kind not in ("rms", "layer"):
-        raise ValueError(f'norm must be "rms" or "layer", not {kind!r}')
-    if not isinstance(eps, numbers.Real):
-        raise TypeError(f"eps must be a real number, not {eps!r}")
-    if not 0 <= float(eps) < math.inf:
-        raise ValueError(f"eps must be finite and not negative, but is {eps}")
+    eps = check_norm_options(kind, eps)
     if dtype.is_complex:
         raise TypeError(f"a has dtype {dtype_name(a.dtype)}, but a norm takes real numbers")
     for name, tensor, wanted, widest in (
@@ -144,7 +155,7 @@ def check_norm(
                 f"{name} has dtype {dtype_name(tensor.dtype)}, but must have one whose values "
                 f"{dtype_name(widest)} holds; convert it"
             )
-    return Norm(kind, float(eps))
+    return Norm(kind, eps)
 
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
@@ -171,10 +182,9 @@ def check_bias(bias: Tensor | None, n: int, out_dtype: torch.dtype) -> None:
         )
 
 
-def check_out(
-    out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, inputs: dict[str, Any]
+def check_out_form(
+    out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
-    device = inputs["a"].device
     if out.layout != torch.strided:
         raise TypeError(f"out must be a dense tensor, but has layout {out.layout}")
     if out.device != device:
@@ -186,6 +196,12 @@ def check_out(
         )
     if out.shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}, but the result has {list(shape)}")
+
+
+def check_out(
+    out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, inputs: dict[str, Any]
+) -> None:
+    check_out_form(out, shape, dtype, inputs["a"].device)
     if not out.is_contiguous() and _overlaps_itself(out):
         raise ValueError(f"out has strides {out.stride()}, under which its elements overlap")
     storage = out.untyped_storage()

@@ -1,12 +1,13 @@
 """The caller's arrays as torch tensors, and results as the caller's kind of array."""
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 Tensor = torch.Tensor
 
@@ -15,10 +16,17 @@ NAMES = ("a", "b", "bias", "out", "scale_a", "scale_b", "residual", "weight", "n
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _REQUIRED = ("a", "b", "weight")
+# Tensors with no memory of their own, whose `__torch_dispatch__` takes any operator.
+_WRAPPERS = ("AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
+
+autocasting = torch._C._is_any_autocast_enabled
+dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def plain(a: Any, b: Any, *others: Any) -> bool:
-    """Whether an operation can take these as they are."""
+    """Whether an operation can take these as they are, and torch needn't see the call."""
+    if is_dynamo_compiling() or autocasting() or dispatch_modes():
+        return False
     for tensor in (a, b, *others):
         if tensor is not None and (
             type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
@@ -27,13 +35,29 @@ def plain(a: Any, b: Any, *others: Any) -> bool:
     return a is not None and b is not None
 
 
-def as_tensors(arrays: dict[str, Any], lists: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Views of the same memory, where its layout allows. Those named in `lists` may be lists."""
-    kind = _kind("a", arrays["a"])
+def wrapped(array: Any) -> bool:
+    return type(array) not in _PLAIN and type(array).__name__ in _WRAPPERS
+
+
+def dispatchable(array: Any) -> bool:
+    """Whether an operator can take it."""
+    return _has_memory(array) or wrapped(array)
+
+
+def as_tensors(
+    arrays: dict[str, Any], lists: tuple[str, ...] = (), for_operator: bool = False
+) -> dict[str, Any]:
+    """Views of the same memory, where its layout allows. Those named in `lists` may be lists.
+
+    An operator takes tensors as they are, with their gradients.
+    """
+    kind = "torch" if for_operator else _kind("a", arrays["a"])
 
     def convert(name: str, array: Any, may_be_list: bool) -> Any:
         if array is None and name not in _REQUIRED:
             return None
+        if for_operator and dispatchable(array):
+            return array
         if may_be_list and isinstance(array, (list, tuple)):
             return [convert(name, item, False) for item in array]
         if name.startswith("scale") and isinstance(array, numbers.Real):
@@ -60,17 +84,7 @@ def adapt(operation: Callable[..., Any], lists: tuple[str, ...] = (), **arrays: 
     """Run `operation`, which takes plain tensors by these names, on any kind of array."""
     tensors = as_tensors(arrays, lists)
     kind = _kind("a", arrays["a"])
-    if kind == "torch" and torch.is_grad_enabled():
-        leaves = _leaves(list(arrays.values()))
-        tracked = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
-        if tracked and arrays["out"] is not None:
-            raise ValueError("out can't be used with tensors that require gradients")
-        if tracked:
-            return _map(
-                lambda result: _NoGradient.apply(lambda: result, *tracked),  # type: ignore[no-untyped-call]
-                operation(**tensors),
-            )
-    outs = dict(zip(map(id, _leaves(tensors["out"])), _leaves(arrays["out"]), strict=True))
+    outs = dict(zip(map(id, leaves(tensors["out"])), leaves(arrays["out"]), strict=True))
 
     def give_back(result: Tensor) -> Any:
         if (out := outs.get(id(result))) is not None:
@@ -84,37 +98,29 @@ def adapt(operation: Callable[..., Any], lists: tuple[str, ...] = (), **arrays: 
         return result.numpy() if kind == "NumPy" else _cupy().from_dlpack(result)
 
     with _cupy_stream(tensors["a"].device) if kind == "CuPy" else nullcontext():
-        return _map(give_back, operation(**tensors))
+        return map_leaves(give_back, operation(**tensors))
 
 
-def _leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: Any) -> list[Any]:
     if isinstance(tree, (list, tuple)):
-        for branch in tree:
-            yield from _leaves(branch)
-    elif tree is not None:
-        yield tree
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return [] if tree is None else [tree]
 
 
-def _map(function: Callable[[Tensor], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, (list, tuple)):
-        return type(tree)(_map(function, branch) for branch in tree)
+        return type(tree)(map_leaves(function, branch) for branch in tree)
     return function(tree)
 
 
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run on parameters, and makes a backward pass an error."""
-
-    @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Tensor], *tracked: Tensor) -> Tensor:
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise NotImplementedError("distmm's operations have no gradients")
+def _has_memory(array: Any) -> bool:
+    return isinstance(array, Tensor) and (
+        type(array) in _PLAIN or type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
 
 
 def _kind(name: str, array: Any) -> str:
-    if isinstance(array, Tensor) and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__:
+    if _has_memory(array):
         return "torch"
     if isinstance(array, np.ndarray):
         return "NumPy"

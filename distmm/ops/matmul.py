@@ -9,7 +9,7 @@ import torch
 
 from distmm.group.devices import describe
 from distmm.kernels.call import MatmulCall, WriterCode
-from distmm.ops import arguments, arrays, dispatch, shapes
+from distmm.ops import arguments, arrays, dispatch, routing, shapes
 from distmm.ops.arguments import traits
 from distmm.ops.plan import Kernel, Plan, find, keep
 from distmm.ops.writer import Writer, code_of, params_of
@@ -126,5 +126,10 @@ def matmul(
     options = (alpha, out_dtype, batch_invariant)
     if arrays.plain(a, b, bias, out, scale_a, scale_b):
         return run(options, strict, a, b, bias, out, scale_a, scale_b, writer)
-    operation = partial(run, options, strict, writer=writer)
-    return arrays.adapt(operation, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b)
+    given = {"a": a, "b": b, "bias": bias, "out": out, "scale_a": scale_a, "scale_b": scale_b}
+    if writer is not None and routing.tracked(given):
+        raise ValueError("writer can't be used with tensors that require gradients")
+    if writer is not None or not routing.wanted(given):
+        return routing.directly(partial(run, options, strict, writer=writer), (), given)
+    flags = {"batch_invariant": bool(batch_invariant), "strict": bool(strict)}
+    return routing.call("matmul", {"alpha": alpha, "out_dtype": out_dtype, **flags}, given)

@@ -47,8 +47,9 @@ def matmul_reduce_scatter(
     options = reduction.Options(True, op, alpha, wire_dtype, out_dtype, scatter_dim, split)
     if arrays.plain(a, b, bias, out, scale_a, scale_b):
         return reduction.run(group, options, a, b, bias, out, scale_a, scale_b)
-    run = partial(reduction.run, group, options)
-    return arrays.adapt(run, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b)
+    return reduction.route(
+        group, options, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b
+    )
 
 
 @dispatch.explained_by(partial(reduction.explain, True))

@@ -14,7 +14,7 @@ from distmm.kernels.call import BATCH, ROWS, AllReduceCall, ReduceScatterCall, a
 from distmm.kernels.collective import Collective, LinkKernel, after_meeting
 from distmm.kernels.network import NetworkReduceScatter
 from distmm.kernels.windows import in_windows
-from distmm.ops import arguments, arrays, dispatch, shapes
+from distmm.ops import arguments, arrays, dispatch, routing, shapes
 from distmm.ops.across_nodes import AcrossNodes
 from distmm.ops.arguments import dtype_name, traits
 from distmm.ops.plan import Kernel, NormPlan, Plan, find, keep, spoil
@@ -52,8 +52,7 @@ def check(
     group.check()
     arguments.check_operands(a, b, bias, group.device, "the group")
     arguments.check_scales(a, b, scale_a, scale_b)
-    if not isinstance(options.op, str) or options.op not in ("sum", "avg"):
-        raise ValueError(f'op must be "sum" or "avg", not {options.op!r}')
+    arguments.check_op(options.op)
     alpha = arguments.check_alpha(options.alpha, a.dtype)
     out_dtype = arguments.check_out_dtype(options.out_dtype, a.dtype)
     wire_dtype = arguments.check_dtype("wire_dtype", options.wire_dtype, a.dtype, out_dtype)
@@ -132,12 +131,17 @@ def select(call: ReduceScatterCall) -> dispatch.Explanation:
     return _select(call)[0]
 
 
-def explain(scatters: bool, group: Group, **given: Any) -> dispatch.Explanation:
-    arguments.check_group(group)
+def take_options(scatters: bool, given: dict[str, Any]) -> Options:
+    """Takes them out of a call's arguments, which leaves its arrays."""
     if given.get("counts") is not None:
         given["counts"] = shapes.as_counts(given["counts"])
     chosen = {name: given.pop(name) for name in Options._fields if name in given}
-    options = Options(scatters, norms="norm" in chosen, **chosen)
+    return Options(scatters, norms="norm" in chosen, **chosen)
+
+
+def explain(scatters: bool, group: Group, **given: Any) -> dispatch.Explanation:
+    arguments.check_group(group)
+    options = take_options(scatters, given)
     return select(check(group, options, **given)[0])
 
 
@@ -211,8 +215,6 @@ def run_norm(
     if plan is None:
         call, folding = check(group, options, residual=residual, **inputs)
         plan = keep(team.plans, key, NormPlan(call, folding, group.rank, kernel_for(call)))
-    if out is not None and not (isinstance(out, list | tuple) and len(out) == 2):
-        raise TypeError(f"out must be a pair (y, h), not {type(out).__name__}")
     normed, h = out or (None, None)
     in_place = h is not None and residual is not None and arguments.same_view(h, residual)
     h = plan.result(h, residual=None if in_place else residual, **inputs)
@@ -240,8 +242,23 @@ _NORM_INPUTS = ("a", "b", "bias", "scale_a", "scale_b", "weight", "norm_bias")
 def norm_of(group: Group, options: Options, out: Any, residual: Any, *others: Any) -> Any:
     """`run_norm` on any kind of array. `others` are in the order of `_NORM_INPUTS`."""
     inputs = dict(zip(_NORM_INPUTS, others, strict=True))
-    outs = out if isinstance(out, list | tuple) else (out,)
-    if arrays.plain(*others, residual, *outs) and inputs["weight"] is not None:
+    if out is not None and not (isinstance(out, (list, tuple)) and len(out) == 2):
+        raise TypeError(f"out must be a pair (y, h), not {type(out).__name__}")
+    if arrays.plain(*others, residual, *(out or ())) and inputs["weight"] is not None:
         return run_norm(group, options, out, residual, **inputs)
-    run = partial(run_norm, group, options)
-    return arrays.adapt(run, ("out",), out=out, residual=residual, **inputs)
+    return route(group, options, out=out, residual=residual, **inputs)
+
+
+def route(group: Group, options: Options, **given: Any) -> Any:
+    """For a call that isn't plain."""
+    lists = ("out",) if options.norms else ()
+    if not routing.wanted(given):
+        operation = run_norm if options.norms else run
+        return routing.directly(partial(operation, group, options), lists, given)
+    name, fields = "matmul_all_reduce", ["op", "alpha", "wire_dtype", "out_dtype"]
+    if options.scatters:
+        name, fields = "matmul_reduce_scatter", [*fields, "scatter_dim", "counts"]
+    if options.norms:
+        name, fields = f"{name}_norm", [*fields, "norm", "eps"]
+    named = {field: getattr(options, field) for field in fields}
+    return routing.call(name, {"group_name": group.name, **named}, given, lists)

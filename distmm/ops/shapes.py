@@ -8,8 +8,8 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
-from distmm.group.group import Group
 from distmm.kernels.call import BATCH, COLS, ROWS
 from distmm.splits import ceil_div, chunk_counts
 
@@ -138,22 +138,22 @@ def fold_gathered(local: Folding, a: Shape, dim: int) -> Folding:
 
 
 def check_gather(
-    a: Shape, gather_dim: Any, counts: Shape | None, group: Group
+    a: Shape, gather_dim: Any, counts: Shape | None, rank: int, ranks: int
 ) -> tuple[int, Shape]:
     """The gathered dimension, counted from the front, and each rank's size in it."""
     if len(a) < 2:
         raise ValueError(f"a must be [..., M, K], but has shape {list(a)}")
-    dim = _integer("gather_dim", gather_dim)
+    dim = integer("gather_dim", gather_dim)
     if not -len(a) <= dim < len(a):
         raise ValueError(f"gather_dim is {dim}, but a has shape {list(a)}")
     dim %= len(a)
     if counts is None:
-        return dim, (a[dim],) * group.size
-    if len(counts) != group.size:
-        raise ValueError(f"counts has {len(counts)} entries, but the group has {group.size} ranks")
-    if min(counts) < 0 or counts[group.rank] != a[dim]:
+        return dim, (a[dim],) * ranks
+    if len(counts) != ranks:
+        raise ValueError(f"counts has {len(counts)} entries, but the group has {ranks} ranks")
+    if min(counts) < 0 or counts[rank] != a[dim]:
         raise ValueError(
-            f"counts is {list(counts)}, but must be non-negative and give rank {group.rank} "
+            f"counts is {list(counts)}, but must be non-negative and give rank {rank} "
             f"{a[dim]}, the size of a's dimension {dim}"
         )
     return dim, counts
@@ -161,7 +161,7 @@ def check_gather(
 
 def check_split(product: Shape, scatter_dim: Any, counts: Any, ranks: int) -> tuple[int, Shape]:
     """The scattered dimension, counted from the front, and each rank's share of it."""
-    dim = _integer("scatter_dim", scatter_dim)
+    dim = integer("scatter_dim", scatter_dim)
     if not -len(product) <= dim < len(product):
         raise ValueError(f"scatter_dim is {dim}, but the product has shape {list(product)}")
     dim %= len(product)
@@ -178,13 +178,15 @@ def check_split(product: Shape, scatter_dim: Any, counts: Any, ranks: int) -> tu
 
 
 def as_counts(counts: Sequence[int]) -> Shape:
+    if is_compiling():  # which `operator.index` would fix at their present values
+        return tuple(counts)
     try:
         return tuple(map(operator.index, counts))
     except TypeError:
         raise TypeError(f"counts must be a sequence of integers, not {counts!r}") from None
 
 
-def _integer(name: str, value: Any) -> int:
+def integer(name: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:

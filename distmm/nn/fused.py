@@ -1,0 +1,132 @@
+"""The fused operations on DTensors and `nn.Linear` layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from distmm.group import names
+from distmm.ops import all_gather, arrays, routing
+from distmm.splits import chunk_counts
+
+Tensor = torch.Tensor
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def sharded_dim(layout: Placement | None, ndim: int) -> int | None:
+    """Counted from the front. None for any layout but a plain shard."""
+    if type(layout) is not Shard or not -ndim <= layout.dim < ndim:
+        return None
+    return layout.dim % ndim
+
+
+def has_sharded_rows(x: Any, mesh: DeviceMesh) -> bool:
+    return (
+        _usable(x, mesh)
+        and x.ndim >= 2
+        and sharded_dim(x.placements[0], x.ndim) not in (None, x.ndim - 1)
+    )
+
+
+def is_columnwise(layer: torch.nn.Linear, mesh: DeviceMesh) -> bool:
+    """Whether its parameters are so now. FSDP, for one, swaps them between calls."""
+    return _is(layer.weight, mesh, Shard(0)) and (
+        layer.bias is None or _is(layer.bias, mesh, Shard(0))
+    )
+
+
+def is_rowwise(layer: torch.nn.Linear, x: Tensor, mesh: DeviceMesh) -> bool:
+    return (
+        x.ndim >= 2
+        and _is(x, mesh, Shard(-1))
+        and _is(layer.weight, mesh, Shard(1))
+        and (layer.bias is None or _is(layer.bias, mesh, Replicate()))
+    )
+
+
+def gather_and_multiply(
+    x: DTensor, layers: Sequence[torch.nn.Linear], group_name: str, keep_whole: bool
+) -> tuple[list[DTensor], DTensor | None]:
+    """Each columnwise layer's output on `x`, and `x` replicated, from one gather."""
+    mesh, own = x.device_mesh, x.to_local()
+    dim = sharded_dim(x.placements[0], x.ndim)
+    assert dim is not None
+    counts = chunk_counts(x.shape[dim], mesh.size())
+    results = all_gather.by_operator(
+        group_name,
+        all_gather.Options(dim, counts, keep_whole, 1.0, None),
+        a=own,
+        b=[_local(layer.weight).T for layer in layers],
+        bias=[_local(layer.bias) for layer in layers],
+    )
+    whole = None
+    if keep_whole:
+        results, gathered = results
+        gathered = gathered.detach().to(own.dtype)  # which autocast may have narrowed
+        start = sum(counts[: names.place(group_name)[0]])
+        gathered = _Replicated.apply(own, gathered, dim, start)  # type: ignore[no-untyped-call]
+        whole = DTensor.from_local(gathered, mesh, (Replicate(),), run_check=False)
+    return [
+        _from_local(result, mesh, Shard(x.ndim - 1), (*x.shape[:-1], layer.weight.shape[0]))
+        for result, layer in zip(results, layers, strict=True)
+    ], whole
+
+
+def multiply_and_reduce(
+    x: DTensor, layer: torch.nn.Linear, group_name: str, dim: int | None
+) -> DTensor:
+    """A rowwise layer's output, sharded along `dim`, or replicated if that is None."""
+    given = {"a": x.to_local(), "b": _local(layer.weight).T, "bias": _local(layer.bias)}
+    if dim is None:
+        result = routing.call("matmul_all_reduce", {"group_name": group_name}, given)
+        return DTensor.from_local(result, x.device_mesh, (Replicate(),), run_check=False)
+    options = {"group_name": group_name, "scatter_dim": dim}
+    result = routing.call("matmul_reduce_scatter", options, given)
+    return _from_local(result, x.device_mesh, Shard(dim), (*x.shape[:-1], layer.weight.shape[0]))
+
+
+class _Replicated(torch.autograd.Function):
+    """The gathered tensor, at which a whole gradient arrives on every rank, as in DTensor."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, gathered: Tensor, dim: int, start: int) -> Tensor:
+        ctx.piece = (dim, start, own.shape[dim])
+        return gathered.view_as(gathered)
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor) -> Any:
+        return whole.narrow(*ctx.piece), None, None, None
+
+
+def _usable(x: Any, mesh: DeviceMesh) -> bool:
+    return (
+        isinstance(x, DTensor)
+        and x.device_mesh == mesh
+        and x.dtype in _DTYPES
+        and arrays.dispatchable(x._local_tensor)
+    )
+
+
+def _is(x: Any, mesh: DeviceMesh, layout: Placement) -> bool:
+    if not _usable(x, mesh):
+        return False
+    dim = sharded_dim(layout, x.ndim)
+    return x.placements[0] == layout if dim is None else sharded_dim(x.placements[0], x.ndim) == dim
+
+
+def _local(parameter: Any) -> Any:
+    return None if parameter is None else parameter.to_local()
+
+
+def _from_local(own: Tensor, mesh: DeviceMesh, layout: Shard, shape: tuple[int, ...]) -> DTensor:
+    if shape[layout.dim] % mesh.size() == 0:
+        return DTensor.from_local(own, mesh, (layout,), run_check=False)
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(
+        own, mesh, (layout,), run_check=False, shape=torch.Size(shape), stride=tuple(strides)
+    )

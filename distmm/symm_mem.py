@@ -1,0 +1,54 @@
+"""Stand-ins for `torch.ops.symm_mem.fused_*`, with their signatures and with gradients.
+
+They use the newest open `Group` on the named process group, and make one if there is none.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from distmm.group import names
+from distmm.ops import all_gather, routing
+
+__all__ = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
+
+
+def fused_matmul_reduce_scatter(
+    A: torch.Tensor, B: torch.Tensor, reduce_op: str, scatter_dim: int, group_name: str
+) -> torch.Tensor:
+    """Return this rank's piece of the "sum" or "avg" of `A @ B` over the ranks."""
+    if reduce_op not in ("sum", "avg"):
+        raise ValueError(f'reduce_op must be "sum" or "avg", not {reduce_op!r}')
+    options = {"group_name": _name_of(group_name), "op": reduce_op, "scatter_dim": scatter_dim}
+    result: torch.Tensor = routing.call("matmul_reduce_scatter", options, {"a": A, "b": B})
+    return result
+
+
+def fused_all_gather_matmul(
+    A: torch.Tensor,
+    Bs: Sequence[torch.Tensor],
+    gather_dim: int,
+    group_name: str,
+    *,
+    return_A: bool = True,
+) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
+    """Return the gathered `A`, or None without `return_A`, and its product with each of `Bs`."""
+    if not isinstance(Bs, (list, tuple)):
+        raise TypeError(f"Bs must be a list of tensors, not {type(Bs).__name__}")
+    options = all_gather.Options(gather_dim, None, bool(return_A), 1.0, None)
+    results = all_gather.by_operator(_name_of(group_name), options, a=A, b=Bs)
+    return (results[1], results[0]) if return_A else (None, results)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_of(group_name: str) -> str:
+    if not isinstance(group_name, str):
+        raise TypeError(
+            f"group_name must be a process group's group_name, not {type(group_name).__name__}"
+        )
+    try:
+        process_group = _resolve_process_group(group_name)  # type: ignore[arg-type]
+    except RuntimeError:
+        raise ValueError(f"group_name is {group_name!r}, which names no process group") from None
+    return names.of_process_group(process_group)

@@ -1,0 +1,42 @@
+"""What the tests of training share."""
+
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from support import data
+from support.machine import DEVICE
+
+
+def leaf(*shape, dtype=torch.float64, seed=0):
+    real, imaginary = data.normal((2, *shape), torch.float64, seed)
+    values = torch.complex(real, imaginary) if dtype.is_complex else real
+    return values.to(DEVICE, dtype, copy=True).requires_grad_()
+
+
+def with_gradients(function, inputs, seed=0):
+    """The outputs, then the inputs' gradients under a random weighting of the outputs."""
+    outputs = function(*inputs)
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+    weights = [leaf(*y.shape, dtype=y.dtype, seed=seed + i).detach() for i, y in enumerate(outputs)]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, weights)]
+
+
+class Collectives(TorchDispatchMode):
+    """Counts distmm's collectives and torch's, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # comes back here with the collectives that it needs
+        space, name = function.name().split("::")
+        if (space == "distmm" or "c10d" in space) and name not in _LOCAL:
+            self.counts[name] += 1
+        return function(*args, **kwargs or {})
+
+
+_LOCAL = ("matmul", "wait_tensor", "_wrap_tensor_autograd")

@@ -1,0 +1,42 @@
+"""All but test_training.py runs on every rank of the jobs which that file starts."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.launching import UNDER_TORCHRUN
+from support.machine import DEVICE, share_one_gpu
+from torch.distributed.device_mesh import init_device_mesh
+
+import distmm
+
+collect_ignore_glob = [] if UNDER_TORCHRUN else ["test_ranks_*.py"]
+
+
+@pytest.fixture(scope="session")
+def job():
+    if DEVICE == "cuda":
+        if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+            share_one_gpu()
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def group(job):
+    with distmm.init(device=DEVICE, timeout=120) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def mesh(group):
+    return init_device_mesh(DEVICE, (group.size,))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    if UNDER_TORCHRUN:
+        torch.compiler.reset()

@@ -1,0 +1,16 @@
+import re
+
+from support.training import Collectives
+
+from examples import train_llama
+
+
+def test_the_loss_follows_one_process(mesh, capsys):
+    with Collectives() as seen:
+        assert train_llama.compare(mesh, steps=1)
+    assert seen.counts["all_gather_matmul"] == seen.counts["matmul_reduce_scatter"] == 2 * 4 + 1
+    capsys.readouterr()
+    assert train_llama.compare(mesh, steps=50)
+    if mesh.get_rank() == 0:
+        losses = dict(re.findall(r"^ +(\d+) +([\d.]+)", capsys.readouterr().out, re.M))
+        assert float(losses["50"]) < 0.6 * float(losses["1"])

@@ -1,0 +1,30 @@
+"""Starts the other files' tests on several ranks, and runs the example."""
+
+import re
+
+import pytest
+from support.launching import launch
+from support.machine import DEVICE
+
+
+def run_ranks(ranks, *files):
+    paths = [f"tests/training/test_ranks_{name}.py" for name in files]
+    _, output = launch("torchrun", ranks, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths)
+    counts = [int(count) for count in re.findall(r"(\d+) passed", output)]
+    assert len(counts) == ranks and len(set(counts)) == 1, output
+    return counts[0]
+
+
+def test_two_ranks():
+    assert run_ranks(2, "gradients", "operators", "styles", "symm_mem", "llama") > 100
+
+
+def test_four_ranks():
+    """Here some pieces are empty. Ranks that share a GPU take turns on it, and so do less."""
+    assert run_ranks(4, "fsdp", *(["gradients"] if DEVICE == "cpu" else [])) > 0
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="test_two_ranks trains it without a second NCCL start")
+def test_the_example_as_a_program():
+    _, output = launch("torchrun", 2, "examples/train_llama.py", "--device", "cpu", "--steps", 2)
+    assert "the loss follows" in output
