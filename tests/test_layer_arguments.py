@@ -68,6 +68,7 @@ GATHER = [
     (TypeError, "out must be a list", lambda: {"out": [ones(4, 8)]}),
     (ValueError, "bias has 1 entries", lambda: {"b": [ones(6, 8)] * 2, "bias": [ones(8)]}),
     (ValueError, r"overlaps out\[0\]", lambda: {"b": [ones(6, 8)] * 2, "out": [ones(4, 8)] * 2}),
+    (ValueError, "scale_a can't be gathered along K", lambda: fp8(scale_a=2, gather_dim=-1)),
     (ValueError, "too large", lambda: {"a": ones(1, 6).expand(2**29, 6)}),
 ]
 NORMS = (distmm.matmul_reduce_scatter_norm, distmm.matmul_all_reduce_norm)

@@ -32,8 +32,9 @@ def after_meeting(call: GroupCall, kernel: Callable[..., None] | None) -> Callab
     """Compares the ranks' calls, and then runs a kernel that doesn't, if there is any work."""
 
     def meet_and_run(*tensors: Any, **named: Any) -> None:
-        call.group._team.meet(call.signature)
-        if kernel is not None:
+        team = call.group._team
+        team.meet(call.signature)
+        if kernel is not None and not (team.link and team.link.rehearsing):
             kernel(*tensors, **named)
 
     return meet_and_run

@@ -111,7 +111,9 @@ class ExchangeKernel(LinkKernel):
     @classmethod
     def declines(cls, call: ReduceScatterCall) -> str | None:
         resizes = call.wire_dtype.itemsize != call.out_dtype.itemsize
-        if isinstance(call, AllReduceCall) and resizes and not in_one_step(call):
+        # The next kernel's norm has other bits, so it takes a batch-invariant call of any M.
+        whatever_m = call.norm and call.batch_invariant and len(call.counts) > 1
+        if isinstance(call, AllReduceCall) and resizes and (whatever_m or not in_one_step(call)):
             return "its two steps need a wire_dtype of the result's size"
         return super().declines(call)
 

@@ -9,7 +9,7 @@ import torch
 
 from distmm.group import faults
 from distmm.kernels.arithmetic import window_of, with_batch
-from distmm.kernels.call import COLS, AllReduceCall, ReduceScatterCall
+from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall
 from distmm.kernels.collective import link_of
 from distmm.kernels.norm import pop_scales
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout, Triple
@@ -66,6 +66,9 @@ def limit_of(call: ReduceScatterCall, given: int | None) -> int | None:
         return given
     largest = max(math.prod(call.piece_shape(rank)) for rank in range(len(call.counts)))
     bound = 2 * len(call.counts) * largest * call.wire_dtype.itemsize + _SPARE_BYTES
+    row = SlotLayout.of((1, 1, call.n), ROWS, [1] * len(call.counts), call.wire_dtype.itemsize)
+    if call.batch_invariant:  # it keeps its rows whole
+        bound = max(bound, row.need.total(1) + _SPARE_BYTES)
     return bound if given is None else min(given, bound)
 
 

@@ -88,6 +88,11 @@ class _Checked:
                 )
             )
         arguments.check_scales(a, weights[0].b, scale_a, None)
+        if scale_a is not None and self.dim == len(own) - 1:
+            raise ValueError(
+                "scale_a can't be gathered along K, where the ranks' pieces share their rows; "
+                "put a scale that all ranks have into alpha"
+            )
         self.lead = max(range(len(weights)), key=lambda i: weights[i].b.shape[-1])
         call, local = self.products[self.lead]
         self.folding = shapes.fold_gathered(local, whole, self.dim)

@@ -116,4 +116,5 @@ class _NodeByNode:
         try:
             node.run(gather, carried, shared)
         except SharingError as error:
-            node.fall_back(str(error), warn=False)  # all ranks will make the call again
+            node.fall_back(str(error), warn=False)
+            self._share(carried, shared)

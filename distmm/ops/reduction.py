@@ -23,6 +23,8 @@ from distmm.splits import chunk_counts
 
 Tensor = torch.Tensor
 
+_OPTIONAL = ("residual", "norm_bias")
+
 
 class Options(NamedTuple):
     """A call's arguments other than its arrays and its group, unchecked."""
@@ -111,6 +113,7 @@ def check(
         between_nodes=dtype_name(network_dtype) if group._team.node_by_node else None,
         b=None if folding.shared_b else "batched",
         norm=norm and f"{norm.kind} {norm.eps:g}",
+        given=", ".join(name for name in _OPTIONAL if of_norm.get(name) is not None) or None,
         counts=uneven,
     )
     return replace(call, signature=signature), folding

@@ -9,7 +9,8 @@ from support import data, operations
 from support.machine import DEVICE
 
 import distmm
-from distmm.group.memory import DeviceMemory, HostMemory
+from distmm.group.host_link import HostLink
+from distmm.group.memory import DeviceMemory, HostMemory, SharingError
 from distmm.ops.across_nodes import AcrossNodes
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -153,6 +154,20 @@ def test_one_node_that_cannot_grow_makes_every_node_fall_back(names, new_world, 
         call.check(fresh.run(call.call))
         choice = explain(fresh.groups[0])
         assert choice.kernel.__name__ == "NetworkReduceScatter" and "no room" in str(choice)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the CPU shares this logic")
+def test_a_repeated_gather_survives_its_nodes_failure_to_grow(names, new_world, monkeypatch):
+    def refuse(*arguments):
+        raise SharingError("no room")
+
+    with new_world() as fresh:
+        call = operations.case(fresh, operations.ALL_GATHER, 70, 8, 8)
+        fresh.run(call.call)
+        monkeypatch.setattr(HostLink, "reserve", refuse)
+        for a, _ in call.operands:
+            a += 1
+        call.check(fresh.run(call.call))
 
 
 def test_a_rank_that_stalls_inside_a_call_is_named_on_every_node(

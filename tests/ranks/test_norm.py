@@ -119,9 +119,28 @@ def test_a_large_mean_does_not_cancel_the_variance(world, function):
         torch.testing.assert_close(y.double(), exact, rtol=0, atol=4096 * torch.finfo(FP32).eps)
 
 
+def test_a_residual_on_one_rank_alone_is_a_mismatch(new_world):
+    with new_world() as world:
+        if world.size == 1:
+            pytest.skip("needs several ranks")
+        a, b = world.operands((8, 8), (8, 8))[0]
+
+        def step(group):
+            residual = None if group.rank else a
+            distmm.matmul_all_reduce_norm(a, b, group, weight=a[0], residual=residual)
+
+        with pytest.raises(distmm.MismatchError, match="differ in given"):
+            world.run(step)
+        for group in world.groups:
+            with pytest.raises(distmm.MismatchError):
+                group.check()
+
+
 @both
-@kinds
-def test_batch_invariance_and_the_same_bits_on_every_rank(new_world, function, norm):
+@pytest.mark.parametrize(
+    ("norm", "wire"), [("rms", None), ("layer", None), ("layer", BF16)], ids=str
+)
+def test_batch_invariance_and_the_same_bits_on_every_rank(new_world, function, norm, wire):
     with new_world(batch_invariant=True) as world:
         m = 1100 if world.device.type == "cuda" else 70
         a, b = world.operands((1, 72), (72, 1032), make=data.normal)[0]
@@ -129,7 +148,9 @@ def test_batch_invariance_and_the_same_bits_on_every_rank(new_world, function, n
         for rows in (world.size, m):
             same_rows = a.expand(rows, 72).contiguous()
             results = world.run(
-                lambda g, a=same_rows: function(a, b, g, weight=weight, norm=norm, out_dtype=FP32)
+                lambda g, a=same_rows: function(
+                    a, b, g, weight=weight, norm=norm, out_dtype=FP32, wire_dtype=wire
+                )
             )
             for y, _ in results.values():
                 assert (y == y[0]).all()
