@@ -35,6 +35,10 @@ struct BlockState {
 
   // Says that the block's arithmetic is done, so that waits have nothing to stay out of the way of.
   DISTMM_DEVICE void hurry() { ptx::store_relaxed_shared(&hurried, 1); }
+  // In the matmul kernel, where that warp collects only after the block's last tile, if it has any.
+  DISTMM_DEVICE void hurry_if_store_warp() {
+    if (ptx::warp_index() == ptx::block_threads() / kWarpSize - 3) hurry();
+  }
   DISTMM_DEVICE bool in_a_hurry() const { return ptx::load_relaxed_shared(&hurried); }
 
   DISTMM_DEVICE void fail() { ptx::store_relaxed_shared(&failed, 1); }

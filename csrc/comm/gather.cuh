@@ -119,14 +119,17 @@ struct GatherProtocol {
   DISTMM_DEVICE static void move(u8* to, const u8* from, int bytes) {
     constexpr int kStep = kWarpSize * sizeof(Bytes16), kCount = kParcelBytes / kStep;
     const int first = ptx::lane_index() * sizeof(Bytes16);
+    const int left = bytes - first;
+    to += first;
+    from += first;
     Bytes16 data[kCount]{};
     DISTMM_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (first + i * kStep < bytes) data[i] = ptx::load_once(from + first + i * kStep);
+      if (i * kStep < left) data[i] = ptx::load_once(from + i * kStep);
     }
     DISTMM_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (first + i * kStep < bytes) ptx::store_weak(to + first + i * kStep, data[i]);
+      if (i * kStep < left) ptx::store_weak(to + i * kStep, data[i]);
     }
   }
 

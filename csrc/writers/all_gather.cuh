@@ -100,7 +100,6 @@ struct AllGatherStore {
                                  Coord tile_coord, const Shape& shape, bool last,
                                  const Params& params) {
     Store::send(c_tma_ops, c_tiles.local, tile_coord, shape, last, params.store);
-    if (last) c_tiles.state.hurry();
   }
 
   template <class Stage>
@@ -115,6 +114,7 @@ struct AllGatherStore {
 
   template <class Stage>
   DISTMM_DEVICE static void collect(CTiles<Stage>& c_tiles, const Params& params) {
+    c_tiles.state.hurry_if_store_warp();
     Protocol::collect(params.gather, c_tiles.state, c_tiles.start);
   }
 

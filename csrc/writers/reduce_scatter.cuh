@@ -89,7 +89,6 @@ struct ReduceScatter {
       Protocol::publish(params.exchange, i / store.cells,
                         store.cell_at(tile_coord, i % store.cells), epoch);
     }
-    if (last) c_tiles.state.block.hurry();
     ptx::warp_sync();
   }
 
@@ -100,6 +99,7 @@ struct ReduceScatter {
 
   template <class Stage>
   DISTMM_DEVICE static void collect(CTiles<Stage>& c_tiles, const Params& params) {
+    c_tiles.state.block.hurry_if_store_warp();
     Protocol::collect(params.exchange, c_tiles.state);
   }
 
