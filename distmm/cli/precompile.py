@@ -114,12 +114,11 @@ def _builds(arch: str, options: argparse.Namespace) -> Iterator[tuple[str, Build
         if family and operation == "matmul":
             for tile in family.local_tiles(dtype):
                 yield f"matmul-{name}-{tile.name}", matmul_build(family, dtype, out, tile)
-        for tile in family.tiles(dtype, sends=False) if family else ():
-            assert family is not None
-            variant = f"{name}-{tile.name}"
-            for ranks in options.ranks if operation == "all_gather_matmul" else ():
+        if family and operation == "all_gather_matmul":
+            relaying = filter(family.can_relay, family.tiles(dtype, sends=False))
+            for tile, ranks in product(relaying, options.ranks):
                 build = all_gather_build(family, dtype, out, ranks, tile)
-                yield f"all_gather-{variant}-{ranks}ranks", build
+                yield f"all_gather-{name}-{tile.name}-{ranks}ranks", build
         for ranks in options.ranks:
             if operation == "all_gather_matmul":
                 yield f"gather-{ranks}ranks", gather_build(ranks)
@@ -137,8 +136,9 @@ def _reductions(
         protocol = protocol_type(kind, out, accumulator(dtype), out, ranks)
         suffix = _SUFFIXES[kind]
         yield f"scatter{suffix}-{name}-{ranks}ranks", scatter_build(protocol)
-        for tile in family.tiles(dtype, sends=True) if family else ():
-            assert family is not None
-            variant = f"{name}-{tile.name}-{ranks}ranks"
-            build = reduction_build(family, dtype, protocol, ranks, tile)
-            yield f"reduce_scatter{suffix}-{variant}", build
+        if family is None:
+            continue
+        for tile in family.tiles(dtype, sends=True):
+            if kind.endswith("OfPiece") or family.can_relay(tile):
+                build = reduction_build(family, dtype, protocol, ranks, tile)
+                yield f"reduce_scatter{suffix}-{name}-{tile.name}-{ranks}ranks", build

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from distmm.jit import driver
-from distmm.kernels.call import MatmulCall
+from distmm.kernels.call import AllGatherCall, AllReduceCall, MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.fused.family import Family, Tile
 from distmm.kernels.fused.kernels import register_family
@@ -32,16 +32,23 @@ class Hopper(Family):
         # A cluster costs about 1%, and pays only by leaving a link fewer loads to hold up.
         return [tile for tile in built if sends or tile.cluster == 1]
 
+    def can_relay(self, tile: Tile) -> bool:
+        return tile.rows <= 128  # a third warpgroup leaves each thread 128 registers
+
+    def _tiles_for(self, call: MatmulCall, sends: bool) -> Sequence[Tile]:
+        relays = isinstance(call, AllGatherCall | AllReduceCall)
+        return [t for t in self.tiles(call.dtype, sends) if not relays or self.can_relay(t)]
+
     def local_tiles(self, dtype: torch.dtype) -> Sequence[Tile]:
         borrowing = [tiles.WIDEST_8_BIT] if dtype.itemsize == 1 else []
         return [*borrowing, *self.tiles(dtype, False)]
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
-        return tiles.choose(_work(call, stored, sms, _USUAL_K), self.tiles(call.dtype, sends), 1)
+        return tiles.choose(_work(call, stored, sms, _USUAL_K), self._tiles_for(call, sends), 1)
 
     def choose_split(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
         limit, usual = _split_limit(call, sms), _work(call, stored, sms, _USUAL_K)
-        kernel = tiles.choose(usual, self.tiles(call.dtype, sends), limit)._replace(splits=1)
+        kernel = tiles.choose(usual, self._tiles_for(call, sends), limit)._replace(splits=1)
         return tiles.choose(usual._replace(k=call.k), [kernel], limit)
 
     def choose_local(self, call: MatmulCall, sms: int) -> Tile:
