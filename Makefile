@@ -5,7 +5,7 @@ RANKS ?= 4
 WORKERS ?= $(shell n=$$(( $$(nproc) / 3 )); echo $$(( n > 6 ? 6 : n )))
 
 BIN := .venv/bin
-CPP := $(shell find csrc tests benchmarks -name '*.cuh' -o -name '*.cu' -o -name '*.hpp' -o -name '*.cpp')
+CPP := $(shell find csrc tests benchmarks examples -name '*.cuh' -o -name '*.cu' -o -name '*.hpp' -o -name '*.cpp')
 
 .PHONY: demo test lint format clean
 

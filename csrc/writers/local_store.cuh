@@ -1,4 +1,6 @@
 // Writes alpha * tile + bias to a tensor on this GPU: one peer, no barrier.
+//
+// A user's writer may derive from it, and from its Params and CTiles, and call `write_mapped`.
 #pragma once
 
 #include "writers/output_writer.cuh"
@@ -15,6 +17,7 @@ struct LocalStore {
   static constexpr bool needs_sync = false;
   static constexpr int num_peers = 1;
   using Params = LocalStoreParams;
+  using Stored = Element;
 
   template <class Stage>
   struct CTiles {
@@ -33,20 +36,30 @@ struct LocalStore {
   DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
                                           Stage& stage, Coord, const Shape&, float alpha,
                                           const Params& params) {
+    write_mapped(c_tiles, stage, alpha, params, [](int, int, auto fragment) { return fragment; });
+  }
+
+  // Stores `map(row, col, fragment)` for each fragment of alpha * tile + bias, still in fp32, and
+  // releases the stage.
+  template <class Stage, class Map>
+  DISTMM_DEVICE static void write_mapped(CTiles<Stage>& c_tiles, Stage& stage, float alpha,
+                                         const Params& params, Map&& map) {
     auto& store = c_tiles.store;
     if (params.bias == nullptr) {
-      store.put(stage, [&](int, int, auto fragment) { return scaled(fragment, alpha); });
+      store.put(stage, [&](int row, int col, auto fragment) {
+        return map(row, col, scaled(fragment, alpha));
+      });
       return;
     }
     wait_or_trap(c_tiles.bias_filled, store.tiles_put() % 2);
-    store.put(stage, [&](int, int col, auto fragment) {
+    store.put(stage, [&](int row, int col, auto fragment) {
       const auto bias =
           *reinterpret_cast<Vector<Element, decltype(fragment)::size>*>(c_tiles.bias + col);
       DISTMM_UNROLL
       for (int i = 0; i < fragment.size; ++i) {
         fragment[i] = fragment[i] * alpha + ptx::widen(bias[i]);
       }
-      return fragment;
+      return map(row, col, fragment);
     });
   }
 

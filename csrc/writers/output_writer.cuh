@@ -1,6 +1,7 @@
 // The contract between the matmul kernel and whatever takes its output tiles.
 //
-// A writer is a struct of static members. local_store.cuh is the smallest example.
+// A writer is a struct of static members. local_store.cuh is the smallest example, and
+// docs/writers.md is the guide. Users' writers rely on all that this comment says.
 //
 //   needs_sync     Whether the kernel calls the barrier hooks below.
 //   num_peers      How many TMA descriptors `c_tma_ops` holds.
@@ -27,6 +28,7 @@
 // `stage` is the finished tile in fp32, wherever the architecture keeps it:
 //
 //   Stage::Tile::rows, ::cols
+//     For a user's writer, multiples of 64. They divide `tile_coord`.
 //   stage.for_each_fragment<First, Cols>(visit)
 //     Calls `visit(row, col, fragment)` for this thread's share of the tile's columns from `First`
 //     to `First + Cols`, both multiples of 16. `fragment` is a Vector<float, N> of N neighbours in
@@ -57,12 +59,19 @@ concept HasStoreWarp =
     };
 
 template <class W, class Stage>
-concept HasBarrierHooks =
-    requires(typename W::template CTiles<Stage>& c_tiles, const typename W::Params& params) {
-      bool{W::enter(c_tiles, params)};
-      W::collect(c_tiles, params);
-      W::leave(c_tiles, params);
-    };
+concept HasEnter = requires(typename W::template CTiles<Stage>& c_tiles,
+                            const typename W::Params& params) { bool{W::enter(c_tiles, params)}; };
+
+template <class W, class Stage>
+concept HasCollect = requires(typename W::template CTiles<Stage>& c_tiles,
+                              const typename W::Params& params) { W::collect(c_tiles, params); };
+
+template <class W, class Stage>
+concept HasLeave = requires(typename W::template CTiles<Stage>& c_tiles,
+                            const typename W::Params& params) { W::leave(c_tiles, params); };
+
+template <class W, class Stage>
+concept HasBarrierHooks = HasEnter<W, Stage> && HasCollect<W, Stage> && HasLeave<W, Stage>;
 
 template <class W, class Stage>
 concept OutputWriter =

@@ -31,6 +31,7 @@ class Build:
     cluster: int = 1
     prelude: str = ""
     defines: tuple[str, ...] = ()  # macros that the headers see
+    inlined: str = ""  # the text of headers from outside the tree
 
     def source(self) -> str:
         names = [f"p{i}" for i in range(len(self.parameters))]
@@ -43,6 +44,7 @@ class Build:
             [
                 *(f"#define {macro}" for macro in self.defines),
                 *(f'#include "{header}"' for header in self.includes),
+                *([self.inlined, f'#line 1 "{self.name}.cu"'] if self.inlined else []),
                 "using namespace distmm;",
                 self.prelude,
                 layout_checks(*self.parameters),
@@ -66,13 +68,13 @@ class Compiled:
 
     @property
     def threads(self) -> int:
-        return self._constant("distmm_threads")
+        return self.constant("distmm_threads")
 
     @property
     def shared_bytes(self) -> int:
-        return self._constant("distmm_shared_bytes")
+        return self.constant("distmm_shared_bytes")
 
-    def _constant(self, name: str) -> int:
+    def constant(self, name: str) -> int:
         """Read from the PTX, since reading it from the GPU would wait for the GPU."""
         (value,) = re.findall(rf"\.global [^;]* {name}(?: = (\d+))?;", self.ptx)
         return int(value or 0)

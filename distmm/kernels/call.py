@@ -32,6 +32,7 @@ class WriterCode:
     header: Path
     type_name: str
     text: str = field(repr=False)  # of the header and what it includes, when they were read
+    members: tuple[str, ...] = ()  # of its `Params`, as the caller names them
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import numbers
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,11 @@ def code_of(writer: Writer | None) -> WriterCode | None:
         return None
     if not isinstance(writer, Writer):
         raise TypeError(f"writer must be a distmm.Writer, not {type(writer).__name__}")
+    names = tuple(writer.params)
+    if names != writer._code.members:
+        for name in names:
+            _check_name(name)
+        writer._code = replace(writer._code, members=names)
     return writer._code
 
 
@@ -67,11 +73,14 @@ def params_of(writer: Writer, device: torch.device) -> dict[str, Any]:
     return {name: _value(name, value, device) for name, value in writer.params.items()}
 
 
-def _value(name: Any, value: Any, device: torch.device) -> Any:
+def _check_name(name: Any) -> None:
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise ValueError(f"params has the key {name!r}, which is not the name of a C++ member")
     if name == "bias":
         raise ValueError("params can't hold 'bias'; pass it to matmul, which fills that member")
+
+
+def _value(name: str, value: Any, device: torch.device) -> Any:
     if value is None or isinstance(value, numbers.Real):
         return value
     tensor = arrays.view(f"params[{name!r}]", value)

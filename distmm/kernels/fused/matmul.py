@@ -2,18 +2,19 @@
 
 import threading
 from ctypes import c_uint64
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from distmm.group.devices import current_stream
-from distmm.jit import driver
+from distmm.jit import driver, survey
 from distmm.jit.build import Build, Struct
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.fused import gemm
 from distmm.kernels.fused.family import Family, Tile
 from distmm.kernels.fused.tensors import Output
+from distmm.kernels.fused.user_writer import user_writer
 
 Tensor = torch.Tensor
 
@@ -40,6 +41,7 @@ def matmul_build(family: Family, dtype: torch.dtype, out: torch.dtype, tile: Til
 class FusedMatmul:
     family: ClassVar[Family]
     takes_fp8 = True
+    takes_writer = True
 
     @classmethod
     def declines(cls, call: MatmulCall) -> str | None:
@@ -48,13 +50,22 @@ class FusedMatmul:
     def __init__(self, call: MatmulCall) -> None:
         self._call = call
         self._gpu = driver.gpu(call.device.index)
-        self._params = LocalStoreParams()
+        self._writer = call.writer and user_writer(call.writer, call.out_dtype, self.family.arch)
+        self._params = self._writer.params_type() if self._writer else LocalStoreParams()
         self._gemms: dict[int, gemm.Gemm] = {}  # by the stream's number of SMs
         self._output = Output(call)
         self._lock = threading.Lock()  # the parameters are edited in place
+        if survey.active():
+            self._prepare(self._gpu.sms_of(current_stream(self._gpu.index)))
 
     def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        params: Any = None,
+        **scales: Tensor,
     ) -> None:
         gpu = self._gpu
         stream = current_stream(gpu.index)
@@ -65,15 +76,22 @@ class FusedMatmul:
             _copies = kernel.load_from(a, b)
             if scales:
                 kernel.scale_by(**scales)
-            self._params.bias = 0 if bias is None else bias.data_ptr()
+            if self._writer:
+                self._writer.fill(self._params, bias, params)
+            else:
+                self._params.bias = 0 if bias is None else bias.data_ptr()
             kernel.launch(kernel.blocks, stream)
         if target is not out:
             out.copy_(target)
 
     def _prepare(self, sms: int) -> gemm.Gemm:
         call = self._call
-        tile = self.family.choose_local(call, sms)
-        build = matmul_build(self.family, call.dtype, call.out_dtype, tile)
+        if self._writer:  # which may have hooks, and more shared memory than a split allows
+            tile = self.family.choose(call, call.out_dtype, sms, False)
+            build = self._writer.build(self.family, call.dtype, tile)
+        else:
+            tile = self.family.choose_local(call, sms)
+            build = matmul_build(self.family, call.dtype, call.out_dtype, tile)
         order = BandOrder(tile.band(sms))
         self._gemms[sms] = gemm.Gemm(self._gpu, call, tile, sms, build, order, self._params)
         return self._gemms[sms]
