@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 from distmm.errors import DistmmError
 from distmm.group import faults
 from distmm.group.control import WORD_BYTES, Call, Control, Report, Signature
-from distmm.group.devices import current_stream
+from distmm.group.devices import current_stream, refuse_in_capture
 from distmm.group.link import Fabric, Link
 from distmm.group.workspace import Need, Workspace
 from distmm.jit.build import Build, layout_checks
@@ -65,11 +65,7 @@ class DeviceLink(Link[int]):
         workspace = self.fabric.workspace
         if workspace.capacity.covers(need):
             return workspace
-        if capture_id(current_stream(self.gpu.index)) is not None:
-            raise ValueError(
-                "this call needs a larger workspace, which can't be made while a CUDA graph is "
-                "being captured. Make the same call once before the capture."
-            )
+        refuse_in_capture(self.gpu.index, "a larger workspace made")
         return super().reserve(signature, need)
 
     def launch(self, launch: Launch, blocks: int, stream: int) -> None:

@@ -8,17 +8,19 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from distmm.errors import DistmmError, PeerTimeoutError
 from distmm.group import faults, names
 from distmm.group.channel import Channel
+from distmm.group.devices import capturing
 from distmm.group.link import Link
 from distmm.group.memory import SharingError
 from distmm.group.network import ROLL_CALL, Network
 from distmm.group.topology import Nodes, node_of
+from distmm.group.workspace import Need
 from distmm.registry import Device
 from distmm.splits import chunk_counts
 
@@ -104,9 +106,33 @@ class Team:
         That loads its kernels and makes its room. Either could wait for the GPU, which it must not
         once this rank's kernel is waiting for a rank that the thread has yet to reach.
         """
-        if self.link is not None and self.link.fabric.one_thread:
+        if (
+            self.link is not None
+            and self.link.fabric.one_thread
+            and not capturing(self.device.index)
+        ):
             with self.lock, self.link.rehearsal():
                 self.run(step, *args)
+
+    def make_room(self, signature: str, need: Need) -> None:
+        """Grow the workspace, this rank's node's if it has one, to serve the need from now on."""
+        team = self if self.node is None else self.node._team
+        link = team.link
+        if link is None or team.unlinked is not None:
+            return
+
+        def reserve() -> None:
+            try:
+                workspace = link.reserve(signature, need)
+            except PeerTimeoutError as error:
+                raise error if team is self else self._from_node(error) from None
+            # Spare room may have served it, which a later workspace wouldn't keep.
+            workspace.need = Need(*map(max, workspace.need, need))
+
+        try:
+            self.run(reserve)
+        except SharingError as error:
+            team.fall_back(str(error), warn=True)  # other nodes hear of it at the next new call
 
     def confirm_node_links(self, signature: str) -> None:
         """If any node lost its link in making room for this call, raise `SharingError` on all."""
@@ -199,6 +225,9 @@ class Team:
 class Group:
     """The ranks that compute together. `distmm.init` makes one; it is a context manager."""
 
+    # Set by distmm.ops.preparation, which knows the operations.
+    _preparation: ClassVar[Any]
+
     def __init__(self, team: Team, rank: int, size: int) -> None:
         self._team = team
         self._rank = rank
@@ -238,6 +267,21 @@ class Group:
         if n < 0:
             raise ValueError(f"n must not be negative, but is {n}")
         return list(chunk_counts(n, self._size))
+
+    def prepare(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """Get ready for `function(*args, **kwargs)`, and for the same call with any smaller M.
+
+        Collective. It compiles and loads the kernels and grows the workspace, so that those calls
+        may then be captured in CUDA graphs. It changes none of the arguments.
+        """
+        self._preparation(self, function, args, kwargs).carry_out()
+
+    def workspace_needed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+        """What `workspace_bytes` would be after that `prepare` on a new group.
+
+        Runs nothing, and involves no other rank.
+        """
+        return int(self._preparation(self, function, args, kwargs).workspace_bytes())
 
     def check(self) -> None:
         """Raise a fault that a finished call recorded. Doesn't wait."""

@@ -102,11 +102,11 @@ class Link(ABC, Generic[View]):
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        self.rehearsing = True
+        before, self.rehearsing = self.rehearsing, True
         try:
             yield
         finally:
-            self.rehearsing = False
+            self.rehearsing = before
 
     def reserve(self, signature: str, need: Need) -> Workspace[View]:
         """A workspace that serves the need. Raises `SharingError` on all ranks if there is none."""

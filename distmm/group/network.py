@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from distmm.errors import PeerTimeoutError
 from distmm.group.channel import Channel, StoreChannel
+from distmm.group.devices import refuse_in_capture
 from distmm.group.nccl import Nccl
 from distmm.group.waiting import for_torch
 
@@ -70,6 +71,8 @@ class Network:
         """NCCL sets up on a link's first use, and must not do so behind a kernel that waits."""
         if self._transport is not None:
             return
+        if device.type == "cuda":
+            refuse_in_capture(device.index, f"{self.backend} started")
         channel = self._channel
         with self._roll_call_on_failure():
             store = dist.PrefixStore("network", self.store())

@@ -23,6 +23,11 @@ class Need(NamedTuple):
     def covers(self, other: "Need") -> bool:
         return self.flag_bytes >= other.flag_bytes and self.half_bytes >= other.half_bytes
 
+    def joined(self, other: "Need", granule: int, limit: int | None) -> "Need | None":
+        """What covers both, if that is within the limit."""
+        both = Need(*map(max, self, other))
+        return both if limit is None or both.total(granule) <= limit else None
+
 
 @dataclass(eq=False)
 class Workspace(Generic[View]):
@@ -37,9 +42,7 @@ class Workspace(Generic[View]):
 
     def successor(self, need: Need, granule: int, limit: int | None) -> "Workspace[View]":
         """The layout that serves `need`, and earlier needs too if the limit allows."""
-        both = Need(*map(max, self.need, need))
-        if limit is None or both.total(granule) <= limit:
-            need = both
+        need = self.need.joined(need, granule, limit) or need
         nbytes = need.total(granule)
         # What the rounding adds goes mostly to the slots, and a little to the flags.
         spare = (nbytes - need.total(1)) // _ALIGNMENT

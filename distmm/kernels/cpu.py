@@ -9,6 +9,7 @@ import torch
 from distmm.group.host_link import Flags, HostLink
 from distmm.group.memory import Mapping
 from distmm.group.workspace import Need, Workspace
+from distmm.jit import survey
 from distmm.kernels.arithmetic import multiply, partial_product, sum_partials
 from distmm.kernels.call import FP8, ROWS, MatmulCall, ReduceScatterCall
 from distmm.kernels.collective import LinkKernel, link_of
@@ -48,6 +49,7 @@ class CpuReduceScatter(LinkKernel):
         largest = max(math.prod(call.piece_shape(rank)) for rank in range(call.group.size))
         self._slot_bytes = round_up(largest * call.wire_dtype.itemsize, CELL_BYTES)
         self._need = Need(ctypes.sizeof(Flags), call.group.size * self._slot_bytes)
+        survey.note(self._need)
         self._direct = call.axis == ROWS and max(call.counts) >= _DIRECT_ROWS and call.dtype != FP8
 
     def __call__(

@@ -9,6 +9,7 @@ from distmm.group.control import Call
 from distmm.group.device_link import DeviceLink
 from distmm.group.faults import MAX_RANKS
 from distmm.group.workspace import Workspace
+from distmm.jit import survey
 from distmm.jit.build import Struct
 from distmm.kernels.call import COLS, AllReduceCall, ReduceScatterCall, accumulator
 from distmm.kernels.collective import LinkKernel, link_of
@@ -132,6 +133,7 @@ class ExchangeBinding:
         self.exchange = exchange
         self._signature = call.signature
         self._need = self.layout.need
+        survey.note(self._need)
         self._workspace: Workspace[int] | None = None
         self._aim: object = None
         self._itemsize = call.out_dtype.itemsize

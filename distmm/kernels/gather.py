@@ -16,6 +16,7 @@ from distmm.group.faults import MAX_RANKS
 from distmm.group.host_link import Flags, HostLink
 from distmm.group.link import Link
 from distmm.group.workspace import Need, Workspace
+from distmm.jit import survey
 from distmm.jit.build import Build, Struct
 from distmm.jit.launch import Launch
 from distmm.kernels.slots import FLAG_BYTES, VECTOR_BYTES
@@ -75,6 +76,7 @@ class GatherBinding:
     ) -> None:
         self.link, self.gather = link, gather
         self.need = gather_need(batches, sizes)
+        survey.note(self.need)
         self._signature = signature
         self._workspace: Workspace[int] | None = None
         gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
@@ -119,6 +121,7 @@ class HostGather:
 
     def __init__(self, link: HostLink, signature: str, sizes: Sequence[int]) -> None:
         self._link, self._signature, self._sizes = link, signature, list(sizes)
+        survey.note(_host_need(sizes))
 
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
         link = self._link

@@ -1,5 +1,8 @@
-"""The operations. Importing this registers their operators, and the kernels made of them."""
+"""The operations.
 
-from distmm.ops import composed, operators
+Importing this registers their operators and the kernels made of them, and enables `Group.prepare`.
+"""
 
-__all__ = ["composed", "operators"]
+from distmm.ops import composed, operators, preparation
+
+__all__ = ["composed", "operators", "preparation"]

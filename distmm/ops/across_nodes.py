@@ -1,7 +1,8 @@
 """A reduce-scatter across nodes: the fused operation within each, then the network."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from distmm.group import faults
 from distmm.kernels import routes
 from distmm.kernels.arithmetic import sum_partials, window_of
 from distmm.kernels.call import BATCH, COLS, ROWS, ReduceScatterCall
+from distmm.ops import shapes
 
 Tensor = torch.Tensor
 
@@ -48,6 +50,18 @@ class AcrossNodes:
             receive()
         team.confirm_node_links(call.signature)
         sum_partials(call, node_sums.unbind(), bias, out)
+
+    def node_calls(self) -> Iterator[ReduceScatterCall]:
+        """What the steps ask of this rank's node, as far as its kernel and workspace go."""
+        call, node = self._call, self._team.node
+        assert node is not None
+        for shares in self._steps:
+            counts = tuple(len(shares[rank]) for rank in self._members)
+            batch, m, n = (sum(counts) if i == call.axis else s for i, s in enumerate(call.shape))
+            a, b = (batch, m, call.k), (batch, call.k, n)
+            folded = shapes.fold_scattered(a, b, call.axis, counts, node.rank)
+            sizes: Any = {x: getattr(folded, x) for x in ("batch", "m", "n", "axis", "counts")}
+            yield replace(call, group=node, out_dtype=call.network_dtype, **sizes)
 
     def _sum_in_node(
         self, a: Tensor, b: Tensor, scales: dict[str, Tensor], shares: list[range]

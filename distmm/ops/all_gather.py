@@ -59,7 +59,7 @@ def _weights(b: Any, **others: Any) -> list[Weight]:
     return [Weight(*row) for row in zip(b, *columns, strict=True)]
 
 
-class _Checked:
+class Checked:
     """One weight, the widest, shares the gather's launch. The others follow as plain matmuls."""
 
     def __init__(
@@ -128,15 +128,16 @@ class _Checked:
         )
         shapes.check_limits(batch, self.call.m, k, whole)
 
-    def select(self) -> dispatch.Explanation:
-        return dispatch.choose(_NAME, self.call.group._team.target, self.call)
+
+def select(call: AllGatherCall) -> dispatch.Explanation:
+    return dispatch.choose(_NAME, call.group._team.target, call)
 
 
-class _GatherPlan:
-    def __init__(self, checked: _Checked, keeps_gathered: bool) -> None:
+class GatherPlan:
+    def __init__(self, checked: Checked, keeps_gathered: bool) -> None:
         self._checked = checked
         call, team = checked.call, checked.call.group._team
-        chosen = dispatch.permitted(checked.select(), team.settings.strict)
+        chosen = dispatch.permitted(select(call), team.settings.strict)
         call = replace(call, signature=faults.extend(call.signature, kernel=chosen.__qualname__))
         self._kernel: Kernel = after_meeting(call, None)
         self._lead = None
@@ -187,13 +188,17 @@ class _GatherPlan:
         self._kernel(rows, b, bias, out, **named)
 
 
-def _explain(
+def check(
     a: Tensor, b: Any, group: Group, bias: Any, scale_a: Any, scale_b: Any, counts: Any, **rest: Any
-) -> dispatch.Explanation:
+) -> Checked:
     arguments.check_group(group)
     options = Options(counts=None if counts is None else shapes.as_counts(counts), **rest)
     weights = _weights(b, bias=bias, scale_b=scale_b, out=None)
-    return _Checked(group, options, a, scale_a, weights).select()
+    return Checked(group, options, a, scale_a, weights)
+
+
+def _explain(**given: Any) -> dispatch.Explanation:
+    return select(check(**given).call)
 
 
 def run(
@@ -205,8 +210,8 @@ def run(
     plan = find(team.plans, key)
     fresh = plan is None
     if plan is None:
-        checked = _Checked(group, options, a, scale_a, weights)
-        plan = keep(team.plans, key, _GatherPlan(checked, options.return_gathered))
+        checked = Checked(group, options, a, scale_a, weights)
+        plan = keep(team.plans, key, GatherPlan(checked, options.return_gathered))
     inputs: dict[str, Tensor | None] = {"a": a, "scale_a": scale_a}
     if per_weight["out"] is not None:
         for i, weight in enumerate(weights):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from distmm.errors import DistmmError, FallbackError
+from distmm.jit import survey
 from distmm.kernels.call import FP8, GroupCall, MatmulCall
 from distmm.kernels.collective import Collective, LinkKernel, link_of
 from distmm.ops import arrays
@@ -84,7 +85,16 @@ def _with_first_step(choice: Explanation, call: Any) -> Explanation:
 def permitted(choice: Explanation, strict: bool) -> KernelClass:
     if strict and choice.fallback:
         raise FallbackError(f"strict is set, and this call would fall back: {choice}")
+    if survey.active() and not choice.kernel.__module__.startswith("distmm."):
+        return _Unmade
     return choice.kernel
+
+
+class _Unmade:
+    """Stands for a user's kernel in a survey, since its constructor may do anything."""
+
+    def __init__(self, call: MatmulCall) -> None:
+        pass
 
 
 def explained_by(
@@ -104,16 +114,25 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     Runs nothing, and involves no other rank.
     """
+    arguments = bind(function, args, kwargs)
+    return _explainers[function][0](**with_tensors(function, arguments))
+
+
+def bind(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of an operation's arguments, by name."""
     if not callable(function) or function not in _explainers:
         names = ", ".join(f"distmm.{operation.__name__}" for operation in _explainers)
         raise TypeError(f"function must be one of {names}, not {function!r}")
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    arguments = bound.arguments
-    explainer, lists = _explainers[function]
-    del arguments["out"]
+    return bound.arguments
+
+
+def with_tensors(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The same without `out`, and with tensors for the arrays."""
+    arguments = {name: value for name, value in arguments.items() if name != "out"}
     given = {name: arguments[name] for name in arrays.NAMES if name in arguments}
-    return explainer(**arguments | arrays.as_tensors(given, lists))
+    return arguments | arrays.as_tensors(given, _explainers[function][1])
 
 
 def _transport(kernel: KernelClass, call: MatmulCall) -> str:

@@ -10,6 +10,7 @@ from distmm.group import faults
 from distmm.group.group import Group, Team
 from distmm.group.memory import SharingError
 from distmm.group.topology import node_of
+from distmm.jit import survey
 from distmm.kernels.gather import link_gather
 from distmm.kernels.slots import VECTOR_BYTES
 from distmm.ops.plan import keep
@@ -87,6 +88,9 @@ class _NodeByNode:
             for member in range(len(self._members))
         ]
         self._own = self._carried[places[rank]]
+        self._node_sizes = tuple(sum(sizes[r] for r in ranks) for ranks in self._carried)
+        if survey.active():
+            self._node_gather()
 
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
         team, sizes = self._team, self._sizes
@@ -105,14 +109,15 @@ class _NodeByNode:
         for rank, data in zip(order, shared.split([sizes[r] for r in order]), strict=True):
             gathered[starts[rank] : starts[rank + 1]] = data
 
+    def _node_gather(self) -> ByteGather:
+        assert self._team.node is not None
+        signature = faults.signature(call="gather", sizes=list(self._node_sizes))
+        return _byte_gather(self._team.node._team, signature, self._node_sizes)
+
     def _share(self, carried: Tensor, shared: Tensor) -> None:
         assert self._team.node is not None
-        node = self._team.node._team
-        sizes = tuple(sum(self._sizes[rank] for rank in ranks) for ranks in self._carried)
-        signature = faults.signature(call="gather", sizes=list(sizes))
-        gather = node.plans.get(sizes) or keep(
-            node.plans, sizes, _byte_gather(node, signature, sizes)
-        )
+        node, sizes = self._team.node._team, self._node_sizes
+        gather = node.plans.get(sizes) or keep(node.plans, sizes, self._node_gather())
         try:
             node.run(gather, carried, shared)
         except SharingError as error:

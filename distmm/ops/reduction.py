@@ -10,7 +10,8 @@ import torch
 from distmm.group import faults
 from distmm.group.group import Group
 from distmm.group.memory import SharingError
-from distmm.kernels.call import BATCH, ROWS, AllReduceCall, ReduceScatterCall, accumulator
+from distmm.jit import survey
+from distmm.kernels.call import AllReduceCall, ReduceScatterCall, accumulator
 from distmm.kernels.collective import Collective, LinkKernel, after_meeting
 from distmm.kernels.network import NetworkReduceScatter
 from distmm.kernels.windows import in_windows
@@ -68,8 +69,7 @@ def check(
         axis, counts = folding.axis, folding.counts
     else:
         folding = shapes.fold_local(tuple(a.shape), tuple(b.shape))
-        axis = BATCH if folding.batch > folding.m else ROWS
-        counts = chunk_counts(max(folding.batch, folding.m) if folding.m else 0, group.size)
+        axis, counts = shapes.split_of_sum(folding.batch, folding.m, group.size)
     arguments.check_bias(bias, folding.n, out_dtype)
     norm = None
     if options.norms:
@@ -157,7 +157,11 @@ def kernel_for(call: ReduceScatterCall) -> Kernel:
     if not math.prod(call.shape):
         return after_meeting(call, None)
     if by_node:
-        return AcrossNodes(call, _within_node)
+        across = AcrossNodes(call, _within_node)
+        if survey.active():
+            for inner in across.node_calls():
+                kernel_for(inner)
+        return across
     if issubclass(chosen, LinkKernel):
         return in_windows(chosen, call)
     kernel: Kernel = chosen(call)

@@ -44,7 +44,7 @@ def call(
     tensors = arrays.as_tensors(given, lists, for_operator=True)
     out = tensors.pop("out", None)
     if out is None:
-        options = _autocast(tensors, options)
+        options = autocast(tensors, options)
     elif tracked(given):
         raise ValueError("out can't be used with tensors that require gradients")
     a = tensors["a"]
@@ -60,7 +60,7 @@ def call(
     return type(results)([_deliver(*pair) for pair in zip(results, outs, strict=True)])
 
 
-def _autocast(tensors: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+def autocast(tensors: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     """Casts `tensors` in place as `torch.addmm` would have them, and returns the new options."""
     a = tensors["a"]
     if a.dtype not in _AUTOCAST or a.device.type not in ("cpu", "cuda"):

@@ -132,6 +132,11 @@ def fold_scattered(a: Shape, b: Shape, dim: int, counts: Shape, rank: int) -> Fo
     )
 
 
+def split_of_sum(batch: int, m: int, ranks: int) -> tuple[int, Shape]:
+    """The axis along which an all-reduce's ranks share the summing, and their counts."""
+    return BATCH if batch > m else ROWS, chunk_counts(max(batch, m) if m else 0, ranks)
+
+
 def fold_gathered(local: Folding, a: Shape, dim: int) -> Folding:
     """The same product, with a batch for each index of the dimensions before the gathered one."""
     return replace(local, batch=math.prod(a[:dim]), m=math.prod(a[dim:-1]))
