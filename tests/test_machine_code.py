@@ -28,9 +28,9 @@ def compile_to(request, tmp_path_factory):
         else:
             pytest.skip(f"NVRTC {major} is not installed")
 
-    def build(*options):
+    def build(*options, program=("-m", "distmm")):
         out = tmp_path_factory.mktemp("kernels")
-        command = [sys.executable, "-m", "distmm", "compile", "--out", out, *options]
+        command = [sys.executable, *program, "compile", "--out", out, *options]
         # A kernel from the driver's cache comes without the assembler's report.
         cold = {"CUDA_CACHE_DISABLE": "1", "DISTMM_CACHE_DIR": str(out / "cache")}
         assert f"by NVRTC {major}." in run(command, **extra, **cold)[1]

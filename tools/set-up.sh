@@ -36,6 +36,10 @@ test)
     install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc==13.0.*' mpich
     install --no-deps --upgrade --target .venv/cuda12 'cuda-bindings>=12.8,<13' \
       'nvidia-cuda-nvrtc-cu12==12.8.*'
+    # Only their headers are used, to check Blackwell's descriptors. CUTLASS's own dependencies
+    # could replace the CUDA packages above.
+    install --no-deps --upgrade --target .venv/cutlass 'nvidia-cutlass==4.2.*' \
+      'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
   fi
   ;;
 lint) install --editable '.[lint,plot]' ;;

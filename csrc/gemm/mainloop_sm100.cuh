@@ -73,7 +73,7 @@ struct MainloopSm100 {
   static constexpr int mma_warp = Stage::warps;
   static constexpr int warps = mma_warp + 1;
 
-  static_assert(Tile::cluster <= 2 && Tile::cols <= 256);
+  static_assert(Tile::cluster <= 2 && Tile::cols <= 256 && !Tile::splits_k);
   static_assert(Tile::rows == 128 || (Tile::rows == 64 && Tile::cluster == 1));
   static_assert(Tile::cols % (kPanelSide * Tile::cluster) == 0, "a block loads whole panels of b");
 

@@ -38,6 +38,7 @@ _PROTOCOLS = {
 }
 _SUFFIXES = {"SumOfPiece": "", "NormOfPiece": "_norm", "SumOfAll": "_all", "NormOfAll": "_all_norm"}
 _OPERATIONS = ["matmul", *_PROTOCOLS, "all_gather_matmul"]
+_DTYPES = {**DTYPES, "float8_e4m3fn": torch.float8_e4m3fn}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

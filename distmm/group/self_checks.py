@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
+from distmm.group import devices
 from distmm.group.channel import Channel
-from distmm.group.devices import describe
 from distmm.registry import REGISTRY
 
 Check = Callable[[torch.device], str | None]
 
 
 def wanted_on(device: torch.device) -> set[Check]:
-    target = describe(device)
+    target = devices.describe(device)
     kernels = (e.kernel for e in REGISTRY.entries() if e.builtin and e.matches(target))
     return {kernel.self_check for kernel in kernels if hasattr(kernel, "self_check")}
 

@@ -43,17 +43,15 @@ class Case(NamedTuple):
     tile: Tile
 
     def __str__(self) -> str:
-        return (
-            f"{str(self.dtype).removeprefix('torch.')} on {'x'.join(map(str, self.tile[:3]))} tiles"
-        )
+        return f"{str(self.dtype).removeprefix('torch.')} on {self.tile.name} tiles"
 
 
 def cases(family: Family) -> list[Case]:
     """Every tile of the first dtype, and one tile of each cluster size in the others."""
     first, *others = family.dtypes
-    found = [Case(first, tile) for tile in family.tiles(first, False)]
+    found = [Case(first, tile) for tile in family.local_tiles(first)]
     for dtype in others:
-        by_cluster = {tile.cluster: tile for tile in reversed(family.tiles(dtype, False))}
+        by_cluster = {tile.cluster: tile for tile in reversed(family.local_tiles(dtype))}
         found += [Case(dtype, tile) for tile in by_cluster.values()]
     return found
 
@@ -121,7 +119,7 @@ class Checker:
         one = torch.ones(1, device=a.device).as_strided((1, 1), (0, 0))
         scales = {"scale_a": one, "scale_b": one} if case.dtype.itemsize == 1 else {}
         family = copy.copy(self._family)
-        vars(family)["choose"] = lambda *_: case.tile
+        vars(family)["choose_local"] = lambda *_: case.tile
         kernel = type("Checked", (FusedMatmul,), {"family": family})(call)
         with self._guard(label):
             kernel(a, b, None, out, **scales)
@@ -175,4 +173,6 @@ def main(name: str, index: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], int(sys.argv[2])))
+    status = main(sys.argv[1], int(sys.argv[2]))
+    sys.stdout.flush()
+    os._exit(status)  # after a fault, freeing the GPU's memory may abort and hide the status

@@ -1,7 +1,9 @@
 import shutil
+from collections import Counter
 from dataclasses import replace
 
 import pytest
+from support.machine import FULL
 
 from distmm.kernels.families import FAMILIES
 
@@ -16,15 +18,24 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """The portable kernel is the same whatever the family, so it runs with the first alone."""
+    """Hopper runs every case. The other families skip the portable kernel, and take turns."""
+    every = 1 if FULL else 3
+    seen = Counter()
 
-    def repeats(item):
-        params = getattr(item, "callspec", None) and item.callspec.params
-        if not params or not item.get_closest_marker("every_family"):
+    def runs(item):
+        if not item.get_closest_marker("every_family"):
+            return True
+        params = item.callspec.params
+        if params["compiler"] is Compiler.family:
+            return True
+        if params.get("kernel", ...) is PORTABLE:
             return False
-        return params["compiler"] is not Compiler.family and params.get("kernel", 0) is PORTABLE
+        count = seen[item.function, params["compiler"]]
+        seen[item.function, params["compiler"]] += 1
+        # Shifting by one each round keeps a parameter with three values from always taking one.
+        return (count + count // every) % every == 0
 
-    items[:] = [item for item in items if not repeats(item)]
+    items[:] = filter(runs, items)
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,13 @@ class ModelError(Exception):
     """A kernel deadlocked, raced, or did something else that the ISA leaves undefined."""
 
 
+def issued_mmas(compiler: Compiler) -> list[tuple[int, ...]]:
+    """The descriptors of a, b and the instruction, for each tcgen05.mma of the latest machine."""
+    words = ctypes.POINTER(c_uint64)()
+    count = compiler.runtime.model_mma_log(ctypes.byref(words))
+    return [tuple(words[i : i + 3]) for i in range(0, count, 3)]
+
+
 @dataclass(eq=False)
 class Gpu:
     """Stands in for `distmm.jit.driver.Gpu`. It has one stream."""
@@ -120,12 +127,6 @@ class Machine(AbstractContextManager["Machine"]):
         kernel = self._compiler.kernel(build)
         self._queue(kernel, blocks, threads or kernel.threads, map(ctypes.addressof, parameters))
         self.synchronize()
-
-    def issued_mmas(self) -> list[tuple[int, ...]]:
-        """The descriptors of a, b and the instruction, for each tcgen05.mma so far."""
-        words = ctypes.POINTER(c_uint64)()
-        count = self._runtime.model_mma_log(ctypes.byref(words))
-        return [tuple(words[i : i + 3]) for i in range(0, count, 3)]
 
     def allow_races(self, allocation: int) -> None:
         self._runtime.model_allow_races(c_void_p(allocation))

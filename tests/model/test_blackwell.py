@@ -17,7 +17,7 @@ from .workloads import PAIRED, SMALL, Product, check_matmul
 LAYOUTS = list(itertools.product((False, True), repeat=2))
 
 pytestmark = pytest.mark.parametrize("compiler", [BLACKWELL], ids=["sm_100a"], indirect=True)
-every_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=lambda t: "x".join(map(str, t[:3])))
+every_tile = pytest.mark.parametrize("tile", tiles.TILES, ids=lambda t: t.name)
 
 
 @every_tile
@@ -49,6 +49,23 @@ def test_random_shapes(compiler, tile):
 def test_degenerate_shapes(compiler, tile, sizes):
     for seed, layout in enumerate(LAYOUTS):
         check_matmul(compiler, Product(*sizes, bias=True), tile, seed, by_columns=layout)
+
+
+@pytest.mark.parametrize(
+    ("tile", "dtype", "out_dtype"),
+    [
+        (PAIRED, torch.float16, torch.bfloat16),
+        (PAIRED, torch.float8_e4m3fn, torch.bfloat16),
+        (SMALL, torch.float8_e4m3fn, torch.float32),
+    ],
+    ids=["fp16", "e4m3 on a pair", "e4m3 to float32"],
+)
+def test_other_dtypes(compiler, tile, dtype, out_dtype):
+    """8-bit operands come with their scales."""
+    for seed, (k, layout) in enumerate(zip((700, 77, 300, 0), LAYOUTS, strict=True)):
+        sizes = (2, tile.rows * tile.cluster - 9, tile.cols + 24, k)
+        product = Product(*sizes, dtype, out_dtype, alpha=-2, bias=seed % 2)
+        check_matmul(compiler, product, tile, seed, tile.cluster, layout)
 
 
 def check_itself(compiler, *cases):

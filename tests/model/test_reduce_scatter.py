@@ -101,7 +101,16 @@ def test_ranks_with_different_tiles(compiler, kernels, axis):
             group.check(*[scatter] * (1 + seed))
 
 
+def test_8_bit_operands_with_their_scales(compiler):
+    product = Product(2, 270, 140, 200, torch.float8_e4m3fn, bias=True)
+    for axis in (BATCH, ROWS, COLS):
+        with Ranks(compiler, axis, [Tile(128, 128, 2), SMALL], [2, 3]) as group:
+            group.check(Scatter(product, axis))
+
+
 def test_ranks_that_split_k_differently(compiler):
+    if compiler.family.arch != "sm_90a":
+        pytest.skip("only Hopper splits K")
     kernels = [SMALL._replace(splits=splits) for splits in (3, 1, 2)]
     scatter = Scatter(Product(1, 70, 200, 0, bias=True), ROWS, ks=(500, 8, 200))
     for seed in range(3):

@@ -190,7 +190,11 @@ class Ranks(Machine):
         calls = [self.call(scatter, rank) for rank in range(len(self.gpus))]
         operands = [product.operands(rng, call.k) for call in calls]
         bias = integers(rng, product.n) * product.bias
-        partials = [(product.alpha * (a @ b)).to(scatter.wire_dtype).double() for a, b in operands]
+        scales = [product.scales(rng) for _ in calls]
+        partials = [
+            math.prod(own.values(), start=product.alpha * (a @ b)).to(scatter.wire_dtype).double()
+            for own, (a, b) in zip(scales, operands, strict=True)
+        ]
         total = sum(partials) / (len(calls) if scatter.average else 1) + bias
         outputs = []
         for rank in range(len(calls)) if ranks is None else ranks:
@@ -201,6 +205,7 @@ class Ranks(Machine):
                     *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
                     bias.to(product.out_dtype) if product.bias else None,
                     outputs[-1].tensor,
+                    **scales[rank],
                 )
         return outputs
 

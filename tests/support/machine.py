@@ -6,6 +6,8 @@ import torch
 
 DEVICE = os.environ.get("DISTMM_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
 HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+# Whether Blackwell gets every case and every build, rather than a sample.
+FULL = bool(os.environ.get("DISTMM_TEST_FULL"))
 
 
 def share_one_gpu():

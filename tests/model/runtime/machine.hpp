@@ -94,8 +94,9 @@ struct Mbarrier {
   u32 expected, pending;
   int bytes = 0;
   u32 phase = 0;
-  bool observed = true;  // whether a wait has seen the last phase complete
-  u32 actor;             // stands for the copies that it tracks; a phase is one step of its time
+  bool observed = true;    // whether a wait has seen the last phase complete
+  bool committed = false;  // whether a tcgen05.commit has arrived since
+  u32 actor;               // stands for the copies that it tracks; a phase is one step of its time
   Stamp init, fenced_init;
   Union released;  // in this phase
   View completed;  // in the last
@@ -239,7 +240,7 @@ bool time_out_try_waits();
 void land_bulk_stores(Thread& thread);
 
 // tensor_memory.cpp
-void check_tensor_memory_is_free(Thread& last);
+void check_tcgen05_is_finished(Thread& last);
 
 // Where a swizzle whose pattern spans `span` bytes puts a shared-memory address.
 constexpr u32 swizzled(u32 address, u32 span) { return address ^ (address >> 3 & (span - 16)); }

@@ -122,6 +122,7 @@ bool mbarrier_try_wait(void* object, u32 parity) {
     if (barrier.phase % 2 == parity) return false;
   }
   barrier.observed = true;
+  barrier.committed = false;
   thread.view.acquire(barrier.completed);
   return true;
 }

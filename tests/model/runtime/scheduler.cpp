@@ -49,7 +49,7 @@ void run_thread() {
   leave_barriers(thread);
   if (block.live_warps == 0) {
     if (block.copies_in_flight != 0) undefined(thread, "its block exits under a copy or an MMA");
-    check_tensor_memory_is_free(thread);
+    check_tcgen05_is_finished(thread);
     if (--launch.live_blocks == 0) after(0, [&gpu = machine->gpus[launch.rank]] { finish(gpu); });
   }
   suspend(thread, nullptr);

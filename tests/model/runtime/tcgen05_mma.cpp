@@ -167,6 +167,7 @@ void tcgen05_commit(int blocks, void* object, u16 multicast) {
         execute(queue.front());
       }
       --barrier.block->copies_in_flight;
+      barrier.committed = true;
       arrive_on(barrier, thread, done, 0);
     });
   }

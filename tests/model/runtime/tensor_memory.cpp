@@ -78,10 +78,13 @@ View tensor_view(const Thread& thread) {
   return view;
 }
 
-void check_tensor_memory_is_free(Thread& last) {
+void check_tcgen05_is_finished(Thread& last) {
   const auto& memory = last.block->tensor_memory;
   if (memory && !memory->allocations.empty()) {
     undefined(last, "its block exits with tensor memory allocated");
+  }
+  for (const auto& [offset, barrier] : last.block->mbarriers) {
+    if (barrier.committed) undefined(last, "its block exits under a commit that no wait saw");
   }
 }
 

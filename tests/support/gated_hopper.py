@@ -1,0 +1,26 @@
+"""Hopper behind Blackwell's gate, with few enough kernels to check in seconds."""
+
+from pathlib import Path
+
+import torch
+
+from distmm.kernels.fused.family import Tile
+from distmm.kernels.gate import GatedFamily
+from distmm.kernels.sm90.family import Hopper
+
+
+class Sound(GatedFamily, Hopper):
+    def local_tiles(self, dtype):
+        return [Tile(128, 128, 1), Tile(128, 256, 2)][: 1 + (dtype == torch.bfloat16)]
+
+
+class Forgetful(Sound):
+    header = str(Path(__file__).with_name("broken_hopper.cuh"))
+    dtypes = (torch.float16,)
+
+    def mainloop(self, dtype, tile):
+        return f"{type(self).__name__}<{super().mainloop(dtype, tile)}>"
+
+
+class Stalling(Forgetful):
+    launch_seconds = 2
