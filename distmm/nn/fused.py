@@ -49,8 +49,8 @@ def is_rowwise(layer: torch.nn.Linear, x: Tensor, mesh: DeviceMesh) -> bool:
 
 def gather_and_multiply(
     x: DTensor, layers: Sequence[torch.nn.Linear], group_name: str, keep_whole: bool
-) -> tuple[list[DTensor], DTensor | None]:
-    """Each columnwise layer's output on `x`, and `x` replicated, from one gather."""
+) -> tuple[list[Tensor], DTensor | None]:
+    """This rank's share of each columnwise layer's output on `x`, and `x` replicated."""
     mesh, own = x.device_mesh, x.to_local()
     dim = sharded_dim(x.placements[0], x.ndim)
     assert dim is not None
@@ -69,10 +69,22 @@ def gather_and_multiply(
         start = sum(counts[: names.place(group_name)[0]])
         gathered = _Replicated.apply(own, gathered, dim, start)  # type: ignore[no-untyped-call]
         whole = DTensor.from_local(gathered, mesh, (Replicate(),), run_check=False)
-    return [
-        _from_local(result, mesh, Shard(x.ndim - 1), (*x.shape[:-1], layer.weight.shape[0]))
-        for result, layer in zip(results, layers, strict=True)
-    ], whole
+    return results, whole
+
+
+def as_columns(own: Tensor, layer: torch.nn.Linear, mesh: DeviceMesh) -> DTensor:
+    """A columnwise layer's output, from this rank's share."""
+    return _from_local(own, mesh, Shard(own.ndim - 1), (*own.shape[:-1], layer.weight.shape[0]))
+
+
+def tied(own: Tensor, whole: Tensor) -> Tensor:
+    """`own`, but a backward pass through it also gives `whole` a gradient, of zeros.
+
+    A compiled graph fails if it gets none for a DTensor that it returned.
+    """
+    if not isinstance(whole, DTensor):
+        return own
+    return _Tie.apply(own, whole.to_local())  # type: ignore[no-any-return,no-untyped-call]
 
 
 def multiply_and_reduce(
@@ -99,6 +111,17 @@ class _Replicated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, whole: Tensor) -> Any:
         return whole.narrow(*ctx.piece), None, None, None
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, whole: Tensor) -> Tensor:
+        ctx.shape, ctx.dtype = whole.shape, whole.dtype
+        return own.view_as(own)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, gradient.new_zeros(ctx.shape, dtype=ctx.dtype)
 
 
 def _usable(x: Any, mesh: DeviceMesh) -> bool:

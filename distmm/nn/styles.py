@@ -107,10 +107,11 @@ def _take_over(
 def _colwise_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     mesh, layouts, group_name = getattr(layer, _COLUMNS)
     if (output := _take_output(layer, input)) is not None:
-        return output
+        return fused.as_columns(output, layer, mesh)
     x = _as_dtensor(input, mesh, layouts)
     if fused.has_sharded_rows(x, mesh) and fused.is_columnwise(layer, mesh):
-        return fused.gather_and_multiply(x, [layer], group_name, False)[0][0]
+        (output,), _ = fused.gather_and_multiply(x, [layer], group_name, False)
+        return fused.as_columns(output, layer, mesh)
     x = parallel.ColwiseParallel._prepare_input_fn(layouts, (Replicate(),), layer, (x,), mesh)
     return nn.Linear.forward(layer, x)
 
@@ -135,7 +136,7 @@ def _take_output(layer: nn.Linear, x: Tensor) -> Tensor | None:
     for i, (weight, _) in enumerate(ready):
         if weight is layer.weight and conditions == _conditions(x):
             output: Tensor = ready.pop(i)[1]
-            return output
+            return fused.tied(output, x) if torch.compiler.is_compiling() else output
     return None
 
 

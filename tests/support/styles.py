@@ -35,7 +35,7 @@ def block(mesh, styles, local=True, dtype=torch.float64):
 def step(model, x, call=None, seed=0):
     """The output and all gradients by name, each with its layout if it is a DTensor."""
     x = x.detach().requires_grad_(x.is_floating_point())
-    y = (call or model)(x)
+    y = model(x) if call is None else call(x)
     own = y.to_local() if isinstance(y, DTensor) else y
     own.backward(leaf(*own.shape, dtype=own.dtype, seed=seed).detach())
     found = {"output": y, "input": x.grad} | {n: p.grad for n, p in model.named_parameters()}

@@ -60,22 +60,36 @@ def test_a_block_takes_two_fused_calls_each_way_for_each_half(mesh):
     assert inference.counts == forward.counts
 
 
-@pytest.mark.parametrize("way", ["eager", "checkpointed", "compiled", "both"])
-def test_a_block_agrees(mesh, way):
-    model, x = block(mesh, distmm.nn), rows(mesh, 3, 4, WIDTH)
-    call = model
-    if way in ("checkpointed", "both"):
-        call = partial(checkpoint, model, use_reentrant=False)
-    if way in ("compiled", "both"):
-        call = torch.compile(lambda x, inner=call: inner(x), fullgraph=True, backend="aot_eager")
-    found = step(model, x, call, seed=mesh.get_rank())
-    assert_alike(found, step(block(mesh, parallel), x, seed=mesh.get_rank()))
-    if way == "compiled":
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            step(model, x, call)
-        calls = [event.name for event in profile.events()]
-        assert calls.count(f"distmm::{GATHER}") == calls.count(f"distmm::{SCATTER}") == 4
-        assert not any("c10d" in name for name in calls)
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_block_agrees(mesh, checkpointed):
+    model, x, seed = block(mesh, distmm.nn), rows(mesh, 3, 4, WIDTH), mesh.get_rank()
+    call = partial(checkpoint, model, use_reentrant=False) if checkpointed else model
+    assert_alike(step(model, x, call, seed), step(block(mesh, parallel), x, seed=seed))
+
+
+def test_a_compiled_block_agrees_and_stays_fused(mesh):
+    model, x, seed = block(mesh, distmm.nn), rows(mesh, 3, 4, WIDTH), mesh.get_rank()
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def call(x):
+        x = x + model.attention(model.attention_norm(x))
+        return x + checkpoint(model.ffn, model.ffn_norm(x), use_reentrant=False)
+
+    assert_alike(step(model, x, call, seed), step(block(mesh, parallel), x, seed=seed))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(model, x, call)
+    calls = [event.name for event in profile.events()]
+    assert calls.count(f"distmm::{GATHER}") == calls.count(f"distmm::{SCATTER}") == 4
+    assert not any("c10d" in name for name in calls)
+
+
+def test_a_compiled_module_takes_an_uneven_length_next(mesh):
+    """Its hook and its forward pass are separate graphs, and the second time they are dynamic."""
+    ffn = block(mesh, distmm.nn, local=False).ffn
+    call = torch.compile(ffn, fullgraph=True, backend="aot_eager")
+    for length in (6, 7):
+        x = distribute_tensor(leaf(3, length, WIDTH).detach(), mesh, [Shard(1)])
+        assert_alike(step(ffn, x, call), step(ffn, x))
 
 
 def test_a_block_under_autocast_is_as_accurate_as_torchs(mesh):
