@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -26,11 +27,15 @@ class Plan:
         self._folding = folding
         self._rank = rank
         self._shape, self._dtype, self._device = folding.result, call.out_dtype, call.device
-        self._flat = len(folding.product) == 2
+        self._flat, self._scaled = len(folding.product) == 2, call.dtype == FP8
+        # Microseconds faster than torch.empty with keywords.
+        self.allocate = partial(
+            torch.empty(0, dtype=self._dtype, device=self._device).new_empty, *self._shape
+        )
 
     def result(self, out: Tensor | None, **inputs: Tensor | None) -> Tensor:
         if out is None:
-            return torch.empty(self._shape, dtype=self._dtype, device=self._device)
+            return self.allocate()
         check_out(out, self._shape, self._dtype, inputs)
         return out
 
@@ -44,7 +49,7 @@ class Plan:
         scale_b: Tensor | None = None,
         **named: Any,
     ) -> None:
-        if a.dtype == FP8:
+        if self._scaled:
             named["scale_a"], named["scale_b"] = self._folding.fold_scales(a, b, scale_a, scale_b)
         if not self._flat:
             a, b = self._folding.fold_a(a), self._folding.fold_b(b)
@@ -55,7 +60,7 @@ class Plan:
 
     def _writable(self, out: Tensor) -> Tensor:
         folded = out if self._flat else self._folding.fold_result(out, self._rank)
-        if folded.stride(-1) != 1 or folded.is_conj() or folded.is_neg():
+        if folded.stride()[-1] != 1 or folded.is_conj() or folded.is_neg():
             return torch.empty(folded.shape, dtype=self._dtype, device=self._device)
         return folded
 

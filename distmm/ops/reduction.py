@@ -198,7 +198,10 @@ def run(
     if plan is None:
         call, folding = check(group, options, a, b, bias, scale_a, scale_b)
         plan = keep(team.plans, key, Plan(call, folding, group.rank, kernel_for(call)))
-    result: Tensor = plan.result(out, a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
+    if out is None:
+        result: Tensor = plan.allocate()
+    else:
+        result = plan.result(out, a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
     try:
         if fresh:
             team.rehearse(plan.run, a, b, bias, result, scale_a, scale_b)

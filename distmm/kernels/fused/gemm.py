@@ -100,15 +100,21 @@ class Gemm:
         self.loader = build.parameters[0]()
         self._a = Operand(True, tile.rows, min(tile.rows, call.m))
         self._b = Operand(False, tile.cols // tile.cluster, tile.cols // tile.cluster)
+        self._aim: object = None
         self._problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
         parameters = (self.loader, self.c_tma_ops, self._problem, order, params)
         self.launch = Launch(gpu, build, *parameters, cluster=tile.splits)
 
     def load_from(self, a: Tensor, b: Tensor) -> object:
         """Aim the loader. Hold the result until the launch is queued."""
-        loader = self.loader
+        aim = (a.data_ptr(), a.stride(), b.data_ptr(), b.stride())
+        if aim == self._aim:
+            return None
+        loader, self._aim = self.loader, None
         loader.a_map, loader.a, a_copy = self._a.describe(a)
         loader.b_map, loader.b, b_copy = self._b.describe(b)
+        if a_copy is None and b_copy is None:
+            self._aim = aim
         return a_copy, b_copy
 
     def scale_by(self, scale_a: Tensor, scale_b: Tensor) -> None:
