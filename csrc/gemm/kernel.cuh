@@ -75,7 +75,12 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   detail::set_up<Config>(shared, loader, c_tma_ops.maps);
   const int warp = ptx::warp_index();
   EagerWalk loads(walk);
-  if (warp == Config::load_warp) loads.start();  // while the barriers are made
+  if (warp == Config::load_warp) {  // while the barriers are made
+    loads.start();
+    if constexpr (requires { Mainloop::prefetch(loader.source({}), loads, true); }) {
+      if (!loads.done()) Mainloop::prefetch(loader.source(loads.tile()), loads, Writer::needs_sync);
+    }
+  }
   if constexpr (Writer::needs_sync) {
     if (!Writer::enter(c_tiles, params)) return;
   }

@@ -27,8 +27,8 @@ struct alignas(1024) OperandStep {
 };
 
 // How an operand lies in memory. With K contiguous its map's box is all that a block loads in a
-// step; else it is one panel. TMA is slow at filling in rows that don't exist, so where a has fewer
-// than a tile, so has its box.
+// step; else it is one panel. TMA is slow at filling in rows that don't exist, so where an operand
+// has fewer than a tile, so has its box.
 struct OperandLayout {
   int transposed;  // M or N is contiguous, not K
   int batched;     // else one matrix serves every batch
@@ -44,6 +44,12 @@ struct OperandSource {
 
   DISTMM_DEVICE OperandSource with(const OperandLayout& other) const {
     return {map, other, batch, first};
+  }
+
+  // Starts the first box of a step on its way to L2.
+  DISTMM_DEVICE void prefetch(int k) const {
+    const int z = layout.batched ? batch : 0;
+    ptx::tma_prefetch(map, layout.transposed ? first : k, layout.transposed ? k : first, z);
   }
 
   // Calls `copy(panel, map, x, y, z)` for each box in one step of K for `Panels` panels, from panel
@@ -79,6 +85,7 @@ struct TileSource {
 
 // A loader is a kernel parameter. One thread calls `prefetch` once. All lanes of the load warp call
 // `begin_tile` for each tile, with the writer's state; it may wait for the tile's operands.
+// A loader that never waits may also have `source(tile)`, which gives the same without that state.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {
@@ -91,7 +98,10 @@ concept OperandLoader =
 // Loads from two tensors on this GPU.
 struct TensorLoader {
   ptx::TensorMap a_map, b_map;
-  OperandLayout a, b;
+  // For the tiles that start at `edge_row` or `edge_col`: boxes that end where the operand does.
+  ptx::TensorMap a_edge_map, b_edge_map;
+  OperandLayout a, b, a_edge, b_edge;
+  int edge_row, edge_col;  // or -1
 
   DISTMM_DEVICE bool a_transposed() const { return a.transposed; }
   DISTMM_DEVICE bool b_transposed() const { return b.transposed; }
@@ -101,9 +111,15 @@ struct TensorLoader {
     ptx::tma_prefetch_map(b_map);
   }
 
+  DISTMM_DEVICE TileSource source(Coord tile) const {
+    const bool low = tile.row == edge_row, far = tile.col == edge_col;
+    return {{low ? a_edge_map : a_map, low ? a_edge : a, tile.batch, tile.row},
+            {far ? b_edge_map : b_map, far ? b_edge : b, tile.batch, tile.col}};
+  }
+
   template <class CTiles, class Params>
   DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles&, const Params&) const {
-    return {{a_map, a, tile.batch, tile.row}, {b_map, b, tile.batch, tile.col}};
+    return source(tile);
   }
 };
 

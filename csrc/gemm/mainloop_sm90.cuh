@@ -81,6 +81,22 @@ struct MainloopSm90 {
     }
   };
 
+  // On the load warp, before `enter`: asks L2 for the first operands. Loads queue behind that, so
+  // it asks for more only where the block will be `late` to start them.
+  template <class Walk>
+  DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool late) {
+    if (!ptx::elect_one()) return;
+    const auto fetch_b = [&](int stage) {
+      DISTMM_UNROLL
+      for (int step = 0; step < kHopperSteps<Tile>; ++step) {
+        from.b.prefetch(stage * kStageK + step * kStepElements<Element>);
+      }
+    };
+    fetch_b(walk.split());
+    from.a.prefetch(walk.split() * kStageK);
+    if (late || walk.splits() > 1) fetch_b(walk.split() + walk.splits());
+  }
+
   // On every thread, after one has called the `init` of all shared memory.
   template <class Shared>
   DISTMM_DEVICE static void enter(Shared&) {

@@ -41,6 +41,12 @@ def test_sizes_of_zero(world, m, n, k):
     world.check(world.operands((m, k), (k, n)), bias=bias)
 
 
+@pytest.mark.parametrize(("m", "n"), [(5, 200), (70, 1000)])
+def test_few_tiles_and_a_long_k(world, m, n):
+    """On a GPU, blocks share each tile's K."""
+    world.check(world.operands((m, 4000), (4000, n)))
+
+
 def test_k_differs_between_ranks(world):
     ks = [0, 200, 1, 64, 77, 8, 3, 129]
     world.check(world.operands(lambda r: (300, ks[r % 8]), lambda r: (ks[r % 8], 136)))

@@ -21,9 +21,15 @@ class TensorLoader(Struct):
     _fields_ = (
         ("a_map", TensorMap),
         ("b_map", TensorMap),
+        ("a_edge_map", TensorMap),
+        ("b_edge_map", TensorMap),
         ("a", Layout),
         ("b", Layout),
-        ("_padding", c_uint8 * 104),
+        ("a_edge", Layout),
+        ("b_edge", Layout),
+        ("edge_row", c_int),
+        ("edge_col", c_int),
+        ("_padding", c_uint8 * 72),
     )
 
 
@@ -98,8 +104,13 @@ class Gemm:
         self.blocks = min(tile.units(*call.shape) * tile.cluster * tile.splits, tile.blocks_on(sms))
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
-        self._a = Operand(True, tile.rows, min(tile.rows, call.m))
-        self._b = Operand(False, tile.cols // tile.cluster, tile.cols // tile.cluster)
+        # The blocks of a cluster count on each other's boxes being whole.
+        edges = isinstance(self.loader, TensorLoader) and tile.cluster == 1
+        self._a = Operand(True, tile.rows, call.m, edges)
+        share = tile.cols // tile.cluster
+        self._b = Operand(False, share, call.n if tile.cluster == 1 else share, edges)
+        if isinstance(self.loader, TensorLoader):
+            self.loader.edge_row, self.loader.edge_col = self._a.edge, self._b.edge
         self._aim: object = None
         self._problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
         parameters = (self.loader, self.c_tma_ops, self._problem, order, params)
@@ -111,8 +122,12 @@ class Gemm:
         if aim == self._aim:
             return None
         loader, self._aim = self.loader, None
-        loader.a_map, loader.a, a_copy = self._a.describe(a)
-        loader.b_map, loader.b, b_copy = self._b.describe(b)
+        (loader.a_map, loader.a), a_edge, a_copy = self._a.describe(a)
+        (loader.b_map, loader.b), b_edge, b_copy = self._b.describe(b)
+        if a_edge:
+            loader.a_edge_map, loader.a_edge = a_edge
+        if b_edge:
+            loader.b_edge_map, loader.b_edge = b_edge
         if a_copy is None and b_copy is None:
             self._aim = aim
         return a_copy, b_copy

@@ -1,7 +1,7 @@
 """Describes the caller's tensors to TMA, through a copy where TMA can't address one."""
 
 from ctypes import c_int
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,17 +43,26 @@ def tma_strides(matrix: Tensor) -> tuple[int, int] | None:
     return row_bytes, batch_bytes
 
 
-class Operand:
-    """Describes `a` or `b` to the loader."""
+class Described(NamedTuple):
+    """A descriptor and a layout for whole tiles, and for the last if the operand has an edge."""
 
-    def __init__(self, k_last: bool, lines: int, needed_lines: int) -> None:
+    whole: tuple[Any, Layout]
+    edge: tuple[Any, Layout] | None
+    copy: Tensor | None  # must live until the launch is queued
+
+
+class Operand:
+    """Describes `a` or `b` to the loader, which takes `lines` of its `extent` for a tile."""
+
+    def __init__(self, k_last: bool, lines: int, extent: int, with_edge: bool) -> None:
         self._k_last = k_last
         self._lines = lines
-        self._needed_lines = needed_lines
-        self._maps: dict[tuple[int, tuple[int, ...]], tuple[Any, Layout, None]] = {}
+        self._whole_lines = min(lines, extent)
+        self._edge_lines = extent % lines if with_edge and extent > lines else 0
+        self.edge = extent - self._edge_lines if self._edge_lines else -1
+        self._maps: dict[tuple[int, tuple[int, ...]], Described] = {}
 
-    def describe(self, tensor: Tensor) -> tuple[Any, Layout, Tensor | None]:
-        """The descriptor, the layout, and a copy that must live until the launch is queued."""
+    def describe(self, tensor: Tensor) -> Described:
         key = (tensor.data_ptr(), tensor.stride())
         if found := self._maps.get(key):
             return found
@@ -62,26 +71,33 @@ class Operand:
             k_last = k_last[0]
         if k_last.shape[-1] == 0:
             zeros = k_last.new_zeros(k_last.shape[-2], ALIGNMENT // tensor.itemsize)[:, :1]
-            return (*self._encode(zeros, False), zeros)
+            return self._described(zeros, False, zeros)
         # The tensor cores take 8-bit operands only with K contiguous.
         transposable = tensor.itemsize > 1
         for matrix, transposed in ((k_last, False), (k_last.mT, True)):
             if (transposable or not transposed) and tma_strides(matrix):
                 if len(self._maps) >= KEPT_MAPS:
                     self._maps.clear()
-                found = self._maps[key] = (*self._encode(matrix, transposed), None)
+                found = self._maps[key] = self._described(matrix, transposed, None)
                 return found
         transposed = transposable and k_last.stride(-2) < k_last.stride(-1)
         matrix = k_last.mT if transposed else k_last
         copy = padded_like(matrix).copy_(matrix)
-        return (*self._encode(copy, transposed), copy)
+        return self._described(copy, transposed, copy)
 
-    def _encode(self, matrix: Tensor, transposed: bool) -> tuple[Any, Layout]:
+    def _described(self, matrix: Tensor, transposed: bool, copy: Tensor | None) -> Described:
+        whole = self._encode(matrix, transposed, self._whole_lines)
+        if not self._edge_lines:
+            return Described(whole, None, copy)
+        edge = whole if transposed else self._encode(matrix, False, self._edge_lines)
+        return Described(whole, edge, copy)
+
+    def _encode(self, matrix: Tensor, transposed: bool, needed_lines: int) -> tuple[Any, Layout]:
         strides = tma_strides(matrix)
         assert strides is not None
         batches = len(matrix) if matrix.ndim == 3 else 1
         sizes = (matrix.shape[-1], matrix.shape[-2], batches)
-        lines = self._lines if transposed else self._needed_lines
+        lines = self._lines if transposed else needed_lines
         box_lines = PANEL_SIDE if transposed else lines
         encoded = tensor_map.encode(matrix.data_ptr(), matrix.itemsize, sizes, strides, box_lines)
         return encoded, Layout(transposed, batches > 1, lines)

@@ -14,15 +14,16 @@ LARGEST_BYTES = 72 * 1024
 # The least that the operands' stages take beside a built-in writer, where a tile can split K.
 _STAGES_BYTES = 128 * 1024
 
+# Of two that cost the same, the earlier is chosen.
 TILES = (
     Tile(128, 256, 2),
     Tile(128, 256, 1),
     Tile(192, 192, 1),
     Tile(128, 192, 1),
     Tile(128, 128, 1),
-    Tile(128, 64, 1),
     Tile(64, 192, 1),
     Tile(64, 128, 1),
+    Tile(128, 64, 1),
     Tile(64, 64, 1),
 )
 # 8-bit operands need half as many registers again. The widest tile borrows those from the writer's
@@ -32,20 +33,19 @@ WIDEST_8_BIT = Tile(128, 256, 1)
 
 # Of 16-bit elements, on one SM. 8-bit ones go twice as fast, so a step takes as long.
 _MULTIPLY_ADDS_PER_CYCLE = 2048
-# The rest are fitted to times on an H200.
-# What one SM draws from L2, and from memory when all do.
-_L2_BYTES_PER_CYCLE = 64
-_MEMORY_BYTES_PER_CYCLE = 19
-# Loads slow the arithmetic a little even where L2 keeps up: one cycle for this many bytes.
-_BYTES_PER_LOST_CYCLE = 400
-# What adding up a step of 8-bit products costs the tensor cores.
-_PROMOTION_CYCLES = 40
-# A wave that leaves SMs idle is shorter, since the others get their power and their bandwidth.
-_IDLE_REFUND = 0.25
+# The rest are fitted to times on an H200. Rates are in bytes a cycle for each SM.
+_MEMORY_RATE = 19.6
+_BUSIEST_LOAD_RATE = 88
+# From L2, on average. Neighbouring SMs seem to share reads, which the blocks of a split can't.
+_LOAD_RATE, _SPLIT_LOAD_RATE = 76, 41
 # Nothing hides the last tile's stores, or the sums that the blocks of a split exchange.
-_STORED_BYTES_PER_CYCLE = 24
-_EXCHANGED_BYTES_PER_CYCLE = 20
+_STORE_RATE = 28
+_EXCHANGE_RATE = 30
 _EXCHANGE_CYCLES = 800
+# What adding up a step of 8-bit products costs the tensor cores.
+_PROMOTION_CYCLES = 72
+# A wave that leaves SMs idle is shorter, since the others get their power and their bandwidth.
+_IDLE_REFUND = 0.125
 
 
 class Work(NamedTuple):
@@ -99,22 +99,26 @@ def _clusters(sms: int, blocks: int) -> int:
 
 
 def _cycles(work: Work, tile: Tile) -> float:
-    load = tile.units(work.batch, work.m, work.n) / (work.sms // tile.cluster)
-    waves = max(1, math.ceil(load) - _IDLE_REFUND * (math.ceil(load) - load))
-    rows = min(work.m, tile.rows)
-    loaded = (rows + tile.cols) * STEP_BYTES
-    arithmetic = step_cycles(tile) + loaded / _BYTES_PER_LOST_CYCLE
-    if work.itemsize == 1:
-        arithmetic += _PROMOTION_CYCLES
-    k_bytes = work.k * work.itemsize
-    steps = waves * ceil_div(k_bytes, STEP_BYTES * tile.splits)
-    busy = steps * max(arithmetic, loaded / _L2_BYTES_PER_CYCLE)
-    memory = work.batch * (work.m + work.n) * k_bytes / (work.sms * _MEMORY_BYTES_PER_CYCLE)
-    # Where the two limits are close, each loses some time to the other.
-    cycles: float = (busy**4 + memory**4) ** 0.25
-    cycles += rows * tile.cols * work.stored_itemsize / _STORED_BYTES_PER_CYCLE
+    batch, m, n, k, itemsize, stored_itemsize, sms = work
+    fill = tile.units(batch, m, n) / (sms // tile.cluster)
+    waves = max(1, math.ceil(fill) - _IDLE_REFUND * (math.ceil(fill) - fill))
+    rows = min(m, tile.rows)
+    step = max(
+        step_cycles(tile) + (_PROMOTION_CYCLES if itemsize == 1 else 0),
+        (rows + tile.cols) * STEP_BYTES / _BUSIEST_LOAD_RATE,
+    )
+    loaded_lines = ceil_div(m, tile.rows) * n + ceil_div(n, tile.cols) * m
+    line_bytes = batch * k * itemsize / sms  # each SM's share
+    limits = (
+        waves * ceil_div(k * itemsize, STEP_BYTES * tile.splits) * step,
+        loaded_lines * line_bytes / (_LOAD_RATE if tile.splits == 1 else _SPLIT_LOAD_RATE),
+        (m + n) * line_bytes / _MEMORY_RATE,
+    )
+    # The largest, and a little more where another comes close.
+    cycles = math.pow(sum(limit**4 for limit in limits), 1 / 4)
+    cycles += rows * tile.cols * stored_itemsize / _STORE_RATE
     if tile.splits > 1:
         # Rows go in pairs, 8 apart.
         exchanged = (tile.splits - 1) * min(2 * rows, tile.rows) * tile.cols * 4
-        cycles += _EXCHANGE_CYCLES + exchanged / _EXCHANGED_BYTES_PER_CYCLE
+        cycles += _EXCHANGE_CYCLES + exchanged / _EXCHANGE_RATE
     return cycles

@@ -10,6 +10,7 @@ struct alignas(128) TensorMap {
 };
 
 DISTMM_DEVICE void tma_prefetch_map(const TensorMap& map) { model::prefetch_tensor_map(&map); }
+DISTMM_DEVICE void tma_prefetch(const TensorMap& map, int, int, int) { tma_prefetch_map(map); }
 
 DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z) {
   model::tensor_load(to, &map, &landed, {3, {x, y, z}});
