@@ -12,6 +12,7 @@ from distmm.kernels.sm90.tiles import TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
 LOCAL = sum(tile.cluster == 1 for tile in TILES)
+OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")
 
 
 @pytest.fixture(scope="module", params=[12, 13], ids="NVRTC {}".format)
@@ -41,7 +42,7 @@ def compile_to(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hopper(compile_to):
-    return compile_to("--arch", "sm_90a", "--ranks", 3, 8)
+    return compile_to("--arch", "sm_90a", "--ranks", 3, 8, *OPERATIONS)
 
 
 def texts(folder, pattern, count):
@@ -63,12 +64,12 @@ def test_no_spills_and_no_serialised_wgmma(hopper):
 
 
 def test_8_bit_kernels_keep_both_sets_of_sums_in_registers(compile_to):
-    folder = compile_to("--arch", "sm_90a", "--dtype", "e4m3")
+    folder = compile_to("--arch", "sm_90a", "--dtype", "float8_e4m3fn", *OPERATIONS)
     count = len(TILES_8_BIT)
-    for log in texts(folder, "*-e4m3-*x*.log", 2 * count + 1):
+    for log in texts(folder, "*e4m3fn-*x*.log", 2 * count + 1):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
-    assert "setmaxnreg" in texts(folder, "matmul-e4m3-128x256x1.ptx", 1)[0]
+    assert "setmaxnreg" in texts(folder, "matmul-*-128x256x1.ptx", 1)[0]
     # The warps that sum the slots need their registers.
     for ptx in texts(folder, "reduce_scatter-*.ptx", count):
         assert ".f32.e4m3.e4m3" in ptx and "setmaxnreg" not in ptx
@@ -120,7 +121,7 @@ def test_slots_are_read_only_after_an_acquire(hopper):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120a"])
 def test_the_portable_kernel_builds_for_other_gpus(compile_to, arch):
-    folder = compile_to("--arch", arch)
+    folder = compile_to("--arch", arch, *OPERATIONS)
     (ptx,) = texts(folder, "scatter-*.ptx", 1)
     assert f".target {arch}" in ptx and "st.release.sys" in ptx and "ld.acquire.sys" in ptx
     assert all(" 0 bytes spill stores" in log for log in texts(folder, "*.log", 3))
