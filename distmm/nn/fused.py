@@ -16,9 +16,10 @@ Tensor = torch.Tensor
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def sharded_dim(layout: Placement | None, ndim: int) -> int | None:
+def sharded_dim(layout: Any, ndim: int) -> int | None:
     """Counted from the front. None for any layout but a plain shard."""
-    if type(layout) is not Shard or not -ndim <= layout.dim < ndim:
+    # A test of its type would fail within torch 2.11's compiler.
+    if not layout.is_shard() or not -ndim <= layout.dim < ndim:
         return None
     return layout.dim % ndim
 

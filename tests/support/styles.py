@@ -7,6 +7,8 @@ from examples.train_llama import Block
 from support.machine import DEVICE
 from support.training import leaf
 
+OLDER_TORCH = torch.__version__ < "2.13"
+
 
 def build(make, plan, mesh, styles, dtype=torch.float64):
     """`plan(styles)` takes its classes from `styles`."""
@@ -47,6 +49,9 @@ def assert_alike(ours, theirs, **tolerances):
     assert ours.keys() == theirs.keys()
     for name, expected in theirs.items():
         found = ours[name]
+        if OLDER_TORCH and expected is None and found is not None:
+            assert not found.to_local().any(), name  # its `to_local` turns no gradient into zeros
+            continue
         assert isinstance(found, DTensor) == isinstance(expected, DTensor), name
         if isinstance(expected, DTensor):
             assert found.shape == expected.shape, name

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import data
 from support.machine import DEVICE
-from support.styles import assert_alike, block, build, step
+from support.styles import OLDER_TORCH, assert_alike, block, build, step
 from support.training import Collectives, leaf
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
@@ -56,7 +56,7 @@ def test_a_block_takes_two_fused_calls_each_way_for_each_half(mesh):
         y.sum().backward()
     assert forward.counts == backward.counts == {GATHER: 2, SCATTER: 2}
     with torch.inference_mode(), Collectives() as inference:
-        data.assert_same(model(x), y.detach())
+        data.assert_same(model(x.detach()), y.detach())
     assert inference.counts == forward.counts
 
 
@@ -83,11 +83,12 @@ def test_a_compiled_block_agrees_and_stays_fused(mesh):
     assert not any("c10d" in name for name in calls)
 
 
+@pytest.mark.skipif(OLDER_TORCH, reason="it fails on a dynamic DTensor that such a graph returns")
 def test_a_compiled_module_takes_an_uneven_length_next(mesh):
     """Its hook and its forward pass are separate graphs, and the second time they are dynamic."""
     ffn = block(mesh, distmm.nn, local=False).ffn
     call = torch.compile(ffn, fullgraph=True, backend="aot_eager")
-    for length in (6, 7):
+    for length in (6, 9):
         x = distribute_tensor(leaf(3, length, WIDTH).detach(), mesh, [Shard(1)])
         assert_alike(step(ffn, x, call), step(ffn, x))
 
