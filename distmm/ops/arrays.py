@@ -23,16 +23,16 @@ autocasting = torch._C._is_any_autocast_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def plain(a: Any, b: Any, *others: Any) -> bool:
-    """Whether an operation can take these as they are, and torch needn't see the call."""
+def plain(*arrays: Any) -> bool:
+    """Whether an operation can take `a`, `b` and the rest as they are, unseen by torch."""
     if is_dynamo_compiling() or autocasting() or dispatch_modes():
         return False
-    for tensor in (a, b, *others):
+    for tensor in arrays:
         if tensor is not None and (
             type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled())
         ):
             return False
-    return a is not None and b is not None
+    return arrays[0] is not None and arrays[1] is not None
 
 
 def wrapped(array: Any) -> bool:

@@ -69,10 +69,9 @@ def test_the_newest_open_group_is_used_or_one_is_made(job, monkeypatch):
     with distmm.init(ranks, device=DEVICE) as older:
         with distmm.init(ranks, device=DEVICE) as newer:
             call()
-            assert newer.workspace_bytes > older.workspace_bytes
-        before = older.workspace_bytes
+            assert newer._team.plans and not older._team.plans
         call()
-        assert older.workspace_bytes > before and not made
+        assert older._team.plans and not made
     call()
     call()
     (default,) = made

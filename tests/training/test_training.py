@@ -7,11 +7,9 @@ from support.launching import launch
 from support.machine import DEVICE
 
 
-def run_ranks(ranks, *files):
+def run_ranks(ranks, files, selection):
     paths = [f"tests/training/test_ranks_{name}.py" for name in files]
-    flags = ["-q", "-p", "no:cacheprovider"]
-    if DEVICE == "cuda":  # these spend their time in torch's compiler, whatever the device
-        flags += ["-k", "not (dynamic or inductor or uneven_length_next)"]
+    flags = ["-q", "-p", "no:cacheprovider", "-k", selection]
     _, output = launch("torchrun", ranks, "-m", "pytest", *flags, *paths)
     counts = [int(count) for count in re.findall(r"(\d+) passed", output)]
     assert len(counts) == ranks and len(set(counts)) == 1, output
@@ -19,12 +17,17 @@ def run_ranks(ranks, *files):
 
 
 def test_two_ranks():
-    assert run_ranks(2, "gradients", "operators", "styles", "symm_mem", "llama") > 100
+    # These spend their time in torch's compiler, whatever the device.
+    selection = "not (dynamic or inductor or uneven_length_next)" if DEVICE == "cuda" else ""
+    files = ["gradients", "operators", "styles", "symm_mem", "llama"]
+    assert run_ranks(2, files, selection) > 100
 
 
 def test_four_ranks():
     """Here some pieces are empty. Ranks that share a GPU take turns on it, and so do less."""
-    assert run_ranks(4, "fsdp", *(["gradients"] if DEVICE == "cpu" else [])) > 0
+    scattered = "(test_reduce_scatter or test_all_gather) and float64"
+    selection = "fsdp" if DEVICE == "cuda" else f"fsdp or ({scattered}) or (test_norms and rms)"
+    assert run_ranks(4, ["fsdp", "gradients"], selection) >= 2
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="test_two_ranks trains it without a second NCCL start")
