@@ -82,7 +82,7 @@ struct Call {
   template <int Ranks, int Senders, class Pause>
   DISTMM_DEVICE bool wait_for_flags(const u64* flags, int count, int first_sender, u64 epoch,
                                     int patience, Pause&& pause) const {
-    constexpr int kLoads = 8;  // in flight on each lane
+    constexpr int kLoads = Senders > 2 ? 16 : 8;  // in flight on each lane
     const int words = count * Senders;
     int first = 0;  // all before it have come
     const auto missing = [&]() -> u32 {

@@ -61,7 +61,10 @@ struct CellSum {
 
   static constexpr bool kWholeCells = Source::finished || To != SumsTo::sink;
   // Up to 16 loads in flight on each lane.
-  static constexpr int kPasses = Source::slots <= 2 ? 8 : Source::slots <= 4 ? 4 : 2;
+  static constexpr int kPasses = Source::finished     ? 16
+                                 : Source::slots <= 2 ? 8
+                                 : Source::slots <= 4 ? 4
+                                                      : 2;
   static constexpr int kCols = kCellCols<Element>;
   static constexpr int kLaneCols = sizeof(Bytes16) / sizeof(Element);
   static constexpr int kStripRows = kPasses * kRowsPerPass;

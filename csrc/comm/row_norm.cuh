@@ -70,8 +70,11 @@ struct RowNorm {
   using Words = WordsOf<Out, N>;
 
   // How many of a lane's vectors are in flight in each pass, as registers allow.
-  static constexpr int kSummed = (Source::slots <= 2 ? 4 : 2) / (sizeof(Words) > 16 ? 2 : 1);
-  static constexpr int kScaled = sizeof(Words) > 16 ? 2 : 4;
+  static constexpr int kSummed = (Source::slots <= 2   ? 6
+                                  : Source::slots <= 4 ? 3
+                                                       : 2) /
+                                 (sizeof(Words) > 16 ? 2 : 1);
+  static constexpr int kScaled = sizeof(Words) > 16 ? 4 : 8;
 
   struct Row {
     int owner;
@@ -139,9 +142,11 @@ struct RowNorm {
     }
     const Sum scale = ptx::reciprocal_sqrt(moments.m2 / cols + Sum(norm.eps));
     if (sizeof(Sum) != sizeof(Out) && norm.wide_weights) {
-      scale_row<Threads, Sum, kScaled / 2>(exchange, at, thread, moments.mean, scale);
+      scale_row<Threads, Sum, kScaled / 4, true>(exchange, at, thread, moments.mean, scale);
+    } else if (norm.bias) {
+      scale_row<Threads, Out, kScaled / 2, true>(exchange, at, thread, moments.mean, scale);
     } else {
-      scale_row<Threads, Out, kScaled>(exchange, at, thread, moments.mean, scale);
+      scale_row<Threads, Out, kScaled, false>(exchange, at, thread, moments.mean, scale);
     }
   }
 
@@ -198,7 +203,7 @@ struct RowNorm {
     return moments;
   }
 
-  template <int Threads, class Weight, int Count>
+  template <int Threads, class Weight, int Count, bool MayHaveBias>
   DISTMM_DEVICE static void scale_row(const Exchange& exchange, Coord at, int thread, Sum mean,
                                       Sum scale) {
     constexpr int stride = Threads * N;
@@ -216,7 +221,8 @@ struct RowNorm {
         if (col >= cols) break;
         values[i] = load_words<N>(h + col);
         weights[i] = load_words<N>(static_cast<const Weight*>(norm.weight) + col);
-        if (norm.bias) biases[i] = load_words<N>(static_cast<const Weight*>(norm.bias) + col);
+        if (MayHaveBias && norm.bias)
+          biases[i] = load_words<N>(static_cast<const Weight*>(norm.bias) + col);
       }
       DISTMM_UNROLL
       for (int i = 0; i < Count; ++i) {

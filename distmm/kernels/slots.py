@@ -79,7 +79,9 @@ class SlotLayout:
 def in_one_step(call: AllReduceCall) -> bool:
     """Whether every rank sums the whole product: more bytes to move, but one wait fewer."""
     ranks = len(call.counts)
-    return ranks == 1 or ranks * math.prod(call.shape) * call.wire_dtype.itemsize <= ONE_STEP_BYTES
+    # Two ranks send as many bytes either way.
+    most = ONE_STEP_BYTES * (8 if ranks == 2 else 1)
+    return ranks == 1 or ranks * math.prod(call.shape) * call.wire_dtype.itemsize <= most
 
 
 def _box(shape: Sequence[int], axis: int, start: int, count: int, size: int) -> Box:

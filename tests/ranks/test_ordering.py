@@ -71,9 +71,10 @@ def test_two_streams_in_turn(world):
         pytest.skip("more streams than hardware queues would put one rank behind another")
     calls = [world.operands((200, 32), (32, 72), seed=seed) for seed in range(8)]
     world.run(hold_up)
+    seconds = {group.rank: world.second_stream(group) for group in world.groups}
 
     def step(group):
-        streams = [torch.cuda.current_stream(), torch.cuda.Stream()]
+        streams = [torch.cuda.current_stream(), seconds[group.rank]]
         hold_up(group)  # on the first only, so the second would overtake it
         results = []
         for index, operands in enumerate(calls):

@@ -31,9 +31,8 @@ def test_soak(new_world):
             cases.append((made.call, made.expected()))
         wrong = [torch.zeros((), dtype=torch.int64, device=world.device) for _ in range(world.size)]
         # More streams than hardware queues would put one rank behind another.
-        spare = (
-            [torch.cuda.Stream() for _ in range(world.size)] if on_gpu and world.size < 3 else []
-        )
+        few = on_gpu and world.size < 3
+        spare = {group.rank: world.second_stream(group) for group in world.groups if few}
 
         def step(group, case, delays):
             call, pieces = case
@@ -48,7 +47,7 @@ def test_soak(new_world):
             wrong[group.rank] += (result != pieces[group.rank]).sum()
 
         def held():
-            world.settle()
+            world.run(lambda group: None)
             return world.groups[0].workspace_bytes, torch.cuda.memory_allocated() if on_gpu else 0
 
         for case in cases:  # loads every kernel while none waits, and grows the workspace

@@ -5,9 +5,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
+from cuda.bindings import driver as cu
 
 import distmm
 from distmm.group.control import Control
+from distmm.jit.driver import check
 from support import data
 from support.machine import DEVICE
 
@@ -39,6 +41,14 @@ class World:
 
     def stream_of(self, group):
         return torch.cuda.stream(group.stream) if hasattr(group, "stream") else nullcontext()
+
+    def second_stream(self, group):
+        """On the rank's own SMs: blocks on another rank's could keep that rank's from starting."""
+        if not hasattr(group, "stream"):
+            return torch.cuda.Stream()
+        context = check(cu.cuStreamGetGreenCtx(group.stream.cuda_stream))
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return torch.cuda.ExternalStream(int(check(cu.cuGreenCtxStreamCreate(context, flags, 0))))
 
     def settle(self):
         if self.device.type == "cuda":

@@ -19,7 +19,7 @@ from distmm.kernels.exchange import CPP_TYPES, BandOrder, Coord, TensorSink
 from distmm.kernels.fused import gemm
 from distmm.kernels.fused.family import Family, Tile
 from distmm.kernels.fused.matmul import LocalStoreParams
-from distmm.kernels.fused.reduction import SLACK_CYCLES
+from distmm.kernels.fused.reduction import POLLS, SLACK_CYCLES
 from distmm.kernels.fused.tensors import Layout, Output, padded_like
 from distmm.kernels.gather import (
     LONGEST_BURST,
@@ -32,10 +32,6 @@ from distmm.splits import ceil_div, round_up
 
 Tensor = torch.Tensor
 
-# A peer's rows are due by this share of the least time until it needs them.
-PACE = 0.95
-# How often, in a tile's time, a warp that copies the gathered rows looks at a flag.
-POLLS = 8
 # Beside a busy mainloop: about what a warp takes to move a parcel, and to see a burst land.
 MOVE_CYCLES, LANDING_CYCLES = 4000, 8000
 # Warps that send while the others multiply.
@@ -214,18 +210,22 @@ class FusedAllGather(LinkKernel):
         gather.first_step = 0 if shares_a_tile else 1
         cycles = self.family.least_cycles(call, tile)
         gather.poll_cycles = min(cycles // POLLS, 2**20)
+        parcels = self._binding.parcels
+        senders = SENDERS * min(link.sm_count, tile.units(*call.shape) * tile.cluster)
+        longest = max(1, min(LONGEST_BURST, parcels // senders))
+        step_cycles = max(1, parcels * (MOVE_CYCLES + LANDING_CYCLES // longest) // senders)
         due = 2**30
         for step in reversed(range(1, link.size)):
             rows_before = (start // height - first_rows[link.rank - step]) % down * call.batch
             waves = rows_before // band * band * across // (link.sm_count // tile.cluster)
-            due = gather.due[step] = min(due, int(PACE * waves * cycles))
-            if due:
-                gather.first_paced_step = step
+            due = min(due, waves * cycles)
+            if due < step_cycles:
+                break  # the spare warps would be late with this step, so all send it at the start
+            gather.due[step], gather.first_paced_step = due, step
+            due -= step_cycles
 
         # Bursts as short as keep up with that pace.
-        parcels = self._binding.parcels * (link.size - gather.first_paced_step)
-        senders = SENDERS * min(link.sm_count, tile.units(*call.shape) * tile.cluster)
-        spare = gather.due[link.size - 1] * senders // max(1, parcels) - MOVE_CYCLES
-        longest = max(1, min(LONGEST_BURST, self._binding.parcels // senders))
+        paced = max(1, parcels * (link.size - gather.first_paced_step))
+        spare = gather.due[link.size - 1] * senders // paced - MOVE_CYCLES
         gather.paced_burst = min(longest, ceil_div(LANDING_CYCLES, max(1, spare)))
         gather.slack_cycles = SLACK_CYCLES * gather.paced_burst
