@@ -116,8 +116,8 @@ def _builds(arch: str, options: argparse.Namespace) -> Iterator[tuple[str, Build
             for tile in family.local_tiles(dtype):
                 yield f"matmul-{name}-{tile.name}", matmul_build(family, dtype, out, tile)
         if family and operation == "all_gather_matmul":
-            relaying = filter(family.can_relay, family.tiles(dtype, sends=False))
-            for tile, ranks in product(relaying, options.ranks):
+            fitting = filter(family.spares_registers, family.tiles(dtype, sends=False))
+            for tile, ranks in product(fitting, options.ranks):
                 build = all_gather_build(family, dtype, out, ranks, tile)
                 yield f"all_gather-{name}-{tile.name}-{ranks}ranks", build
         for ranks in options.ranks:
@@ -140,6 +140,6 @@ def _reductions(
         if family is None:
             continue
         for tile in family.tiles(dtype, sends=True):
-            if kind.endswith("OfPiece") or family.can_relay(tile):
+            if kind == "SumOfPiece" or family.spares_registers(tile):
                 build = reduction_build(family, dtype, protocol, ranks, tile)
                 yield f"reduce_scatter{suffix}-{name}-{tile.name}-{ranks}ranks", build

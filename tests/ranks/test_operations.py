@@ -9,9 +9,15 @@ from support import data
 from support.operations import ALL_GATHER, ALL_REDUCE, NAMES, case
 
 import distmm
+from distmm.kernels import slots
 
 others = pytest.mark.parametrize("name", NAMES[1:])
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def _two_steps_at_modest_sizes(monkeypatch):
+    monkeypatch.setattr(slots, "ONE_STEP_BYTES", 1 << 17)
 
 
 def sizes(world):

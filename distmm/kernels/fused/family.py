@@ -63,8 +63,8 @@ class Family(ABC):
         """As `choose`, for a writer that allows `splits`: some blocks then give it no tile."""
         return self.choose(call, stored, sms, sends)
 
-    def can_relay(self, tile: Tile) -> bool:
-        """Whether its warps have the registers to gather, or to broadcast an all-reduce's sums."""
+    def spares_registers(self, tile: Tile) -> bool:
+        """Whether its warps have the registers for a gather, an all-reduce or a norm."""
         return True
 
     def local_tiles(self, dtype: torch.dtype) -> Sequence[Tile]:

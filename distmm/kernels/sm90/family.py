@@ -32,12 +32,12 @@ class Hopper(Family):
         # A cluster costs about 1%, and pays only by leaving a link fewer loads to hold up.
         return [tile for tile in built if sends or tile.cluster == 1]
 
-    def can_relay(self, tile: Tile) -> bool:
+    def spares_registers(self, tile: Tile) -> bool:
         return tile.rows <= 128  # a third warpgroup leaves each thread 128 registers
 
     def _tiles_for(self, call: MatmulCall, sends: bool) -> Sequence[Tile]:
-        relays = isinstance(call, AllGatherCall | AllReduceCall)
-        return [t for t in self.tiles(call.dtype, sends) if not relays or self.can_relay(t)]
+        needed = isinstance(call, AllGatherCall | AllReduceCall) or getattr(call, "norm", None)
+        return [t for t in self.tiles(call.dtype, sends) if not needed or self.spares_registers(t)]
 
     def local_tiles(self, dtype: torch.dtype) -> Sequence[Tile]:
         borrowing = [tiles.WIDEST_8_BIT] if dtype.itemsize == 1 else []
