@@ -21,7 +21,8 @@ def sharded_dim(layout: Any, ndim: int) -> int | None:
     # A test of its type would fail within torch 2.11's compiler.
     if not layout.is_shard() or not -ndim <= layout.dim < ndim:
         return None
-    return layout.dim % ndim
+    dim: int = layout.dim % ndim
+    return dim
 
 
 def has_sharded_rows(x: Any, mesh: DeviceMesh) -> bool:
