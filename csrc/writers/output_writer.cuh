@@ -33,7 +33,7 @@
 //     Calls `visit(row, col, fragment)` for this thread's share of the tile's columns from `First`
 //     to `First + Cols`, both multiples of 16. `fragment` is a Vector<float, N> of N neighbours in
 //     a row, where N is `Stage::fragment_cols` and divides `col`. `row` and `col` count from the
-//     tile's corner. Every thread gets as many fragments.
+//     tile's corner. Every thread gets as many fragments. A warp's lanes all call it together.
 //   stage.release()
 //     Each thread calls it once, after its last read.
 #pragma once
