@@ -57,6 +57,22 @@ def instructions(ptx):
     return re.findall(rf"\b((?:{names})[\w.:]*)", ptx)
 
 
+def reachable(lines, start):
+    """The lines that may run after that one. The compiler lays its blocks out in any order."""
+    labels = {line[:-1]: i for i, line in enumerate(lines) if line.startswith("$L")}
+    seen, pending = set(), [start]
+    while pending:
+        at = pending.pop()
+        if at in seen or at == len(lines):
+            continue
+        seen.add(at)
+        if branch := re.search(r"\bbra\S*\s+(\S+);", lines[at]):
+            pending.append(labels[branch[1]])
+        if not re.match(r"\s*(bra|ret|trap)\b", lines[at]):
+            pending.append(at + 1)
+    return seen
+
+
 def test_no_spills_and_no_serialised_wgmma(hopper):
     for log in texts(hopper, "*.log", 4 + LOCAL + 2 * len(TILES)):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
@@ -112,10 +128,11 @@ def test_a_tile_is_written_and_fenced_before_its_flag(hopper):
 
 def test_slots_are_read_only_after_an_acquire(hopper):
     for ptx in texts(hopper, "reduce_scatter-*.ptx", 2 * len(TILES)):
-        before = instructions(ptx)
-        before = before[: before.index("ld.global.cg.v4.u32")]
+        lines = ptx.splitlines()
+        reads = {i for i, line in enumerate(lines) if "ld.global.cg.v4.u32" in line}
+        acquires = [i for i, line in enumerate(lines) if "ld.acquire.sys.global.u64" in line]
         # One acquire for the headers and one for the flags.
-        assert before.count("ld.acquire.sys.global.u64") >= 2
+        assert reads and sum(reads <= reachable(lines, i) for i in acquires) >= 2
         assert not re.search(r"\b(atom|red)\.[\w.]*sys", ptx)  # PCIe peers may lack them
 
 

@@ -120,8 +120,8 @@ struct GatherProtocol {
     constexpr int kStep = kWarpSize * sizeof(Bytes16), kCount = kParcelBytes / kStep;
     const int first = ptx::lane_index() * sizeof(Bytes16);
     const int left = bytes - first;
-    to += first;
-    from += first;
+    to = ptx::opaque(to + first);
+    from = ptx::opaque(from + first);
     Bytes16 data[kCount]{};
     DISTMM_UNROLL
     for (int i = 0; i < kCount; ++i) {

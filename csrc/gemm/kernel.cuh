@@ -73,12 +73,12 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   TileWalk<typename Config::Tile, Order> walk(order, shape);
 
   detail::set_up<Config>(shared, loader, c_tma_ops.maps);
-  const int warp = ptx::warp_index();
   EagerWalk loads(walk);
-  if (warp == Config::load_warp) {  // while the barriers are made
-    loads.start();
-    if constexpr (requires { Mainloop::prefetch(loader.source({}), loads, true); }) {
-      if (!loads.done()) Mainloop::prefetch(loader.source(loads.tile()), loads, Writer::needs_sync);
+  constexpr bool prefetches = requires { Mainloop::prefetch(loader.source({}), loads, true); };
+  if constexpr (prefetches) {
+    if (ptx::warp_index() == Config::load_warp && !loads.done()) {  // while the barriers are made
+      loads.start();
+      Mainloop::prefetch(loader.source(loads.tile()), loads, Writer::needs_sync);
     }
   }
   if constexpr (Writer::needs_sync) {
@@ -86,6 +86,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   }
   Mainloop::enter(shared.pipeline);
 
+  const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
     u32 turn = 0;
     Mainloop::run(shared.pipeline, loader, walk, shape.k, [&](auto& sums, Coord tile) {
@@ -96,6 +97,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   } else {
     if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
     if (warp == Config::load_warp) {
+      if constexpr (!prefetches) loads.start();
       Mainloop::load(shared.pipeline, loads, shape.k,
                      [&](Coord tile) { return loader.begin_tile(tile, c_tiles, params); });
     } else if (warp == Config::store_warp && walk.writes()) {

@@ -55,6 +55,14 @@ DISTMM_DEVICE T load_constant(const T* address) {
   }
 }
 
+// Hides how an address was worked out. Accesses at constant offsets from it then share its
+// registers, where the compiler would else keep part of each one's address through a loop.
+template <class T>
+DISTMM_DEVICE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 // A weak store, possibly to another GPU.
 DISTMM_DEVICE void store_weak(void* address, const Bytes16& v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v[0]), "r"(v[1]),

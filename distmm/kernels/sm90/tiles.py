@@ -100,22 +100,27 @@ def _clusters(sms: int, blocks: int) -> int:
 
 def _cycles(work: Work, tile: Tile) -> float:
     batch, m, n, k, itemsize, stored_itemsize, sms = work
-    fill = tile.units(batch, m, n) / (sms // tile.cluster)
-    waves = max(1, math.ceil(fill) - _IDLE_REFUND * (math.ceil(fill) - fill))
     rows = min(m, tile.rows)
     step = max(
         step_cycles(tile) + (_PROMOTION_CYCLES if itemsize == 1 else 0),
         (rows + tile.cols) * STEP_BYTES / _BUSIEST_LOAD_RATE,
     )
+    one_tile = ceil_div(k * itemsize, STEP_BYTES * tile.splits) * step
     loaded_lines = ceil_div(m, tile.rows) * n + ceil_div(n, tile.cols) * m
     line_bytes = batch * k * itemsize / sms  # each SM's share
-    limits = (
-        waves * ceil_div(k * itemsize, STEP_BYTES * tile.splits) * step,
-        loaded_lines * line_bytes / (_LOAD_RATE if tile.splits == 1 else _SPLIT_LOAD_RATE),
-        (m + n) * line_bytes / _MEMORY_RATE,
-    )
-    # The largest, and a little more where another comes close.
-    cycles = math.pow(sum(limit**4 for limit in limits), 1 / 4)
+    from_l2 = loaded_lines * line_bytes / (_LOAD_RATE if tile.splits == 1 else _SPLIT_LOAD_RATE)
+    from_memory = (m + n) * line_bytes / _MEMORY_RATE
+
+    def phase(waves: float, share: float) -> float:
+        """The longest of three limits, and a little more where another comes close."""
+        limits = (waves * one_tile, share * from_l2, share * from_memory)
+        return math.pow(sum(limit**4 for limit in limits), 1 / 4)
+
+    # A last wave of few tiles can't use all of memory's rate, so it is timed apart.
+    fill = tile.units(batch, m, n) / (sms // tile.cluster)
+    before = math.ceil(fill) - 1
+    last = 1 - _IDLE_REFUND * (before + 1 - fill) if before else 1
+    cycles = phase(before, before / fill) + phase(last, 1 - before / fill)
     cycles += rows * tile.cols * stored_itemsize / _STORE_RATE
     if tile.splits > 1:
         # Rows go in pairs, 8 apart.
