@@ -9,7 +9,7 @@ import torch
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distmm.group import names
-from distmm.ops import all_gather, routing
+from distmm.ops import all_gather, gather_plan, routing
 
 __all__ = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
 
@@ -36,7 +36,7 @@ def fused_all_gather_matmul(
     """Return the gathered `A`, or None without `return_A`, and its product with each of `Bs`."""
     if not isinstance(Bs, (list, tuple)):
         raise TypeError(f"Bs must be a list of tensors, not {type(Bs).__name__}")
-    options = all_gather.Options(gather_dim, None, bool(return_A), 1.0, None)
+    options = gather_plan.Options(gather_dim, None, bool(return_A), 1.0, None)
     results = all_gather.by_operator(_name_of(group_name), options, a=A, b=Bs)
     return (results[1], results[0]) if return_A else (None, results)
 

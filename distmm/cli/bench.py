@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=[*_ONE_GPU, "ranks"],
         help="matmul: one GPU against cuBLAS; fp8: against torch._scaled_mm; "
-        "split: concurrent ranks on shares of one GPU; link: "
+        "split, all-reduce, norm, all-gather: the reduce-scatter and those operations, on "
+        "concurrent ranks on shares of one GPU; link: "
         "overlap over PCIe; host: time in Python; ranks: the launched ranks. The default is "
         "ranks under a launcher or with no GPU, else the others",
     )

@@ -100,6 +100,10 @@ class Team:
                 self._note(fault)
                 raise
 
+    @property
+    def rehearsing(self) -> bool:
+        return self.link is not None and self.link.rehearsing
+
     def rehearse(self, step: Callable[..., None], *args: Any) -> None:
         """Where one thread drives all ranks, take a new step once with no collective launch.
 

@@ -34,7 +34,7 @@ def after_meeting(call: GroupCall, kernel: Callable[..., None] | None) -> Callab
     def meet_and_run(*tensors: Any, **named: Any) -> None:
         team = call.group._team
         team.meet(call.signature)
-        if kernel is not None and not (team.link and team.link.rehearsing):
+        if kernel is not None and not team.rehearsing:
             kernel(*tensors, **named)
 
     return meet_and_run

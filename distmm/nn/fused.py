@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from distmm.group import names
-from distmm.ops import all_gather, arrays, routing
+from distmm.ops import all_gather, arrays, gather_plan, routing
 from distmm.splits import chunk_counts
 
 Tensor = torch.Tensor
@@ -59,7 +59,7 @@ def gather_and_multiply(
     counts = chunk_counts(x.shape[dim], mesh.size())
     results = all_gather.by_operator(
         group_name,
-        all_gather.Options(dim, counts, keep_whole, 1.0, None),
+        gather_plan.Options(dim, counts, keep_whole, 1.0, None),
         a=own,
         b=[_local(layer.weight).T for layer in layers],
         bias=[_local(layer.bias) for layer in layers],

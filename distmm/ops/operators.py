@@ -9,7 +9,16 @@ import torch
 from distmm.group import names
 from distmm.group.group import Group
 from distmm.group.start import init
-from distmm.ops import all_gather, arguments, gradients, matmul, ordering, reduction, shapes
+from distmm.ops import (
+    all_gather,
+    arguments,
+    gather_plan,
+    gradients,
+    matmul,
+    ordering,
+    reduction,
+    shapes,
+)
 
 Tensor = torch.Tensor
 Arguments = dict[str, Any]
@@ -59,7 +68,7 @@ def _gather(group_name: str, **given: Any) -> Any:
     group = _group(group_name, given["a"].device)
     if given["counts"] is not None:
         given["counts"] = tuple(given["counts"])
-    options = all_gather.Options(*(given.pop(name) for name in all_gather.Options._fields))
+    options = gather_plan.Options(*(given.pop(name) for name in gather_plan.Options._fields))
     results = all_gather.run(group, options, out=None, **given)
     return [*results[0], results[1]] if options.return_gathered else results
 

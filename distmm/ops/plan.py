@@ -1,12 +1,15 @@
 """A checked call with its kernel, kept so that a repeat skips the checking and the selecting."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
+from distmm.group import faults
+from distmm.group.group import Team
+from distmm.group.memory import SharingError
 from distmm.kernels.call import FP8, MatmulCall, accumulator
 from distmm.ops.arguments import check_out
 from distmm.ops.shapes import Folding
@@ -103,10 +106,23 @@ def dense(vector: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(vector.shape, dtype=dtype, device=vector.device).copy_(vector)
 
 
-def spoil(*results: Tensor | None) -> None:
-    for result in results:
-        if result is not None:
+def attempt(team: Team, results: Iterable[Tensor], fresh: bool, *step: Any) -> bool:
+    """Take a collective step: a function and its arguments, for the first time if `fresh`.
+
+    Returns False if the ranks have lost their link instead, and must all make the call again.
+    """
+    try:
+        if fresh:
+            team.rehearse(*step)
+        team.run(*step)
+    except SharingError as error:
+        team.fall_back(str(error), warn=True)
+        return False
+    except faults.FAULTS:
+        for result in results:
             result.fill_(math.nan)
+        raise
+    return True
 
 
 def find(plans: dict[Hashable, _Plan], key: Any) -> _Plan | None:

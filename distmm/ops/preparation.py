@@ -19,7 +19,16 @@ from distmm.group.workspace import Need
 from distmm.jit import cache, driver, launch, survey
 from distmm.jit.build import Build
 from distmm.kernels.call import ROWS, AllGatherCall, AllReduceCall, MatmulCall, ReduceScatterCall
-from distmm.ops import all_gather, arguments, dispatch, matmul, reduction, routing, shapes
+from distmm.ops import (
+    all_gather,
+    arguments,
+    dispatch,
+    gather_plan,
+    matmul,
+    reduction,
+    routing,
+    shapes,
+)
 from distmm.ops.plan import keep
 from distmm.ops.writer import code_of
 from distmm.registry import REGISTRY
@@ -47,7 +56,7 @@ class Preparation:
         self._link = (group._team.node or group)._team.link
         self._arguments = _as_run(dispatch.bind(function, args, kwargs))
         given = dispatch.with_tensors(function, self._arguments)
-        self._gather: all_gather.Checked | None = None
+        self._gather: gather_plan.Checked | None = None
         self._calls: list[MatmulCall]
         if "group" not in given:
             arguments.check_operands(given["a"], given["b"], None, group.device, "the group")
@@ -124,7 +133,7 @@ class Preparation:
         noted: list[set[Hashable]] = []
         if self._gather is not None:
             with survey.taken() as whole:
-                all_gather.GatherPlan(self._gather, False)
+                gather_plan.GatherPlan(self._gather, False)
             noted.append(whole)
         for call in self._calls:
             noted.append(_taken_by(call))
@@ -193,7 +202,7 @@ def _taken_by(call: MatmulCall) -> set[Hashable]:
         elif not isinstance(call, AllGatherCall):
             matmul.kernel_for(call, strict=False)
         elif call.batch * call.m * call.k:
-            dispatch.permitted(all_gather.select(call), strict=False)(call)
+            dispatch.permitted(gather_plan.select(call), strict=False)(call)
     return taken
 
 

@@ -9,7 +9,6 @@ import torch
 
 from distmm.group import faults
 from distmm.group.group import Group
-from distmm.group.memory import SharingError
 from distmm.jit import survey
 from distmm.kernels.call import AllReduceCall, ReduceScatterCall, accumulator
 from distmm.kernels.collective import Collective, LinkKernel, after_meeting
@@ -18,7 +17,7 @@ from distmm.kernels.windows import in_windows
 from distmm.ops import arguments, arrays, dispatch, routing, shapes
 from distmm.ops.across_nodes import AcrossNodes
 from distmm.ops.arguments import dtype_name, traits
-from distmm.ops.plan import Kernel, NormPlan, Plan, find, keep, spoil
+from distmm.ops.plan import Kernel, NormPlan, Plan, attempt, find, keep
 from distmm.registry import REGISTRY
 from distmm.splits import chunk_counts
 
@@ -202,17 +201,9 @@ def run(
         result: Tensor = plan.allocate()
     else:
         result = plan.result(out, a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    try:
-        if fresh:
-            team.rehearse(plan.run, a, b, bias, result, scale_a, scale_b)
-        team.run(plan.run, a, b, bias, result, scale_a, scale_b)
-    except SharingError as error:
-        team.fall_back(str(error), warn=True)
-        return run(group, options, a, b, bias, out, scale_a, scale_b)
-    except faults.FAULTS:
-        spoil(result)
-        raise
-    return result
+    if attempt(team, (result,), fresh, plan.run, a, b, bias, result, scale_a, scale_b):
+        return result
+    return run(group, options, a, b, bias, out, scale_a, scale_b)
 
 
 def run_norm(
@@ -230,20 +221,13 @@ def run_norm(
     h = plan.result(h, residual=None if in_place else residual, **inputs)
     normed = plan.result(normed, residual=residual, h=h, **inputs)
 
-    def step(h: Tensor) -> None:
-        plan.run_norm(normed, residual, out=h, **inputs)
+    def step() -> None:
+        spare = in_place and team.rehearsing  # which must leave the residual as it is
+        plan.run_norm(normed, residual, out=h.clone() if spare else h, **inputs)
 
-    try:
-        if fresh:
-            team.rehearse(lambda: step(h.clone() if in_place else h))
-        team.run(step, h)
-    except SharingError as error:
-        team.fall_back(str(error), warn=True)
-        return run_norm(group, options, out, residual, **inputs)
-    except faults.FAULTS:
-        spoil(normed, h)
-        raise
-    return normed, h
+    if attempt(team, (normed, h), fresh, step):
+        return normed, h
+    return run_norm(group, options, out, residual, **inputs)
 
 
 _NORM_INPUTS = ("a", "b", "bias", "scale_a", "scale_b", "weight", "norm_bias")

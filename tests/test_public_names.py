@@ -1,0 +1,42 @@
+"""What programs are written against. A change here may add, but never remove or alter."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import distmm
+
+LISTED = Path(__file__).with_suffix(".txt")
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def lines_of(name, thing):
+    if inspect.ismodule(thing):
+        for member in thing.__all__:
+            yield from lines_of(f"{name}.{member}", getattr(thing, member))
+    elif not inspect.isclass(thing):
+        yield name + signature(thing)
+    else:
+        yield f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
+        if dataclasses.is_dataclass(thing):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(thing))
+        elif not issubclass(thing, (distmm.Group, Exception)):
+            yield name + signature(thing)
+        for member, value in vars(thing).items():
+            if not member.startswith("_") and inspect.isfunction(value):
+                yield f"{name}.{member}{signature(value)}"
+            elif not member.startswith("_") and isinstance(value, property):
+                yield f"{name}.{member}"
+
+
+def public_lines():
+    modules = {"distmm": distmm, "distmm.nn": distmm.nn, "distmm.symm_mem": distmm.symm_mem}
+    return [line for name, module in modules.items() for line in lines_of(name, module)]
+
+
+def test_the_public_names_are_those_listed():
+    assert public_lines() == LISTED.read_text().splitlines()
