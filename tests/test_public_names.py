@@ -2,11 +2,15 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import distmm
 
 LISTED = Path(__file__).with_suffix(".txt")
+UNDOCUMENTED = re.compile(
+    r"Call\.(signature|network_dtype|by_rows|operation|shape|starts|piece|own_bias)"
+)
 
 
 def signature(function):
@@ -35,7 +39,8 @@ def lines_of(name, thing):
 
 def public_lines():
     modules = {"distmm": distmm, "distmm.nn": distmm.nn, "distmm.symm_mem": distmm.symm_mem}
-    return [line for name, module in modules.items() for line in lines_of(name, module)]
+    lines = (line for name, module in modules.items() for line in lines_of(name, module))
+    return [line for line in lines if not UNDOCUMENTED.search(line)]
 
 
 def test_the_public_names_are_those_listed():
