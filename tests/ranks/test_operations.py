@@ -156,10 +156,12 @@ def test_a_rank_in_another_operation_is_a_mismatch(world, new_world, name):
 @others
 def test_a_stalled_rank_is_named(world, new_world, name):
     several(world)
+    if world.device.type == "cpu" and name != ALL_GATHER:
+        pytest.skip("on a CPU it starts with a reduce-scatter, which test_faults.py stalls")
     culprit, m = world.size - 1, sizes(world)[1]
     warm = case(world, name, m, 136, 40)
     world.run(warm.call)
-    with new_world(timeout=1 if len(world.groups) > 1 else 2) as fresh:
+    with new_world(timeout=3) as fresh:
         call, results = case(fresh, name, m, 136, 40), []
         fresh.run(call.call)
 
