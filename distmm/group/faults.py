@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from distmm.errors import DistmmError, MismatchError, PeerTimeoutError
 
@@ -30,6 +31,7 @@ def extend(text: str, **fields: object) -> str:
     return _SEPARATOR.join(filter(None, (text, signature(**fields))))
 
 
+@lru_cache(maxsize=1024)
 def pack(text: str, generation: int) -> bytes:
     """A digest of the signature and of the workspace in use, then as much of the text as fits."""
     digest = hashlib.sha256(f"{generation} {text}".encode()).digest()[:_DIGEST_BYTES]

@@ -29,9 +29,9 @@ class HostLink(Link[Mapping]):
         self.exchange(signature, None)
 
     def exchange(self, signature: str, send: Callable[[int], None] | None) -> int:
-        """One call. `send(half)` fills this rank's slot on each peer, in that half.
+        """One call. `send(half)` fills that half of this rank's workspace, for all to read.
 
-        Returns the half once every rank's slot here is filled.
+        Returns the half once every rank has filled its own.
         """
         try:
             half = self._post(signature)

@@ -101,15 +101,17 @@ def window_of(
 def sum_partials(
     call: ReduceScatterCall, partials: Sequence[Tensor], bias: Tensor | None, out: Tensor
 ) -> None:
-    """Add the `[batch, m, n]` partials of this rank's piece, in their order."""
+    """Add the partials of this rank's piece, in their order. They may have a batch of one."""
     if out.numel() == 0:
         return
-    out, bias, wide = with_batch(out), call.own_bias(bias), accumulator(call.dtype)
-    batch, m, n = out.shape
-    step = m if out.is_cuda else max(1, _CPU_BLOCK * torch.get_num_threads() // (batch * n))
-    for first in range(0, m, step):
-        head, *rest = (partial[:, first : first + step] for partial in partials)
-        target = out[:, first : first + step]
+    bias, wide = call.own_bias(bias), accumulator(call.dtype)
+    if partials[0].ndim > out.ndim:
+        out = out[None]
+    m = out.shape[-2]
+    step = m if out.is_cuda else max(1, _CPU_BLOCK * torch.get_num_threads() * m // out.numel())
+    tensors = (out, *partials)
+    blocks = [tensors] if step >= m else zip(*(x.split(step, -2) for x in tensors), strict=True)
+    for target, head, *rest in blocks:
         total = target if out.dtype == wide else torch.empty_like(target, dtype=wide)
         if rest and head.dtype == wide:
             torch.add(head, rest.pop(0), out=total)

@@ -1,7 +1,8 @@
-"""The CPU kernels: torch's matmul, and slots in shared memory."""
+"""The CPU kernels: torch's matmul, and partials in shared memory."""
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -10,17 +11,12 @@ from distmm.group.host_link import Flags, HostLink
 from distmm.group.memory import Mapping
 from distmm.group.workspace import Need, Workspace
 from distmm.jit import survey
-from distmm.kernels.arithmetic import multiply, partial_product, sum_partials
-from distmm.kernels.call import FP8, ROWS, MatmulCall, ReduceScatterCall
+from distmm.kernels.arithmetic import multiply, sum_partials
+from distmm.kernels.call import MatmulCall, ReduceScatterCall
 from distmm.kernels.collective import LinkKernel, link_of
-from distmm.kernels.slots import CELL_BYTES
 from distmm.registry import register_builtin
-from distmm.splits import round_up
 
 Tensor = torch.Tensor
-
-# With this many rows an owner, reading b once for each costs less than copying the product.
-_DIRECT_ROWS = 256
 
 
 class TorchMatmul:
@@ -42,15 +38,16 @@ class CpuMatmul(TorchMatmul):
 
 @register_builtin("matmul_reduce_scatter", type="cpu")
 class CpuReduceScatter(LinkKernel):
+    """Each rank multiplies straight into its own workspace, where the owners read their pieces."""
+
     def __init__(self, call: ReduceScatterCall) -> None:
         self._call = call
-        self._link = cast(HostLink, link_of(call))
-        # Slots hold dense pieces here, so that torch can multiply straight into them.
-        largest = max(math.prod(call.piece_shape(rank)) for rank in range(call.group.size))
-        self._slot_bytes = round_up(largest * call.wire_dtype.itemsize, CELL_BYTES)
-        self._need = Need(ctypes.sizeof(Flags), call.group.size * self._slot_bytes)
+        self._link = link = cast(HostLink, link_of(call))
+        self._need = Need(ctypes.sizeof(Flags), math.prod(call.shape) * call.wire_dtype.itemsize)
         survey.note(self._need)
-        self._direct = call.axis == ROWS and max(call.counts) >= _DIRECT_ROWS and call.dtype != FP8
+        self._strides = (call.m * call.n, call.n, 1)
+        self._piece = call.piece_shape(link.rank)
+        self._piece_start = call.starts[link.rank] * self._strides[call.axis]
 
     def __call__(
         self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
@@ -59,27 +56,23 @@ class CpuReduceScatter(LinkKernel):
         workspace = link.reserve(call.signature, self._need)
 
         def send(half: int) -> None:
-            partial = None if self._direct else partial_product(call, a, b, **scales)
-            for step in range(1, link.size + 1):
-                owner = (link.rank + step) % link.size
-                if not call.counts[owner]:
-                    continue
-                slot = self._slots(workspace, half, owner)[link.rank]
-                if partial is None:
-                    multiply(call, call.piece(a, owner), b, None, slot if a.ndim == 3 else slot[0])
-                else:
-                    slot.copy_(call.piece(partial, owner))
+            partial = self._view(workspace, half, link.rank, call.shape[-a.ndim :], 0)
+            multiply(call, a, b, None, partial, **scales)
 
         half = link.exchange(call.signature, send)
         if call.counts[link.rank]:
-            sum_partials(call, self._slots(workspace, half, link.rank).unbind(), bias, out)
+            pieces = [
+                self._view(workspace, half, rank, self._piece[-out.ndim :], self._piece_start)
+                for rank in range(link.size)
+            ]
+            sum_partials(call, pieces, bias, out)
 
-    def _slots(self, workspace: Workspace[Mapping], half: int, owner: int) -> Tensor:
-        """The owner's slots, as `[source, batch, m, n]`. Not kept: the memory may be replaced."""
-        dtype, (batch, m, n) = self._call.wire_dtype, self._call.piece_shape(owner)
+    def _view(
+        self, workspace: Workspace[Mapping], half: int, rank: int, shape: Sequence[int], start: int
+    ) -> Tensor:
+        """A box of a rank's partial. Not kept: the memory may be replaced."""
+        dtype = self._call.wire_dtype
         flag_bytes, half_bytes = workspace.capacity
-        return torch.frombuffer(workspace.views[owner], dtype=dtype).as_strided(
-            (self._link.size, batch, m, n),
-            (self._slot_bytes // dtype.itemsize, m * n, n, 1),
-            (flag_bytes + half * half_bytes) // dtype.itemsize,
-        )
+        start += (flag_bytes + half * half_bytes) // dtype.itemsize
+        memory = torch.frombuffer(workspace.views[rank], dtype=dtype)
+        return memory.as_strided(shape, self._strides[-len(shape) :], start)
