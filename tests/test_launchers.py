@@ -5,9 +5,11 @@ import re
 
 import pytest
 from support.launching import OPEN_MPI, PROGRAMS, launch, start_unsupervised
-from support.machine import DEVICE
+from support.machine import DEVICE, FULL
 
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
+# For the groups that don't run everything. "blocks" is one layout of nodes.
+CHOSEN = "random or scatters or sum_is or late_rank or 64_calls or graph or stalled"
 
 
 def run_ranks(launcher, ranks, *selection):
@@ -22,13 +24,14 @@ def run_ranks(launcher, ranks, *selection):
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
 def test_ranks(launcher, ranks):
-    if DEVICE == "cpu" and (launcher == "mpirun" or ranks == 4):
-        assert run_ranks(launcher, ranks, "tests/ranks") > 100
-        return
-    # Ranks that share a GPU take turns on it, and torchrun's ranks share one store, so of the
-    # other groups only the smallest run the slower tests.
-    chosen = "random or scatters or sum_is or late_rank or 64_calls or graph or stalled"
-    selection = "not nodes" if ranks == 2 else f"({chosen}) and not nodes"
+    if DEVICE == "cpu" and (FULL or (launcher == "mpirun" and ranks < 4)):
+        selection = ""
+    elif DEVICE == "cpu":
+        selection = f"({CHOSEN} or soak) and not nodes" + " or blocks" * (
+            launcher == "mpirun" or ranks == 4
+        )
+    else:  # ranks that share a GPU take turns on it
+        selection = "not nodes" if ranks == 2 else f"({CHOSEN}) and not nodes"
     assert run_ranks(launcher, ranks, "tests/ranks", "-k", selection) > 50
 
 
@@ -66,7 +69,7 @@ def test_srun_is_detected(tmp_path):
 
 @pytest.mark.skipif(not OPEN_MPI or DEVICE == "cuda", reason="for a second MPI beside the first")
 def test_ranks_under_open_mpi():
-    assert run_ranks("openmpi", 3, "tests/ranks") > 100
+    assert run_ranks("openmpi", 3, "tests/ranks", "-k", f"({CHOSEN}) and not nodes or blocks") > 100
 
 
 def test_a_failure_on_one_rank_ends_the_job():

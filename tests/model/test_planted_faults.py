@@ -158,7 +158,7 @@ FAULTS = {
     ),
     "a phase that never turns": fault(
         matmul,
-        f"{STAGE_RACE}|arrival",
+        "data race.*write by a TMA load|arrival",
         ("gemm/pipeline.cuh", r"lap \^= 1;", ""),
     ),
     "a stage freed under its wgmma": fault(

@@ -23,6 +23,8 @@ def environment(**extra):
         filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
     )
     fixed = {"PYTHONPATH": path, "PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "COLUMNS": "160"}
+    # torch's store looks up the name of each address. A lost query must not outlast a timeout.
+    fixed["RES_OPTIONS"] = "timeout:1 attempts:1"
     return {**os.environ, **fixed, **extra}
 
 
