@@ -112,7 +112,7 @@ def explained_by(
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Which kernel and transport `function(*args, **kwargs)` takes, and why others declined.
 
-    Runs nothing, and involves no other rank.
+    Runs nothing of the call, and involves no other rank.
     """
     arguments = bind(function, args, kwargs)
     return _explainers[function][0](**with_tensors(function, arguments))
