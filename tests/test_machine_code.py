@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from support.launching import ROOT, environment, run
+from support.launching import PROGRAMS, ROOT, environment, run
 
 from distmm.jit import nvrtc
 from distmm.kernels.sm90.tiles import TILES, TILES_8_BIT
@@ -134,6 +134,21 @@ def test_slots_are_read_only_after_an_acquire(hopper):
         # One acquire for the headers and one for the flags.
         assert reads and sum(reads <= reachable(lines, i) for i in acquires) >= 2
         assert not re.search(r"\b(atom|red)\.[\w.]*sys", ptx)  # PCIe peers may lack them
+
+
+def test_the_other_writers_spill_nothing_and_fence_their_flags(compile_to):
+    names = ("matmul_all_reduce", "matmul_all_reduce_norm", "all_gather_matmul")
+    options = ("--arch", "sm_90a", "--operation", *names)
+    folder = compile_to(*options, program=[PROGRAMS / "compile_one_tile_each.py"])
+    for log in texts(folder, "*.log", 5):
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+        assert "Performance Loss" not in log and "warning" not in log
+    for ptx in texts(folder, "reduce_scatter_*.ptx", 3) + texts(folder, "all_gather-*.ptx", 1):
+        stream = " ".join(instructions(ptx))
+        assert stream.count("fence.acquire.sys bar.warp.sync") == stream.count("fence.acquire") > 0
+    (ptx,) = texts(folder, "all_gather-*.ptx", 1)
+    # One is the loader's, and one precedes the NaNs of a fault.
+    assert instructions(ptx).count("fence.proxy.async.global") >= 2
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120a"])
