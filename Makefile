@@ -1,8 +1,10 @@
 # `make demo` and `make test` set up .venv first. PYTHON picks the interpreter for that.
 PYTHON ?= python3
 RANKS ?= 4
-# Many tests start several ranks each.
-WORKERS ?= $(shell n=$$(( $$(nproc) / 3 )); echo $$(( n > 6 ? 6 : n )))
+# Many tests start several ranks each. On few cores, one file's such tests must not overlap.
+CORES := $(shell nproc)
+WORKERS ?= $(shell n=$$(( $(CORES) / 3 )); echo $$(( n > 6 ? 6 : n < 2 ? 2 : n )))
+SHARING := $(shell [ $(CORES) -lt 6 ] && echo loadfile || echo worksteal)
 
 BIN := .venv/bin
 CPP := $(shell find csrc tests benchmarks examples -name '*.cuh' -o -name '*.cu' -o -name '*.hpp' -o -name '*.cpp')
@@ -13,7 +15,7 @@ demo: .venv/.runs
 	PYTHON=$(BIN)/python launch/mpirun.sh $(RANKS) -m distmm demo
 
 test: .venv/.tests
-	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist $(SHARING) $(PYTEST_FLAGS)
 
 lint: .venv/.lints
 	$(BIN)/ruff check .
