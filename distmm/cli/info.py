@@ -51,7 +51,7 @@ def _gpus() -> Table:
 
 def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
     team = group._team
-    link = (team.node or group)._team.link
+    link = team.node_link
     table = Table("rank", "host", "device", "kind", "reaches", title="Ranks")
     for rank, facts in enumerate(everyone):
         if link is None or (team.unlinked and not team.node_by_node):

@@ -101,6 +101,11 @@ class Team:
                 raise
 
     @property
+    def node_link(self) -> Link[Any] | None:
+        """To the ranks of this one's node, which may be all."""
+        return self.link if self.node is None else self.node._team.link
+
+    @property
     def rehearsing(self) -> bool:
         return self.link is not None and self.link.rehearsing
 
@@ -259,7 +264,7 @@ class Group:
     @property
     def workspace_bytes(self) -> int:
         """The memory that this rank holds for its peers' partials."""
-        link = (self._team.node or self)._team.link
+        link = self._team.node_link
         return 0 if link is None else link.fabric.workspace_bytes
 
     def counts(self, n: int) -> list[int]:

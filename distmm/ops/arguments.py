@@ -90,7 +90,7 @@ def check_out_dtype(given: Any, operands: torch.dtype) -> torch.dtype:
 
 
 def check_scales(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> None:
-    for name, scale, operand in (("scale_a", scale_a, a), ("scale_b", scale_b, b)):
+    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
         if scale is None:
             continue
         if a.dtype != FP8:
@@ -98,7 +98,7 @@ def check_scales(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor |
         _check_place(name, scale, a.device, "a")
         if scale.dtype != torch.float32:
             raise TypeError(f"{name} has dtype {dtype_name(scale.dtype)}, but must be float32")
-        full = [*operand.shape[:-1], 1] if name == "scale_a" else [*b.shape[:-2], 1, *b.shape[-1:]]
+        full = [*a.shape[:-1], 1] if name == "scale_a" else [*b.shape[:-2], 1, *b.shape[-1:]]
         given = [*scale.shape, 1] if name == "scale_a" and scale.ndim == 1 else list(scale.shape)
         sides = zip(reversed(given), reversed(full), strict=False)
         if scale.numel() != 1 and (
@@ -185,10 +185,7 @@ def check_bias(bias: Tensor | None, n: int, out_dtype: torch.dtype) -> None:
 def check_out_form(
     out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
-    if out.layout != torch.strided:
-        raise TypeError(f"out must be a dense tensor, but has layout {out.layout}")
-    if out.device != device:
-        raise ValueError(f"out is on device {out.device}, but a is on {device}")
+    _check_place("out", out, device, "a")
     if out.dtype != dtype:
         raise TypeError(
             f"out has dtype {dtype_name(out.dtype)}, but the result has {dtype_name(dtype)}; "

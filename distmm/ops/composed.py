@@ -79,7 +79,7 @@ class GatherThenMatmul(Collective):
     def first_step(call: AllGatherCall) -> dispatch.Explanation:
         team = call.group._team
         local = matmul.select(_as(MatmulCall, call))
-        link, transport = (team.node or call.group)._team.link, team.network.backend
+        link, transport = team.node_link, team.network.backend
         if link is not None and team.node_by_node:
             transport = f"{link.fabric.name} within a node, {transport} between nodes"
         elif link is not None and team.unlinked is None:

@@ -53,7 +53,7 @@ class Preparation:
     ) -> None:
         group.check()
         self._group, self._team, self._function = group, group._team, function
-        self._link = (group._team.node or group)._team.link
+        self._link = group._team.node_link
         self._arguments = _as_run(dispatch.bind(function, args, kwargs))
         given = dispatch.with_tensors(function, self._arguments)
         self._gather: gather_plan.Checked | None = None

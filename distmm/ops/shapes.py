@@ -148,14 +148,10 @@ def check_gather(
     """The gathered dimension, counted from the front, and each rank's size in it."""
     if len(a) < 2:
         raise ValueError(f"a must be [..., M, K], but has shape {list(a)}")
-    dim = integer("gather_dim", gather_dim)
-    if not -len(a) <= dim < len(a):
-        raise ValueError(f"gather_dim is {dim}, but a has shape {list(a)}")
-    dim %= len(a)
+    dim = _dimension("gather_dim", gather_dim, a, "a")
     if counts is None:
         return dim, (a[dim],) * ranks
-    if len(counts) != ranks:
-        raise ValueError(f"counts has {len(counts)} entries, but the group has {ranks} ranks")
+    _check_one_each(counts, ranks)
     if min(counts) < 0 or counts[rank] != a[dim]:
         raise ValueError(
             f"counts is {list(counts)}, but must be non-negative and give rank {rank} "
@@ -166,20 +162,29 @@ def check_gather(
 
 def check_split(product: Shape, scatter_dim: Any, counts: Any, ranks: int) -> tuple[int, Shape]:
     """The scattered dimension, counted from the front, and each rank's share of it."""
-    dim = integer("scatter_dim", scatter_dim)
-    if not -len(product) <= dim < len(product):
-        raise ValueError(f"scatter_dim is {dim}, but the product has shape {list(product)}")
-    dim %= len(product)
+    dim = _dimension("scatter_dim", scatter_dim, product, "the product")
     if counts is None:
         return dim, chunk_counts(product[dim], ranks)
-    if len(counts) != ranks:
-        raise ValueError(f"counts has {len(counts)} entries, but the group has {ranks} ranks")
+    _check_one_each(counts, ranks)
     if min(counts) < 0 or sum(counts) != product[dim]:
         raise ValueError(
             f"counts is {list(counts)}, but must be non-negative and add up to {product[dim]}, "
             f"the size of the product's dimension {dim}"
         )
     return dim, tuple(counts)
+
+
+def _dimension(name: str, given: Any, shape: Shape, of: str) -> int:
+    """Counted from the front. `of` says whose shape it is."""
+    dim = integer(name, given)
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(f"{name} is {dim}, but {of} has shape {list(shape)}")
+    return dim % len(shape)
+
+
+def _check_one_each(counts: Shape, ranks: int) -> None:
+    if len(counts) != ranks:
+        raise ValueError(f"counts has {len(counts)} entries, but the group has {ranks} ranks")
 
 
 def as_counts(counts: Sequence[int]) -> Shape:
