@@ -9,6 +9,14 @@ namespace distmm {
 // A rank's bytes travel in parcels, each with a flag.
 constexpr int kParcelBytes = 8192;
 
+// Reads a range of this rank's parcels once, and sends them in each of a range of steps. Step s
+// sends to the rank s before this one.
+struct Pass {
+  int first_step, end_step;
+  u32 first, end;
+  u32 start, due;  // in cycles from the block's first
+};
+
 // In each of `batches` batches, rank r has the bytes from starts[r] to starts[r + 1]. All are
 // multiples of 16.
 struct Gather {
@@ -20,12 +28,11 @@ struct Gather {
   const u8* own;  // this rank's batches, with no gaps
   u8* copy;       // null, or where the caller wants the gathered tensor
   int batches;
-  // Step s sends to the rank s before this one, by `due[s]` cycles after the start. Steps that are
-  // due at once come first.
-  int first_step, first_paced_step;
-  u32 due[kMaxRanks];
+  // The urgent ones come first, and are not timed.
+  Pass passes[2 * kMaxRanks];
+  int urgent_passes, all_passes;
   u32 poll_cycles;
-  // A warp sends this many parcels, at most one for each lane, and then waits for them to land.
+  // A warp sends this many parcels, and then waits for them to land.
   int urgent_burst, paced_burst;
   u32 slack_cycles;  // a paced burst that takes longer than this to land has met a queue
 
@@ -40,12 +47,12 @@ struct GatherProtocol {
   // On every warp, after `state.begin`: sends what peers need before they can start.
   DISTMM_DEVICE static void send_urgent(const Gather& gather, u64 epoch) {
     const int warps = ptx::block_threads() / kWarpSize;
-    const u32 count = own_bursts(gather, gather.urgent_burst);
-    const u32 steps = gather.first_paced_step - gather.first_step;
+    Burst burst;
     DISTMM_NO_UNROLL
-    for (u32 turn = ptx::warp_index(); BlockState::item(turn) < count * steps; turn += warps) {
-      const u32 item = BlockState::item(turn);
-      send(gather, epoch, gather.first_step + item / count, item % count, gather.urgent_burst);
+    for (u32 turn = ptx::warp_index();
+         nth_burst(gather, 0, gather.urgent_passes, gather.urgent_burst, turn, burst);
+         turn += warps) {
+      send(gather, epoch, burst);
     }
   }
 
@@ -95,12 +102,26 @@ struct GatherProtocol {
     i64 in_batch, gathered, in_source;  // offsets
   };
 
-  DISTMM_DEVICE static u32 own_parcels(const Gather& gather) {
-    return gather.batches * gather.parcels(gather.call.rank);
-  }
+  struct Burst {
+    int pass;
+    u32 first, end;
+  };
 
-  DISTMM_DEVICE static u32 own_bursts(const Gather& gather, int burst) {
-    return (own_parcels(gather) + burst - 1) / burst;
+  // Gives the block's `turn`th burst of `size` parcels, of the passes from `first` to `end`.
+  DISTMM_DEVICE static bool nth_burst(const Gather& gather, int first, int end, u32 size, u32 turn,
+                                      Burst& burst) {
+    u32 index = BlockState::item(turn);
+    DISTMM_NO_UNROLL
+    for (int i = first; i < end; ++i) {
+      const Pass& pass = gather.passes[i];
+      const u32 count = (pass.end - pass.first + size - 1) / size;
+      if (index < count) {
+        burst = {i, pass.first + index * size, lesser(pass.first + (index + 1) * size, pass.end)};
+        return true;
+      }
+      index -= count;
+    }
+    return false;
   }
 
   // A source's parcels go in the order of their rows, through all batches.
@@ -116,63 +137,73 @@ struct GatherProtocol {
             batch * size + at};
   }
 
-  DISTMM_DEVICE static void move(u8* to, const u8* from, int bytes) {
+  // To `place(i)`, for each i from `begin` to `end`.
+  template <class Place>
+  DISTMM_DEVICE static void move(const u8* from, int bytes, int begin, int end, Place&& place) {
     constexpr int kStep = kWarpSize * sizeof(Bytes16), kCount = kParcelBytes / kStep;
     const int first = ptx::lane_index() * sizeof(Bytes16);
     const int left = bytes - first;
-    to = ptx::opaque(to + first);
     from = ptx::opaque(from + first);
     Bytes16 data[kCount]{};
     DISTMM_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if (i * kStep < left) data[i] = ptx::load_once(from + i * kStep);
     }
-    DISTMM_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      if (i * kStep < left) ptx::store_weak(to + i * kStep, data[i]);
+    DISTMM_NO_UNROLL
+    for (; begin < end; ++begin) {
+      u8* const to = ptx::opaque(place(begin) + first);
+      DISTMM_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (i * kStep < left) ptx::store_weak(to + i * kStep, data[i]);
+      }
     }
   }
 
-  // Sends the `index`th burst of a step. Returns how many cycles it took to land.
-  DISTMM_DEVICE static u32 send(const Gather& gather, u64 epoch, int step, u32 index, int burst) {
-    const int rank = gather.call.rank, peer = (rank + Ranks - step) % Ranks;
-    const u32 first = index * burst, end = lesser(first + burst, own_parcels(gather));
+  // Returns how many cycles the burst took to land.
+  DISTMM_DEVICE static u32 send(const Gather& gather, u64 epoch, const Burst& burst) {
+    const int rank = gather.call.rank;
+    const int from = gather.passes[burst.pass].first_step, to = gather.passes[burst.pass].end_step;
+    const auto peer = [&](int step) { return u32(rank + Ranks - step) % Ranks; };
     DISTMM_NO_UNROLL
-    for (u32 i = first; i < end; ++i) {
+    for (u32 i = burst.first; i < burst.end; ++i) {
       const Parcel parcel = parcel_of(gather, rank, i);
-      move(gather.landings[peer] + epoch % 2 * gather.half_bytes + parcel.gathered,
-           gather.own + parcel.in_source, parcel.bytes);
+      const i64 offset = epoch % 2 * gather.half_bytes + parcel.gathered;
+      move(gather.own + parcel.in_source, parcel.bytes, from, to,
+           [&](int step) { return gather.landings[peer(step)] + offset; });
     }
     ptx::warp_sync();  // each lane's stores precede every parcel's flag
     const u32 sent = ptx::cycles();
     // Flags that one instruction releases share one fence.
-    if (const u32 i = first + ptx::lane_index(); i < end) {
+    const u32 steps = to - from;
+    DISTMM_NO_UNROLL
+    for (u32 at = ptx::lane_index(); at < (burst.end - burst.first) * steps; at += kWarpSize) {
+      const u32 i = burst.first + at / steps;
       const i64 flag = i64{i % gather.batches} * gather.parcels(rank) + i / gather.batches;
-      ptx::store_release_sys(gather.flags[peer] + flag * Ranks + rank, epoch);
+      ptx::store_release_sys(gather.flags[peer(from + at % steps)] + flag * Ranks + rank, epoch);
     }
     ptx::warp_sync();
     return ptx::cycles() - sent;
   }
 
-  // Spreads each step's bursts evenly up to its due time, since stores offered faster than the link
-  // drains them hold up every SM's loads. Bursts that land late stretch the rest of the schedule.
+  // Spreads each pass's bursts evenly over its time, since stores offered faster than the link
+  // drains them hold up every SM's loads. A burst that lands late puts the rest off at once, and
+  // slowly widens the gaps between them.
   DISTMM_DEVICE static void send_paced(const Gather& gather, BlockState& state, u32 start) {
     constexpr int kMostCycles = 1 << 29;
-    const u32 count = own_bursts(gather, gather.paced_burst);
     int extra = 0, lag = 0;
-    while (true) {
-      const u32 item = BlockState::item(state.take(0));
-      if (item >= count * (Ranks - gather.first_paced_step)) return;
-      const int step = gather.first_paced_step + item / count;
-      const u32 from = gather.due[step - 1];
-      const u32 due = from + u32(float(gather.due[step] - from) * (item % count) / count) + lag;
+    Burst burst;
+    while (nth_burst(gather, gather.urgent_passes, gather.all_passes, gather.paced_burst,
+                     state.take(0), burst)) {
+      const Pass& pass = gather.passes[burst.pass];
+      const float share = float(burst.first - pass.first) / (pass.end - pass.first);
+      const u32 due = pass.start + u32(share * (pass.due - pass.start)) + lag;
       while (ptx::cycles() - start < due && !state.in_a_hurry()) ptx::sleep(128);
       ptx::warp_sync();
-      const u32 took = send(gather, state.epoch, step, item % count, gather.paced_burst);
+      const u32 took = send(gather, state.epoch, burst);
       // A much longer time is not the link's: another process had the GPU.
       const int late = int(lesser(took, 8 * gather.slack_cycles) - gather.slack_cycles);
-      extra = greater(0, lesser(extra + late / 2, int(16 * gather.slack_cycles)));
-      lag = lesser(lag + extra, kMostCycles);
+      extra = greater(0, lesser(extra + late / 8, int(16 * gather.slack_cycles)));
+      lag = lesser(lag + extra + greater(0, late) / 2, kMostCycles);
     }
   }
 
@@ -202,8 +233,8 @@ struct GatherProtocol {
                         [&] { state.pause(gather.poll_cycles); })) {
         return false;
       }
-      move(gather.copy + parcel.gathered,
-           own ? gather.own + parcel.in_source : landed + parcel.gathered, parcel.bytes);
+      move(own ? gather.own + parcel.in_source : landed + parcel.gathered, parcel.bytes, 0, 1,
+           [&](int) { return gather.copy + parcel.gathered; });
     }
     return true;
   }

@@ -10,8 +10,9 @@ namespace distmm {
 
 // In SM cycles.
 struct Pace {
-  u32 span;   // a little under the least time that a tile can take; at most 2^26
-  u32 slack;  // a store that takes longer than this to land has met a queue
+  u32 span;       // a little under the least time that a tile can take; at most 2^26
+  u32 slack;      // a store and its flag that take longer than this have met a queue
+  int finishers;  // the first so many blocks have a tile in the last wave
 };
 
 // Lives in shared memory. A tile has `Stores` stores, all from one warp.
@@ -41,19 +42,22 @@ class Pacer {
   // On one of the mainloop's threads, as it hands a tile over. A busy store warp sees it later.
   DISTMM_DEVICE void note_tile() { ptx::store_relaxed_shared(&came_, ptx::cycles()); }
 
-  // The last tile has no arithmetic to hide behind, and goes at once.
+  // The last wave has no arithmetic to hold up, and goes at once. A block's last tile before that
+  // wave lands early enough to be summed beside it.
   DISTMM_DEVICE Schedule schedule(Pace pace, bool last) const {
     Schedule times;
-    times.gap_ = last ? 0 : (pace.span + extra_) / Stores;
+    const u32 span = pace.span + extra_;
+    const bool finishes = last && ptx::block_index() < pace.finishers;
+    times.gap_ = finishes ? 0 : (last ? span - lesser(span, kSumCycles) : span) / Stores;
     // Blocks finish their tiles together, so each starts at its own point in the first gap.
     times.first_ =
         ptx::load_relaxed_shared(&came_) + times.gap_ / ptx::grid_blocks() * ptx::block_index();
-    if (!last && next_ - times.first_ <= 2 * times.gap_ * Stores) times.first_ = next_;
+    if (!finishes && next_ - times.first_ <= 2 * times.gap_ * Stores) times.first_ = next_;
     return times;
   }
 
-  // On one lane, once the tile has landed. Where the link is slower than the arithmetic, stretches
-  // the span towards the link's own pace.
+  // On one lane, once the tile is flagged: the flags' fence is what feels a queue. Where the link
+  // is slower than the arithmetic, stretches the span towards the link's own pace.
   DISTMM_DEVICE void note_landing(Pace pace, Schedule times) {
     next_ = times.first_ + Stores * times.gap_;
     const int late = int(ptx::cycles() - (next_ - times.gap_) - pace.slack);
@@ -62,6 +66,7 @@ class Pacer {
 
  private:
   static constexpr u32 kMostExtraSpans = 3;
+  static constexpr u32 kSumCycles = 20'000;
 
   u32 came_, next_, extra_;
 };

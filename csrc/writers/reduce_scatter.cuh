@@ -80,7 +80,6 @@ struct ReduceScatter {
     if (ptx::lane_index() == 0) {
       ptx::tma_wait_written();          // the tile is in the owner's memory, not merely read
       ptx::fence_proxy_async_global();  // TMA's writes precede this thread's later accesses
-      c_tiles.pacer.note_landing(params.pace, times);
     }
     ptx::warp_sync();  // those, and each lane's plain stores, precede every lane's flag
     // Flags that one instruction releases share one fence.
@@ -89,6 +88,7 @@ struct ReduceScatter {
       Protocol::publish(params.exchange, i / store.cells,
                         store.cell_at(tile_coord, i % store.cells), epoch);
     }
+    if (ptx::lane_index() == 0) c_tiles.pacer.note_landing(params.pace, times);
     ptx::warp_sync();
   }
 

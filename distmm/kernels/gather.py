@@ -30,6 +30,18 @@ LONGEST_BURST = 16
 _WARPS = 12
 
 
+class Pass(Struct):
+    cpp = "Pass"
+    _fields_ = (
+        ("first_step", c_int),
+        ("end_step", c_int),
+        ("first", c_uint32),
+        ("end", c_uint32),
+        ("start", c_uint32),
+        ("due", c_uint32),
+    )
+
+
 class Gather(Struct):
     cpp = "Gather"
     _fields_ = (
@@ -41,9 +53,9 @@ class Gather(Struct):
         ("own", c_uint64),
         ("copy", c_uint64),
         ("batches", c_int),
-        ("first_step", c_int),
-        ("first_paced_step", c_int),
-        ("due", c_uint32 * MAX_RANKS),
+        ("passes", Pass * (2 * MAX_RANKS)),
+        ("urgent_passes", c_int),
+        ("all_passes", c_int),
         ("poll_cycles", c_uint32),
         ("urgent_burst", c_int),
         ("paced_burst", c_int),
@@ -80,10 +92,23 @@ class GatherBinding:
         self._signature = signature
         self._workspace: Workspace[int] | None = None
         gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
-        gather.batches, gather.first_step, gather.first_paced_step = batches, 1, link.size
+        gather.batches = batches
         self.parcels = batches * ceil_div(sizes[link.rank], PARCEL_BYTES)  # of this rank
-        each = self.parcels // (link.sm_count * _WARPS)
-        gather.urgent_burst, gather.paced_burst = max(1, min(each, LONGEST_BURST)), 1
+        self._each = self.parcels // (link.sm_count * _WARPS)
+        gather.urgent_burst = max(1, min(self._each, LONGEST_BURST))
+        self.plan([Pass(1, link.size, 0, self.parcels)], [])
+
+    def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass]) -> None:
+        if not self._each:  # with fewer parcels than warps, a pass for each step keeps more busy
+            urgent = [
+                Pass(step, step + 1, wide.first, wide.end)
+                for wide in urgent
+                for step in range(wide.first_step, wide.end_step)
+            ]
+        urgent = [p for p in urgent if p.first_step < p.end_step]
+        gather = self.gather
+        gather.urgent_passes, gather.all_passes = len(urgent), len(urgent) + len(paced)
+        gather.passes[: gather.all_passes] = [*urgent, *paced]
 
     def reserve(self) -> bool:
         """Make room for the call. Returns whether the workspace has moved since the last time."""

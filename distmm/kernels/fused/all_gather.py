@@ -18,24 +18,19 @@ from distmm.kernels.collective import LinkKernel, link_of
 from distmm.kernels.exchange import CPP_TYPES, BandOrder, Coord, TensorSink
 from distmm.kernels.fused import gemm
 from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.gather_schedule import schedule
 from distmm.kernels.fused.matmul import LocalStoreParams
-from distmm.kernels.fused.reduction import POLLS, SLACK_CYCLES
+from distmm.kernels.fused.reduction import POLLS
 from distmm.kernels.fused.tensors import Layout, Output, padded_like
-from distmm.kernels.gather import (
-    LONGEST_BURST,
-    DeviceGather,
-    Gather,
-    GatherBinding,
-    gather_need,
-)
+from distmm.kernels.gather import DeviceGather, Gather, GatherBinding, gather_need
 from distmm.splits import ceil_div, round_up
 
 Tensor = torch.Tensor
 
-# Beside a busy mainloop: about what a warp takes to move a parcel, and to see a burst land.
-MOVE_CYCLES, LANDING_CYCLES = 4000, 8000
-# Warps that send while the others multiply.
-SENDERS = 2
+# Fewer rows of tiles at a time would read all of b from memory too often.
+LEAST_BAND = 4
+# A little over what a parcel takes to land over an idle link.
+SLACK_CYCLES = 8000
 
 
 class ArrivalOrder(Struct):
@@ -201,31 +196,30 @@ class FusedAllGather(LinkKernel):
         height = tile.rows * tile.cluster
         down, across = tile.grid(call.m, call.n)
         own_units = max(1, call.batch * max(call.counts) // height)
-        band = min(tile.band(link.sm_count), 1 << own_units.bit_length() - 1)
+        band = min(tile.band(link.sm_count), max(LEAST_BAND, 1 << own_units.bit_length() - 1))
         first_rows = [ceil_div(start, height) % down for start in call.starts]
         params.order = ArrivalOrder(BandOrder(band), first_rows[link.rank])
 
         start, end = call.starts[link.rank], call.starts[link.rank] + call.counts[link.rank]
         shares_a_tile = start < end and any(x % tile.rows and x < call.m for x in (start, end))
-        gather.first_step = 0 if shares_a_tile else 1
         cycles = self.family.least_cycles(call, tile)
         gather.poll_cycles = min(cycles // POLLS, 2**20)
-        parcels = self._binding.parcels
-        senders = SENDERS * min(link.sm_count, tile.units(*call.shape) * tile.cluster)
-        longest = max(1, min(LONGEST_BURST, parcels // senders))
-        step_cycles = max(1, parcels * (MOVE_CYCLES + LANDING_CYCLES // longest) // senders)
-        due = 2**30
-        for step in reversed(range(1, link.size)):
-            rows_before = (start // height - first_rows[link.rank - step]) % down * call.batch
-            waves = rows_before // band * band * across // (link.sm_count // tile.cluster)
-            due = min(due, waves * cycles)
-            if due < step_cycles:
-                break  # the spare warps would be late with this step, so all send it at the start
-            gather.due[step], gather.first_paced_step = due, step
-            due -= step_cycles
 
-        # Bursts as short as keep up with that pace.
-        paced = max(1, parcels * (link.size - gather.first_paced_step))
-        spare = gather.due[link.size - 1] * senders // paced - MOVE_CYCLES
-        gather.paced_burst = min(longest, ceil_div(LANDING_CYCLES, max(1, spare)))
-        gather.slack_cycles = SLACK_CYCLES * gather.paced_burst
+        row_waves = across / (link.sm_count // tile.cluster)
+        rows = (ceil_div(end, height) - start // height) * call.batch
+
+        def needed(step: int) -> int:
+            """When that peer needs this rank's last rows, if they come at an even pace."""
+            before = (start // height - first_rows[link.rank - step]) % down * call.batch
+            first = int(before // band * band * row_waves)
+            if not first or before + rows > down * call.batch:
+                return 0
+            # Rows are read from the start of their band, or of their wave.
+            last = (before + rows) * row_waves - max(1, band * row_waves)
+            return int(max(first, last) * cycles)
+
+        blocks = min(link.sm_count, tile.units(*call.shape) * tile.cluster)
+        deadlines = [needed(step) for step in range(link.size)]
+        plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.parcels, blocks)
+        self._binding.plan(plan.urgent, plan.paced)
+        gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst

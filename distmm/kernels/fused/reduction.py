@@ -28,8 +28,8 @@ Tensor = torch.Tensor
 PACE = 0.95
 # How often, in that time, a warp that waits for a tile looks at its flags.
 POLLS = 8
-# Several times what a store takes to land over an idle link.
-SLACK_CYCLES = 10_000
+# About twice what a store and its flag take to land over an idle link.
+SLACK_CYCLES = 15_000
 
 
 class OwnerOrder(Struct):
@@ -39,7 +39,7 @@ class OwnerOrder(Struct):
 
 class Pace(Struct):
     cpp = "Pace"
-    _fields_ = (("span", c_uint32), ("slack", c_uint32))
+    _fields_ = (("span", c_uint32), ("slack", c_uint32), ("finishers", c_int))
 
 
 class ReduceScatterParams(Struct):
@@ -79,12 +79,22 @@ class FusedReduction(ExchangeKernel):
         self._tile = tile = self.family.choose_split(call, call.wire_dtype, sms, True)
 
         band = tile.band(sms)
+        # No row of the last band is normed before the matmul ends, so that band should be a small
+        # share of the rows. It still needs a unit for each owner.
+        if (
+            call.norm
+            and band >= 2 * ranks
+            and call.batch * tile.grid(call.m, call.n)[0] <= 4 * band
+        ):
+            band //= 2
         order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
         # A band of units brings this rank about this many rows.
         rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
         params.exchange.sum_order.band = rows // CELL_ROWS
         span = int(PACE * self.family.least_cycles(call, tile))
-        params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
+        blocks = tile.units(*call.shape) * tile.cluster * tile.splits
+        finishers = (blocks - 1) % tile.blocks_on(sms) + 1
+        params.pace = Pace(min(span, 2**26), SLACK_CYCLES, finishers)
         params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
 
         self._norm = call.norm and NormBinding(call, params.exchange.norm)
