@@ -14,6 +14,7 @@ from distmm.group.workspace import Need, Workspace
 from distmm.jit import driver
 from distmm.kernels import routes
 from distmm.kernels.call import MatmulCall
+from distmm.kernels.fused.gather_schedule import schedule
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
 from distmm.kernels.sm90 import tiles
 from distmm.kernels.sm90.family import HOPPER
@@ -98,6 +99,43 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
     assert tile.rows * tile.cols * stored <= tiles.LARGEST_BYTES
     assert tile.blocks_on(sms) >= 1 and tile.band(sms) >= 1
     assert tile.splits <= min(split_limit, tiles.most_splits(tile), math.ceil(k / 128))
+
+
+@given(*[st.integers(1, 20000)] * 3, st.sampled_from([1, 2]), st.integers(1, 132))
+def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, itemsize, sms):
+    work = tiles.Work(1, m, n, k, itemsize, 2, sms)
+    assert not tiles.choose(work, tiles.TILES, 8).head
+    for tile in tiles.TILES[1:]:
+        if head := tiles.choose(work, [tile], 8, relays=True).head:
+            assert tile.name in ("128x256x1", "128x192x1")
+            assert tile.units(1, m, n) > sms and tile.units(1, m, n) % sms
+            assert head < math.ceil(k * itemsize / 128)
+
+
+@given(
+    st.lists(st.integers(0, 2**22) | st.sampled_from([0, 2**40]), min_size=1, max_size=8),
+    st.integers(0, 1),
+    st.integers(0, 5000),
+    st.integers(1, 132),
+)
+def test_a_gather_sends_each_parcel_once_in_each_step(deadlines, first_step, parcels, blocks):
+    urgent, paced, burst = schedule(first_step, deadlines, parcels, blocks)
+    for step in range(len(deadlines)):
+        sent = [range(p.first, p.end) for p in urgent + paced if p.first_step <= step < p.end_step]
+        assert list(itertools.chain(*sent)) == list(range(parcels * (step >= first_step)))
+    assert all(p.start <= p.due <= min(deadlines[p.first_step : p.end_step]) for p in paced)
+    assert burst >= 1
+
+
+def test_a_gather_widens_its_passes_and_then_hurries_as_time_runs_short():
+    def plan(cycles):
+        urgent, paced, _ = schedule(1, [step * cycles for step in range(8)], 1024, 16)
+        return sum((p.end_step - p.first_step) * p.end for p in urgent), len(paced)
+
+    assert plan(10**6) == (0, 7)
+    assert plan(0) == (7 * 1024, 0)
+    hurried, passes = plan(130_000)
+    assert 0 < hurried < 1024 and 1 < passes < 7
 
 
 def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):

@@ -100,7 +100,14 @@ def test_the_matmul_uses_tma_and_wgmma(hopper):
 
 def test_the_local_store_has_no_barrier_between_gpus(hopper):
     for ptx in texts(hopper, "matmul-*.ptx", LOCAL):
-        assert not re.search(r"\.sys\b|\.gpu\b|\batom\.|\bred\.|membar|globaltimer", ptx)
+        assert not re.search(r"\.sys\b|\bred\.|membar|globaltimer", ptx)
+
+
+def test_only_a_relay_passes_data_between_blocks(hopper):
+    relay = {"atom.exch.release.gpu", "atom.exch.acquire.gpu", "st.relaxed.gpu"}
+    for path in hopper.glob("matmul-*.ptx"):
+        found = set(re.findall(r"\b[\w.]+\.gpu\b|\batom\.(?!exch)", path.read_text()))
+        assert found == (relay if re.search("128x(192|256)", path.name) else set())
 
 
 def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):

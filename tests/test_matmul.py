@@ -5,6 +5,7 @@ import random
 import shutil
 import sys
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -135,7 +136,7 @@ def test_cupy_in_cupy_out_on_its_stream():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", tiles.TILES, ids=str)
 def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
-    monkeypatch.setattr(tiles, "choose", lambda *arguments: tile)
+    monkeypatch.setattr(tiles, "choose", lambda *_, **__: tile)
     monkeypatch.setattr(operation, "_plans", {})
     bias = data.integers((4360,), BF16, 3).to(device)
     for steps in range(1, 10):
@@ -154,7 +155,7 @@ def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
 def test_every_split_of_k(device, monkeypatch, tile):
     """With few tiles, and with many for each cluster."""
     for splits in range(2, tiles.most_splits(tile) + 1):
-        monkeypatch.setattr(tiles, "choose", lambda *_, s=splits: tile._replace(splits=s))
+        monkeypatch.setattr(tiles, "choose", lambda *_, s=splits, **__: tile._replace(splits=s))
         monkeypatch.setattr(operation, "_plans", {})
         for m, n, k in ((3, 200, 128 * splits - 120), (41, 520, 3000), (1100, 2008, 1160)):
             a, b = operands((m, k), (k, n), device)
@@ -173,6 +174,45 @@ def test_a_split_of_k_gives_the_same_bits_every_time_and_in_a_graph(device):
     for _ in range(100):
         graph.replay()
         assert torch.equal(run(), first) and torch.equal(replayed, first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("cols", [192, 256])
+def test_a_relay_changes_no_bit(device, monkeypatch, dtype, cols):
+    """With one head for each idle block and with many, and beside another stream's kernel."""
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    one = torch.ones((), device=device)
+    scales = {"scale_a": one, "scale_b": one, "out_dtype": BF16} if dtype.itemsize == 1 else {}
+    for units, head in ((sms + 5, 8), (3 * sms + sms * 2 // 3, 5), (3 * sms - 1, 1)):
+        a, b = operands((units * 128 - 9, 2000), (cols, 2000), device, BF16, data.normal)
+        run = functools.partial(distmm.matmul, a.to(dtype), b.to(dtype).T, strict=True, **scales)
+        results = []
+        for tile in (tiles.Tile(128, cols, 1), tiles.Tile(128, cols, 1, head=head)):
+            monkeypatch.setattr(tiles, "choose", lambda *_, tile=tile, **__: tile)
+            monkeypatch.setattr(operation, "_plans", {})
+            results += [run() for _ in range(3)]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.zeros(1 << 28, device=device).cumsum(0)
+        results += [run() for _ in range(3)]
+        assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.gpu
+def test_a_relay_gives_way_to_a_graph_and_to_a_full_gpu(device, monkeypatch):
+    a, b = operands((5000, 2304), (2304, 7168), device, BF16, data.normal)
+    monkeypatch.setattr(tiles, "choose", lambda *_, **__: tiles.Tile(128, 256, 1, head=9))
+    monkeypatch.setattr(operation, "_plans", {})
+    first = distmm.matmul(a, b)
+    replayed, starved = torch.zeros(2, *first.shape, dtype=BF16, device=device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.cuda.reset_peak_memory_stats()
+        distmm.matmul(a, b, out=replayed)
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    graph.replay()
+    with mock.patch.object(torch.Tensor, "new_empty", side_effect=torch.OutOfMemoryError) as empty:
+        distmm.matmul(a, b, out=starved)
+    assert empty.called and torch.equal(replayed, first) and torch.equal(starved, first)
 
 
 @pytest.mark.gpu

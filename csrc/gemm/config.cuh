@@ -31,6 +31,9 @@ struct Config {
   using Stage = typename Scales::Stage;
   using CTiles = typename Writer::template CTiles<Stage>;
 
+  // Whether it heeds gemm/relay.cuh. A writer with barrier hooks has its own use for idle blocks.
+  static constexpr bool relays = !Writer::needs_sync && requires { requires Mainloop::relays; };
+
   // The mainloop's warps come first. Two more are the writer's to use, if it needs_sync.
   static constexpr int load_warp = Mainloop::warps;
   static constexpr int store_warp = load_warp + 1;

@@ -4,6 +4,7 @@
 
 #include "gemm/config.cuh"
 #include "gemm/loader.cuh"
+#include "gemm/relay.cuh"
 #include "gemm/scales.cuh"
 #include "gemm/tile_order.cuh"
 #include "ptx/sync.cuh"
@@ -14,6 +15,7 @@ struct Problem {
   Shape shape;  // no side is zero
   float alpha;
   Scales scales;  // of 8-bit operands
+  Relay relay;
 };
 
 template <int Peers>
@@ -73,7 +75,8 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   TileWalk<typename Config::Tile, Order> walk(order, shape);
 
   detail::set_up<Config>(shared, loader, c_tma_ops.maps);
-  EagerWalk loads(walk);
+  const RelayWalk<decltype(walk), Config::relays> work(walk, problem.relay);  // for the mainloop
+  EagerWalk loads(work);
   constexpr bool prefetches = requires { Mainloop::prefetch(loader.source({}), loads, true); };
   if constexpr (prefetches) {
     if (ptx::warp_index() == Config::load_warp && !loads.done()) {  // while the barriers are made
@@ -89,7 +92,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
     u32 turn = 0;
-    Mainloop::run(shared.pipeline, loader, walk, shape.k, [&](auto& sums, Coord tile) {
+    Mainloop::run(shared.pipeline, loader, work, shape.k, [&](auto& sums, Coord tile) {
       shared.scales().apply(sums, turn++, [&](typename Config::Stage& stage) {
         Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape, problem.alpha, params);
       });

@@ -19,10 +19,8 @@ class RegisterStage {
   static constexpr int warps = Tile::rows / 16;
   static constexpr int fragment_cols = 2;
 
-  // Each lane takes its own index from the shuffle. The compiler can't see that, so it doesn't hold
-  // the epilogue's addresses in registers through the mainloop.
   DISTMM_DEVICE explicit RegisterStage(const float (&sums)[Tile::cols / 2])
-      : sums_(sums), thread_(ptx::warp_broadcast(ptx::thread_index(), ptx::lane_index())) {}
+      : sums_(sums), thread_(late_thread_index()) {}
 
   template <int First, int Cols, class Visit>
   DISTMM_DEVICE void for_each_fragment(Visit&& visit) const {
@@ -49,6 +47,8 @@ struct MainloopSm90 {
   using Tile = TileType;
   using Stage = RegisterStage<Tile>;
   static constexpr int warps = Stage::warps;
+  // See gemm/relay.cuh. A third warpgroup leaves too few registers for it.
+  static constexpr bool relays = warps == 8 && Tile::cluster == 1 && !Tile::splits_k;
 
   // The same for a kernel whose other four warps can spare most of their registers.
   using Borrowing = MainloopSm90<Element, Tile, true>;
@@ -72,6 +72,7 @@ struct MainloopSm90 {
     Ring<depth> ring;
     SplitSum<warps> split_sum;
     Promotion<Tile, kRegisters> promotion;
+    u32 claimed;  // whether a relay's tail has its head
 
     DISTMM_DEVICE void init() {
       // A stage is refilled by the whole cluster, so each of its warps must free it.
@@ -125,13 +126,20 @@ struct MainloopSm90 {
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       const TileSource from = begin_tile(walk.tile());
       if (turn > 0 && walk.splits() > 1 && walk.writes()) shared.split_sum.wait_added(turn - 1);
+      int begin = Walk::split() * kStageK, end = k;
+      if (walk.on_head()) end = walk.head_stages() * kStageK;
+      if (walk.on_tail()) {
+        const bool claimed = walk.template claim<warps>();
+        if (ptx::elect_one()) shared.claimed = claimed;
+        if (claimed) begin = walk.head_stages() * kStageK;
+      }
       // The usual layout gets a loop with no branch, which takes half as long to go round.
       if (from.a.layout.transposed | from.b.layout.transposed) {
-        load_tile<Walk>(shared, at, from, k);
+        load_tile<Walk>(shared, at, from, begin, end);
       } else {
         const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
         const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
-        load_tile<Walk>(shared, at, {from.a.with(a), from.b.with(b)}, k);
+        load_tile<Walk>(shared, at, {from.a.with(a), from.b.with(b)}, begin, end);
       }
     }
   }
@@ -141,30 +149,46 @@ struct MainloopSm90 {
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int k,
                                 Write&& write) {
     if constexpr (kBorrows) ptx::take_registers<kRegisters>();
-    const int stages = ceil_div(ceil_div(k, kStageK) - walk.split(), walk.splits());
+    const int all_stages = ceil_div(ceil_div(k, kStageK) - walk.split(), walk.splits());
     OperandReader<Element, Tile, Shared> reader(shared);
     // A lone warpgroup keeps one stage in flight while it frees the one before, and so do several
     // if the ring can spare a stage. Else they take turns on the tensor cores.
     constexpr bool ahead = warps == 4 || Shared::depth > 4;
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       float sums[Tile::cols / 2];
+      int stages = walk.on_head() ? walk.head_stages() : all_stages;
+      bool resumed = false;
+      if (walk.on_tail()) {
+        reader.wait_filled();  // the load warp's claim precedes its first stage
+        resumed = ptx::warp_broadcast(shared.claimed, 0);
+        if (resumed) stages -= walk.head_stages();
+      }
+      // Called within each layout's branch. Sums that may be loaded before it would spill.
+      const auto resume = [&] {
+        if (resumed) walk.template take_over<warps>(sums);
+        return resumed;
+      };
       // wgmma takes the layouts as immediates. Branching here lets one kernel serve all four.
       if constexpr (sizeof(Element) == 1) {
-        shared.promotion.accumulate(sums, reader, stages);
+        shared.promotion.accumulate(sums, reader, stages, resume());
       } else if (loader.a_transposed()) {
         if (loader.b_transposed()) {
-          accumulate<true, true, ahead>(sums, reader, stages);
+          accumulate<true, true, ahead>(sums, reader, stages, resume);
         } else {
-          accumulate<true, false, ahead>(sums, reader, stages);
+          accumulate<true, false, ahead>(sums, reader, stages, resume);
         }
       } else if (loader.b_transposed()) {
-        accumulate<false, true, ahead>(sums, reader, stages);
+        accumulate<false, true, ahead>(sums, reader, stages, resume);
       } else {
-        accumulate<false, false, ahead>(sums, reader, stages);
+        accumulate<false, false, ahead>(sums, reader, stages, resume);
       }
       if constexpr (Tile::splits_k) {
         if (walk.splits() > 1) shared.split_sum.add_up(sums, shared.stages, walk.rows_left(), turn);
         if (!walk.writes()) continue;
+      }
+      if (walk.on_head()) {
+        walk.template hand_over<warps>(sums);
+        continue;
       }
       Stage stage(sums);
       write(stage, walk.tile());
@@ -178,13 +202,14 @@ struct MainloopSm90 {
   // other cluster each fetch a share of b for all. All lanes loop, which keeps the loop in uniform
   // registers.
   template <class Walk, class Shared, class Cursor>
-  DISTMM_DEVICE static void load_tile(Shared& shared, Cursor& at, const TileSource& from, int k) {
+  DISTMM_DEVICE static void load_tile(Shared& shared, Cursor& at, const TileSource& from, int begin,
+                                      int end) {
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
     static_assert(share >= 1, "each block of a cluster loads whole panels of b");
     const int skip = ptx::block_index() % Tile::cluster * share;
     const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
     DISTMM_NO_UNROLL
-    for (int first = Walk::split() * kStageK; first < k; first += Walk::splits() * kStageK) {
+    for (int first = begin; first < end; first += Walk::splits() * kStageK) {
       shared.ring.wait_freed(at);
       if (ptx::elect_one()) {
         ptx::Mbarrier& landed = shared.ring.filled[at.index];
@@ -201,8 +226,9 @@ struct MainloopSm90 {
     }
   }
 
-  template <bool TransposeA, bool TransposeB, bool Ahead, class Reader>
-  DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Reader& reader, int stages) {
+  template <bool TransposeA, bool TransposeB, bool Ahead, class Reader, class Resume>
+  DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Reader& reader, int stages,
+                                       Resume& resume) {
     const auto multiply = [&](bool add) {
       const auto from = reader.starts();
       reader.wait_filled();
@@ -214,7 +240,13 @@ struct MainloopSm90 {
       ptx::wgmma_commit();
       return reader.advance();
     };
-    int in_flight = multiply(false);
+    int in_flight;
+    if (resume()) {
+      ptx::pin_registers(sums);
+      in_flight = multiply(true);
+    } else {
+      in_flight = multiply(false);
+    }
     DISTMM_NO_UNROLL
     for (int stage = 1; stage < stages; ++stage) {
       if constexpr (Ahead) {

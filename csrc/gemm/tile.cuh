@@ -1,7 +1,7 @@
 // The vocabulary that the kernel shares with its policies.
 #pragma once
 
-#include "ptx/base.cuh"
+#include "ptx/sync.cuh"
 
 namespace distmm {
 
@@ -29,5 +29,11 @@ struct TileShape {
   static constexpr bool splits_k = SplitsK;
   static_assert(Cluster == 1 || !SplitsK);
 };
+
+// On a whole warp. Each lane takes its own index from the shuffle. The compiler can't see that, so
+// it doesn't hold what is worked out from the result in registers through the mainloop.
+DISTMM_DEVICE u32 late_thread_index() {
+  return ptx::warp_broadcast(ptx::thread_index(), ptx::lane_index());
+}
 
 }  // namespace distmm

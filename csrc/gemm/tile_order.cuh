@@ -48,11 +48,7 @@ class TileWalk {
   DISTMM_DEVICE bool last() const { return index_ + stride() >= units(); }
   DISTMM_DEVICE void advance() { index_ += stride(); }
 
-  DISTMM_DEVICE Coord tile() const {
-    const Coord unit = order_.at(extent_, index_);
-    const int row = unit.row * Tile::cluster + ptx::block_index() % Tile::cluster;
-    return {unit.batch, row * Tile::rows, unit.col * Tile::cols};
-  }
+  DISTMM_DEVICE Coord tile() const { return tile_of(index_); }
 
   // From the tile's first row to the product's last.
   DISTMM_DEVICE int rows_left() const { return m_ - tile().row; }
@@ -67,6 +63,15 @@ class TileWalk {
     return 0;
   }
   DISTMM_DEVICE static bool writes() { return split() == 0; }
+
+ protected:
+  DISTMM_DEVICE int index() const { return index_; }
+
+  DISTMM_DEVICE Coord tile_of(int index) const {
+    const Coord unit = order_.at(extent_, index);
+    const int row = unit.row * Tile::cluster + ptx::block_index() % Tile::cluster;
+    return {unit.batch, row * Tile::rows, unit.col * Tile::cols};
+  }
 
  private:
   DISTMM_DEVICE int units() const { return extent_.batch * extent_.row * extent_.col; }

@@ -84,6 +84,28 @@ DISTMM_DEVICE u64 atomic_cas_relaxed_gpu(u64* address, u64 expected, u64 value) 
   return atomicCAS(address, expected, value);
 }
 
+DISTMM_DEVICE u64 atomic_swap_acquire_gpu(u64* address, u64 value) {
+  u64 old;
+  asm volatile("atom.exch.acquire.gpu.global.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(address), "l"(value)
+               : "memory");
+  return old;
+}
+
+DISTMM_DEVICE u64 atomic_swap_release_gpu(u64* address, u64 value) {
+  u64 old;
+  asm volatile("atom.exch.release.gpu.global.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(address), "l"(value)
+               : "memory");
+  return old;
+}
+
+DISTMM_DEVICE void store_relaxed_gpu(u64* address, u64 value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
 DISTMM_DEVICE u32 load_relaxed_shared(const u32* address) {
   u32 value;
   asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];"

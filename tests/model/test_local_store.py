@@ -7,10 +7,11 @@ import random
 import pytest
 import torch
 
+from distmm.kernels.fused.relay import RelayBinding
 from distmm.kernels.sm90 import tiles
 from distmm.kernels.sm90.family import HOPPER
 
-from .workloads import PAIRED, SMALL, Product, check_matmul
+from .workloads import PAIRED, RELAYED, SMALL, Product, check_matmul
 
 LAYOUTS = list(itertools.product((False, True), repeat=2))
 name = operator.attrgetter("name")
@@ -76,3 +77,21 @@ def test_8_bit_operands_with_their_scales(compiler, tile):
         product = Product(*sizes, torch.float8_e4m3fn, alpha=-2, bias=seed % 2)
         split = tile._replace(splits=min(tiles.most_splits(tile), 2 if k == 300 else 1))
         check_matmul(compiler, product, split, seed, tile.cluster * split.splits, layout)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(("units", "sms"), [(5, 3), (7, 2), (5, 4)])
+def test_idle_blocks_sum_the_heads_of_the_last_wave(compiler, monkeypatch, dtype, units, sms):
+    """Blocks differ in speed from seed to seed, so some heads come in time and some don't."""
+    lent, lend = [], RelayBinding.lend
+
+    def lend_and_keep(binding, *arguments):
+        lent.append(lend(binding, *arguments).fill_(7))
+        return lent[-1]
+
+    monkeypatch.setattr(RelayBinding, "lend", lend_and_keep)
+    product = Product(units, 70, 200, 300, dtype, alpha=-2, bias=True)
+    for seed, layout in enumerate(LAYOUTS):
+        check_matmul(compiler, product, RELAYED._replace(head=1 + seed % 2), seed, sms, layout)
+        # A ticket left behind would pass for a head in the next call.
+        assert not lent[seed][units % sms * 128 * 256 * 4 :].any()

@@ -12,7 +12,7 @@ from distmm.kernels.call import ROWS
 from .collectives import AllGather, Collectives, Reduction
 from .machine import ModelError
 from .reductions import check_whole_block
-from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter, check_matmul
+from .workloads import PAIRED, PORTABLE, RELAYED, SMALL, Product, Ranks, Scatter, check_matmul
 
 SEEDS = range(20)
 WRONG_RESULT = "Tensor-likes are not equal"
@@ -30,6 +30,11 @@ def paired_matmul(compiler, seed):
 def split_matmul(compiler, seed):
     """One cluster takes three tiles."""
     check_matmul(compiler, Product(3, 64, 64, 400), SMALL._replace(splits=3), seed, sms=3)
+
+
+def relayed_matmul(compiler, seed):
+    """One block sums the head of the other's second tile."""
+    check_matmul(compiler, Product(3, 16, 64, 100), RELAYED, seed)
 
 
 def scatter(compiler, seed, kernel=SMALL):
@@ -210,6 +215,21 @@ FAULTS = {
         split_matmul,
         "split_sum.cuh",
         ("gemm/split_sum.cuh", r"wait_or_trap\(added_, turn % 2\);", ""),
+    ),
+    "a head's ticket before the other lanes' sums": fault(
+        relayed_matmul,
+        race("write by thread [^\n]*relay", "read by thread [^\n]*relay"),
+        without("gemm/relay.cuh", "each lane's sums precede"),
+    ),
+    "a head claimed with no acquire": fault(
+        relayed_matmul,
+        race("write by thread [^\n]*relay", "read by thread [^\n]*relay"),
+        ("gemm/relay.cuh", "atomic_swap_acquire_gpu", "atomic_swap_release_gpu"),
+    ),
+    "a late head taken over": fault(
+        relayed_matmul,
+        f"data race|{WRONG_RESULT}",
+        ("gemm/relay.cuh", r"warp_ballot\(late\)", "warp_ballot(false)"),
     ),
     "a reduction that overtakes the last": fault(
         reductions,

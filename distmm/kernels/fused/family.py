@@ -16,8 +16,10 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     cluster: int
-    # Blocks that share one tile's K. The launch sets it, so it makes no other kernel.
+    # The launch sets the rest, so they make no other kernel. Blocks that share one tile's K:
     splits: int = 1
+    # The stages of K that idle blocks sum for each tile of the last wave:
+    head: int = 0
 
     @property
     def name(self) -> str:

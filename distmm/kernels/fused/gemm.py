@@ -11,6 +11,7 @@ from distmm.jit.launch import Launch
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.relay import Relay
 from distmm.kernels.fused.tensors import Layout, Operand
 
 Tensor = torch.Tensor
@@ -54,7 +55,7 @@ class Scales(Struct):
 
 class Problem(Struct):
     cpp = "Problem"
-    _fields_ = (("shape", Shape), ("alpha", c_float), ("scales", Scales))
+    _fields_ = (("shape", Shape), ("alpha", c_float), ("scales", Scales), ("relay", Relay))
 
 
 @cache
@@ -113,6 +114,7 @@ class Gemm:
             self.loader.edge_row, self.loader.edge_col = self._a.edge, self._b.edge
         self._aim: object = None
         self._problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
+        self.relay = self._problem.relay
         parameters = (self.loader, self.c_tma_ops, self._problem, order, params)
         self.launch = Launch(gpu, build, *parameters, cluster=tile.splits)
 

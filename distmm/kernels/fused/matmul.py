@@ -13,6 +13,7 @@ from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.fused import gemm
 from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.relay import RelayBinding
 from distmm.kernels.fused.tensors import Output
 from distmm.kernels.fused.user_writer import user_writer
 
@@ -52,7 +53,8 @@ class FusedMatmul:
         self._gpu = driver.gpu(call.device.index)
         self._writer = call.writer and user_writer(call.writer, call.out_dtype, self.family.arch)
         self._params = self._writer.params_type() if self._writer else LocalStoreParams()
-        self._gemms: dict[int, gemm.Gemm] = {}  # by the stream's number of SMs
+        # By the stream's number of SMs.
+        self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
         self._output = Output(call)
         self._lock = threading.Lock()  # the parameters are edited in place
         if survey.active():
@@ -71,9 +73,10 @@ class FusedMatmul:
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
             sms = gpu.sms_of(stream)
-            kernel = self._gemms.get(sms) or self._prepare(sms)
+            kernel, relay = self._gemms.get(sms) or self._prepare(sms)
             kernel.c_tma_ops.maps[0], target = self._output.describe(out)
             _copies = kernel.load_from(a, b)
+            _heads = relay and relay.lend(a, stream)
             if scales:
                 kernel.scale_by(**scales)
             if self._writer:
@@ -84,7 +87,7 @@ class FusedMatmul:
         if target is not out:
             out.copy_(target)
 
-    def _prepare(self, sms: int) -> gemm.Gemm:
+    def _prepare(self, sms: int) -> tuple[gemm.Gemm, RelayBinding | None]:
         call = self._call
         if self._writer:  # which may have hooks, and more shared memory than a split allows
             tile = self.family.choose(call, call.out_dtype, sms, False)
@@ -93,5 +96,7 @@ class FusedMatmul:
             tile = self.family.choose_local(call, sms)
             build = matmul_build(self.family, call.dtype, call.out_dtype, tile)
         order = BandOrder(tile.band(sms))
-        self._gemms[sms] = gemm.Gemm(self._gpu, call, tile, sms, build, order, self._params)
+        kernel = gemm.Gemm(self._gpu, call, tile, sms, build, order, self._params)
+        relay = RelayBinding(call, tile, kernel.blocks, kernel.relay) if tile.head else None
+        self._gemms[sms] = kernel, relay
         return self._gemms[sms]

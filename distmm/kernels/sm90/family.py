@@ -53,7 +53,8 @@ class Hopper(Family):
 
     def choose_local(self, call: MatmulCall, sms: int) -> Tile:
         work = _work(call, call.out_dtype, sms, call.k)
-        return tiles.choose(work, self.local_tiles(call.dtype), _split_limit(call, sms))
+        local = self.local_tiles(call.dtype)
+        return tiles.choose(work, local, _split_limit(call, sms), relays=True)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         steps = ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES)

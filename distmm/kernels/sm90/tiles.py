@@ -46,6 +46,10 @@ _EXCHANGE_CYCLES = 800
 _PROMOTION_CYCLES = 72
 # A wave that leaves SMs idle is shorter, since the others get their power and their bandwidth.
 _IDLE_REFUND = 0.125
+# In stages of K: what it costs to hand a head's sums over, and to take them over.
+_HAND_OVER, _TAKE_OVER = 4.5, 5
+# How much of a relay's saving counts. A captured call gets none, and runs the same tile.
+_RELAY_WEIGHT = 0.5
 
 
 class Work(NamedTuple):
@@ -70,12 +74,15 @@ def most_splits(tile: Tile) -> int:
     return min(LARGEST_CLUSTER, 1 + _STAGES_BYTES // (tile.rows * tile.cols * 4))
 
 
-def choose(work: Work, tiles: Sequence[Tile], split_limit: int) -> Tile:
+def choose(work: Work, tiles: Sequence[Tile], split_limit: int, relays: bool = False) -> Tile:
     """The tile, and the split of K, whose busiest SM finishes first.
 
     Without a split each element is summed in the same order, so the choice changes no bits.
     """
-    return min(candidates(work, tiles, split_limit), key=lambda tile: _cycles(work, tile))
+    found = candidates(work, tiles, split_limit)
+    if relays:
+        found = (tile._replace(head=_head(work, tile)) for tile in found)
+    return min(found, key=lambda tile: _cycles(work, tile))
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
@@ -93,6 +100,17 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
                 yield tile._replace(splits=splits)
 
 
+def _head(work: Work, tile: Tile) -> int:
+    """The longest with which a block that sums heads still finishes first, or 0 if none pays."""
+    waves, tails = divmod(tile.units(work.batch, work.m, work.n), work.sms)
+    if not waves or not tails or tile.rows != 128 or tile.cluster > 1 or most_splits(tile) > 1:
+        return 0
+    heads = ceil_div(tails, work.sms - tails)
+    stages = ceil_div(work.k * work.itemsize, STEP_BYTES)
+    head = int((stages + _TAKE_OVER - heads * _HAND_OVER) / (heads + 1))
+    return head if head >= 2 * _TAKE_OVER else 0
+
+
 def _clusters(sms: int, blocks: int) -> int:
     """How many run at once. Each lies within a group of 18 SMs, of which some are missing."""
     return sms // blocks if blocks <= 2 else sms // 18 * (16 // blocks)
@@ -105,7 +123,8 @@ def _cycles(work: Work, tile: Tile) -> float:
         step_cycles(tile) + (_PROMOTION_CYCLES if itemsize == 1 else 0),
         (rows + tile.cols) * STEP_BYTES / _BUSIEST_LOAD_RATE,
     )
-    one_tile = ceil_div(k * itemsize, STEP_BYTES * tile.splits) * step
+    steps = ceil_div(k * itemsize, STEP_BYTES * tile.splits)
+    one_tile = steps * step
     loaded_lines = ceil_div(m, tile.rows) * n + ceil_div(n, tile.cols) * m
     line_bytes = batch * k * itemsize / sms  # each SM's share
     from_l2 = loaded_lines * line_bytes / (_LOAD_RATE if tile.splits == 1 else _SPLIT_LOAD_RATE)
@@ -120,6 +139,8 @@ def _cycles(work: Work, tile: Tile) -> float:
     fill = tile.units(batch, m, n) / (sms // tile.cluster)
     before = math.ceil(fill) - 1
     last = 1 - _IDLE_REFUND * (before + 1 - fill) if before else 1
+    if tile.head:
+        last *= 1 - _RELAY_WEIGHT * (tile.head - _TAKE_OVER) / steps
     cycles = phase(before, before / fill) + phase(last, 1 - before / fill)
     cycles += rows * tile.cols * stored_itemsize / _STORE_RATE
     if tile.splits > 1:

@@ -46,6 +46,15 @@ DISTMM_DEVICE u64 atomic_add_acq_rel_gpu(u64* address, u64 value) {
 DISTMM_DEVICE u64 atomic_cas_relaxed_gpu(u64* address, u64 expected, u64 value) {
   return model::atomic_cas(address, 8, expected, value, model::Order::relaxed, model::Scope::gpu);
 }
+DISTMM_DEVICE u64 atomic_swap_acquire_gpu(u64* address, u64 value) {
+  return model::atomic_swap(address, 8, value, model::Order::acquire, model::Scope::gpu);
+}
+DISTMM_DEVICE u64 atomic_swap_release_gpu(u64* address, u64 value) {
+  return model::atomic_swap(address, 8, value, model::Order::release, model::Scope::gpu);
+}
+DISTMM_DEVICE void store_relaxed_gpu(u64* address, u64 value) {
+  model::store(address, 8, value, model::Order::relaxed, model::Scope::gpu);
+}
 DISTMM_DEVICE u32 atomic_add_shared(u32* address, u32 value) {
   return model::atomic_add(address, 4, value, model::Order::relaxed, model::Scope::gpu);
 }

@@ -29,6 +29,7 @@ u32 shared_address(const void* pointer);
 u64 load(const void* address, int bytes, Order order, Scope scope);
 void store(void* address, int bytes, u64 value, Order order, Scope scope);
 u64 atomic_add(void* address, int bytes, u64 value, Order order, Scope scope);
+u64 atomic_swap(void* address, int bytes, u64 value, Order order, Scope scope);
 u64 atomic_cas(void* address, int bytes, u64 expected, u64 value, Order order, Scope scope);
 void fence_acquire(Scope scope);
 void fence_proxy_async(Space space);
