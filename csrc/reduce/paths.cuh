@@ -85,6 +85,8 @@ struct ShufflePath {
         constexpr int span = HasRedux<S> && warps > 8 ? 1 : Words == 1 ? 8 : Words <= 4 ? 4 : 1;
         constexpr int lanes = ceil_div(warps, span);
         if (team.rank < lanes) {
+          // Keeps this a branch. Predicated, it would be most of what the other warps issue.
+          if constexpr (HasRedux<S> && lanes == 1) ptx::lanes_sync<1>();
           state = fold_entries<span>(team, lanes == 1 ? 0 : team.rank, state);
           reduce_lanes<lanes>(state, team.rank);
           if (team.rank == 0) team.post_result(state);
