@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from ctypes import c_uint64
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from distmm.errors import DistmmError
 from distmm.group import faults
@@ -11,6 +11,7 @@ from distmm.group.control import Control, Signature
 from distmm.group.link import Fabric, Link
 from distmm.group.memory import Mapping
 from distmm.group.waiting import polls
+from distmm.group.workspace import Need, Workspace
 
 # A whole piece is one cell here, so the flags are one for each source rank.
 Flags = c_uint64 * faults.MAX_RANKS
@@ -20,10 +21,22 @@ class HostLink(Link[Mapping]):
     def __init__(self, fabric: Fabric[Mapping], timeout: float) -> None:
         super().__init__(fabric, timeout)
         self._controls = [Control.from_buffer(view) for view in fabric.controls]
+        # Views are made once: after a matmul has emptied the caches, each costs microseconds.
+        own = self._controls[self.rank]
+        self._sent = [[peer.headers[half][self.rank] for peer in self._controls] for half in (0, 1)]
+        self._received = [own.headers[half][: self.size] for half in (0, 1)]
+        self._flags: list[Any] = []
         self._epoch = 0
         self._served = 0  # the last epoch for which the peers have all that they need from here
         self._fault: DistmmError | None = None
         self._ordering = threading.Lock()
+
+    def reserve(self, signature: str, need: Need) -> Workspace[Mapping]:
+        workspace = self.fabric.workspace
+        if workspace.capacity.covers(need):
+            return workspace
+        self._flags = []  # which would keep the old workspace mapped
+        return super().reserve(signature, need)
 
     def meet(self, signature: str) -> None:
         self.exchange(signature, None)
@@ -38,15 +51,17 @@ class HostLink(Link[Mapping]):
             if send is not None:
                 send(half)
                 self._fence()
-                for view in self.fabric.workspace.views:
-                    Flags.from_buffer(view)[self.rank] = self._epoch
+                if not self._flags:
+                    self._flags = [Flags.from_buffer(view) for view in self.fabric.workspace.views]
+                for flags in self._flags:
+                    flags[self.rank] = self._epoch
             self._served = self._epoch
-            headers = self._controls[self.rank].headers[half]
+            headers = self._received[half]
             self._wait(lambda rank: headers[rank].epoch)
             if len(set(self._signatures())) > 1:
                 self._fail(faults.MISMATCH)
             if send is not None:
-                self._wait(Flags.from_buffer(self.fabric.workspace.views[self.rank]).__getitem__)
+                self._wait(self._flags[self.rank].__getitem__)
         except BaseException as error:
             # A later call's flags would pass for this one's, so there must be no later call.
             self._fault = self._fault or DistmmError(
@@ -64,14 +79,14 @@ class HostLink(Link[Mapping]):
     def depart(self, abandon: bool) -> DistmmError | None:
         for control in self._controls:
             control.departures[self.rank] = self._served + 1
-        self._controls = []
+        self._controls, self._sent, self._received, self._flags = [], [], [], []
         return None  # a call raises its own fault
 
     def _post(self, signature: str) -> int:
         self._epoch += 1
         half = self._epoch % 2
         packed = faults.pack(signature, self.fabric.workspace.generation)
-        headers = [control.headers[half][self.rank] for control in self._controls]
+        headers = self._sent[half]
         for header in headers:
             header.signature = Signature.from_buffer_copy(packed)
         self._fence()
@@ -102,8 +117,7 @@ class HostLink(Link[Mapping]):
         raise self._fault
 
     def _signatures(self) -> list[bytes]:
-        headers = self._controls[self.rank].headers[self._epoch % 2]
-        return [bytes(headers[rank].signature) for rank in range(self.size)]
+        return [bytes(header.signature) for header in self._received[self._epoch % 2]]
 
     def _fence(self) -> None:
         """Python has no memory fence, but a lock's release followed by its acquire is one."""

@@ -2,8 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -36,43 +36,53 @@ class CpuMatmul(TorchMatmul):
     pass
 
 
+class _Views(NamedTuple):
+    """Of one half of the workspaces."""
+
+    partial: Tensor  # this rank's, whole
+    pieces: list[Tensor]  # what this rank owns of each rank's
+
+
 @register_builtin("matmul_reduce_scatter", type="cpu")
 class CpuReduceScatter(LinkKernel):
     """Each rank multiplies straight into its own workspace, where the owners read their pieces."""
 
     def __init__(self, call: ReduceScatterCall) -> None:
         self._call = call
-        self._link = link = cast(HostLink, link_of(call))
+        self._link = cast(HostLink, link_of(call))
         self._need = Need(ctypes.sizeof(Flags), math.prod(call.shape) * call.wire_dtype.itemsize)
         survey.note(self._need)
-        self._strides = (call.m * call.n, call.n, 1)
-        self._piece = call.piece_shape(link.rank)
-        self._piece_start = call.starts[link.rank] * self._strides[call.axis]
+        # They go with their workspace, which is unmapped when it is replaced.
+        self._views = WeakKeyDictionary[Workspace[Mapping], list[_Views]]()
 
     def __call__(
         self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
     ) -> None:
         call, link = self._call, self._link
         workspace = link.reserve(call.signature, self._need)
+        views = self._views.get(workspace)
+        if views is None or views[0].partial.ndim != a.ndim:
+            views = [self._views_of(workspace, half, a.ndim) for half in (0, 1)]
+            self._views[workspace] = views
 
         def send(half: int) -> None:
-            partial = self._view(workspace, half, link.rank, call.shape[-a.ndim :], 0)
-            multiply(call, a, b, None, partial, **scales)
+            multiply(call, a, b, None, views[half].partial, **scales)
 
-        half = link.exchange(call.signature, send)
-        if call.counts[link.rank]:
-            pieces = [
-                self._view(workspace, half, rank, self._piece[-out.ndim :], self._piece_start)
-                for rank in range(link.size)
-            ]
+        pieces = views[link.exchange(call.signature, send)].pieces
+        if pieces:
             sum_partials(call, pieces, bias, out)
 
-    def _view(
-        self, workspace: Workspace[Mapping], half: int, rank: int, shape: Sequence[int], start: int
-    ) -> Tensor:
-        """A box of a rank's partial. Not kept: the memory may be replaced."""
-        dtype = self._call.wire_dtype
+    def _views_of(self, workspace: Workspace[Mapping], half: int, ndim: int) -> _Views:
+        call, rank = self._call, self._link.rank
         flag_bytes, half_bytes = workspace.capacity
-        start += (flag_bytes + half * half_bytes) // dtype.itemsize
-        memory = torch.frombuffer(workspace.views[rank], dtype=dtype)
-        return memory.as_strided(shape, self._strides[-len(shape) :], start)
+        start = (flag_bytes + half * half_bytes) // call.wire_dtype.itemsize
+        strides = (call.m * call.n, call.n, 1)
+
+        def box(view: Mapping, shape: tuple[int, ...], offset: int) -> Tensor:
+            memory = torch.frombuffer(view, dtype=call.wire_dtype)
+            return memory.as_strided(shape[-ndim:], strides[-ndim:], start + offset)
+
+        piece, offset = call.piece_shape(rank), call.starts[rank] * strides[call.axis]
+        with torch.inference_mode(False):  # else a call outside that mode couldn't write to them
+            pieces = [box(view, piece, offset) for view in workspace.views if call.counts[rank]]
+            return _Views(box(workspace.views[rank], call.shape, 0), pieces)

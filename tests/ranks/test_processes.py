@@ -185,3 +185,18 @@ def test_a_retry_in_the_middle_of_a_call_in_pieces_is_a_mismatch(rank, monkeypat
             with suppress(MemoryError):
                 world.check(operands)
             world.check(operands)
+
+
+def test_a_call_repeats_outside_inference_mode_and_in_a_new_workspace():
+    with distmm.init(device="cpu") as group:
+        with torch.inference_mode():
+            check(group)
+        check(group, seed=1)
+        old = list(group._team.link.fabric.workspace.views)
+        world = World([group])
+        world.check(world.operands((4096, 8), (8, 256)))
+        assert all(view.closed for view in old)
+        for seed in (2, 3):
+            check(group, seed)
+        views = [*group._team.link.fabric.workspace.views, *group._team.link.fabric.controls]
+    assert all(view.closed for view in views)
