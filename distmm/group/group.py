@@ -90,7 +90,7 @@ class Team:
         if self._fault is not None:
             raise self._fault.with_traceback(None)
 
-    def run(self, step: Callable[..., None], *args: Any) -> None:
+    def run(self, step: Callable[..., None], args: tuple[Any, ...] = ()) -> None:
         """Take a collective step. After a fault in one, the group refuses all others."""
         with self.lock:
             self.check()
@@ -109,7 +109,7 @@ class Team:
     def rehearsing(self) -> bool:
         return self.link is not None and self.link.rehearsing
 
-    def rehearse(self, step: Callable[..., None], *args: Any) -> None:
+    def rehearse(self, step: Callable[..., None], args: tuple[Any, ...] = ()) -> None:
         """Where one thread drives all ranks, take a new step once with no collective launch.
 
         That loads its kernels and makes its room. Either could wait for the GPU, which it must not
@@ -121,7 +121,7 @@ class Team:
             and not capturing(self.device.index)
         ):
             with self.lock, self.link.rehearsal():
-                self.run(step, *args)
+                self.run(step, args)
 
     def make_room(self, signature: str, need: Need) -> None:
         """Grow the workspace, this rank's node's if it has one, to serve the need from now on."""

@@ -70,7 +70,7 @@ def run(
         inputs[f"out[{i}]"] = weight.out
     weights = [Weight(*weight[:3], result) for weight, result in zip(weights, results, strict=True)]
     gathered = plan.new_gathered(a)
-    if not attempt(team, results, fresh, plan.run, a, scale_a, weights, gathered):
+    if not attempt(team, results, fresh, plan.run, (a, scale_a, weights, gathered)):
         return run(group, options, a, b, scale_a, **per_weight)
     result = results if isinstance(b, list) else results[0]
     return (result, gathered) if options.return_gathered else result

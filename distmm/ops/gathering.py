@@ -119,7 +119,7 @@ class _NodeByNode:
         node, sizes = self._team.node._team, self._node_sizes
         gather = node.plans.get(sizes) or keep(node.plans, sizes, self._node_gather())
         try:
-            node.run(gather, carried, shared)
+            node.run(gather, (carried, shared))
         except SharingError as error:
             node.fall_back(str(error), warn=False)
             self._share(carried, shared)

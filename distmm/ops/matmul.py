@@ -86,6 +86,10 @@ def run(
     if plan is None:
         call, folding = check(a, b, bias, scale_a, scale_b, *options, code)
         plan = keep(_plans, key, Plan(call, folding, 0, kernel_for(call, strict)))
+    if out is None and writer is None and plan.direct:
+        result: Tensor = plan.allocate()
+        plan.kernel(a, b, None, result)
+        return result
     result = plan.result(out, a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
     if writer is None:
         plan.run(a, b, bias, result, scale_a, scale_b)

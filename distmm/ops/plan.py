@@ -31,6 +31,8 @@ class Plan:
         self._rank = rank
         self._shape, self._dtype, self._device = folding.result, call.out_dtype, call.device
         self._flat, self._scaled = len(folding.product) == 2, call.dtype == FP8
+        # Whether the kernel takes `a`, `b` and a new result as they are, with no need of `run`.
+        self.direct = self._flat and not self._scaled and not call.has_bias
         # Microseconds faster than torch.empty with keywords.
         self.allocate = partial(
             torch.empty(0, dtype=self._dtype, device=self._device).new_empty, *self._shape
@@ -106,15 +108,17 @@ def dense(vector: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(vector.shape, dtype=dtype, device=vector.device).copy_(vector)
 
 
-def attempt(team: Team, results: Iterable[Tensor], fresh: bool, *step: Any) -> bool:
-    """Take a collective step: a function and its arguments, for the first time if `fresh`.
+def attempt(
+    team: Team, results: Iterable[Tensor], fresh: bool, step: Kernel, args: tuple[Any, ...] = ()
+) -> bool:
+    """Take a collective step, for the first time if `fresh`.
 
     Returns False if the ranks have lost their link instead, and must all make the call again.
     """
     try:
         if fresh:
-            team.rehearse(*step)
-        team.run(*step)
+            team.rehearse(step, args)
+        team.run(step, args)
     except SharingError as error:
         team.fall_back(str(error), warn=True)
         return False

@@ -201,9 +201,11 @@ def run(
         result: Tensor = plan.allocate()
     else:
         result = plan.result(out, a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
-    if attempt(team, (result,), fresh, plan.run, a, b, bias, result, scale_a, scale_b):
-        return result
-    return run(group, options, a, b, bias, out, scale_a, scale_b)
+    if out is None and plan.direct:
+        done = attempt(team, (result,), fresh, plan.kernel, (a, b, None, result))
+    else:
+        done = attempt(team, (result,), fresh, plan.run, (a, b, bias, result, scale_a, scale_b))
+    return result if done else run(group, options, a, b, bias, out, scale_a, scale_b)
 
 
 def run_norm(
