@@ -56,6 +56,8 @@ class HostLink(Link[Mapping]):
                 for flags in self._flags:
                     flags[self.rank] = self._epoch
             self._served = self._epoch
+            if send is not None and self._complete():
+                return half
             headers = self._received[half]
             self._wait(lambda rank: headers[rank].epoch)
             if len(set(self._signatures())) > 1:
@@ -93,6 +95,13 @@ class HostLink(Link[Mapping]):
         for header in headers:
             header.epoch = self._epoch
         return half
+
+    def _complete(self) -> bool:
+        """Whether there is nothing to wait for or to report. A rank's flag follows its header."""
+        if min(self._flags[self.rank][: self.size]) < self._epoch:
+            return False
+        self._fence()
+        return not any(self._controls[self.rank].faults) and len(set(self._signatures())) == 1
 
     def _wait(self, epoch_of: Callable[[int], int]) -> None:
         own = self._controls[self.rank]
