@@ -84,9 +84,11 @@ struct ShufflePath {
         // A few joins in one lane take less time than the shuffles that they save.
         constexpr int span = HasRedux<S> && warps > 8 ? 1 : Words == 1 ? 8 : Words <= 4 ? 4 : 1;
         constexpr int lanes = ceil_div(warps, span);
-        if (team.rank < lanes) {
-          // Keeps this a branch. Predicated, it would be most of what the other warps issue.
-          if constexpr (HasRedux<S> && lanes == 1) ptx::lanes_sync<1>();
+        // Predicated, a fold this short would be most of what the other warps issue. A barrier for
+        // the whole first warp keeps it behind a branch that doesn't diverge.
+        constexpr bool whole_warp = HasRedux<S> && lanes == 1;
+        if (team.rank < (whole_warp ? kWarpSize : lanes)) {
+          if constexpr (whole_warp) ptx::lanes_sync<kWarpSize>();
           state = fold_entries<span>(team, lanes == 1 ? 0 : team.rank, state);
           reduce_lanes<lanes>(state, team.rank);
           if (team.rank == 0) team.post_result(state);
