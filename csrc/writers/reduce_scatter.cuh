@@ -88,6 +88,7 @@ struct ReduceScatter {
       Protocol::publish(params.exchange, i / store.cells,
                         store.cell_at(tile_coord, i % store.cells), epoch);
     }
+    ptx::warp_sync();  // lane 0 may have no flag of its own to time
     if (ptx::lane_index() == 0) c_tiles.pacer.note_landing(params.pace, times);
     ptx::warp_sync();
   }

@@ -92,9 +92,8 @@ class FusedReduction(ExchangeKernel):
         rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
         params.exchange.sum_order.band = rows // CELL_ROWS
         span = int(PACE * self.family.least_cycles(call, tile))
-        blocks = tile.units(*call.shape) * tile.cluster * tile.splits
-        finishers = (blocks - 1) % tile.blocks_on(sms) + 1
-        params.pace = Pace(min(span, 2**26), SLACK_CYCLES, finishers)
+        params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
+        self._pace, self._turns = params.pace, tile.units(*call.shape) * tile.cluster * tile.splits
         params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
 
         self._norm = call.norm and NormBinding(call, params.exchange.norm)
@@ -122,6 +121,7 @@ class FusedReduction(ExchangeKernel):
             _copies = kernel.load_from(a, b)
             binding.aim(bias, out)
             blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
+            self._pace.finishers = (self._turns - 1) % blocks + 1
             link.launch(kernel.launch, blocks, stream)
 
     def _describe_slots(self) -> None:
