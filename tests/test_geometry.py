@@ -105,6 +105,8 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
 def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, itemsize, sms):
     work = tiles.Work(1, m, n, k, itemsize, 2, sms)
     assert not tiles.choose(work, tiles.TILES, 8).head
+    plain, relayed = (tiles.choose(work, tiles.TILES[1:], 8, relays) for relays in (False, True))
+    assert tiles._cycles(work, relayed._replace(head=0)) <= 1.03 * tiles._cycles(work, plain)
     for tile in tiles.TILES[1:]:
         if head := tiles.choose(work, [tile], 8, relays=True).head:
             assert tile.name in ("128x256x1", "128x192x1")

@@ -134,6 +134,37 @@ def test_cupy_in_cupy_out_on_its_stream():
 
 
 @pytest.mark.gpu
+def test_cupy_threads_on_their_own_default_streams():
+    """One thread's padded operands must not be lent to the other while its kernel is queued."""
+    cupy = pytest.importorskip("cupy")
+    queued, results = threading.Event(), {}
+
+    def work(value):
+        with cupy.cuda.Stream.ptds:
+            a = cupy.full((300, 301), value, dtype=np.float16)
+            if value == 1:
+                distmm.matmul(a, a.T)
+                with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.Stream.ptds.ptr)):
+                    torch.cuda._sleep(10**9)
+            else:
+                queued.wait(60)
+            result = distmm.matmul(a, a.T)
+            queued.set()
+            if value == 2:
+                kept = [distmm.matmul(a, a.T) for _ in range(8)]
+                cupy.cuda.runtime.deviceSynchronize()
+                result = cupy.stack(kept)
+            results[value] = result.get()
+
+    threads = [threading.Thread(target=work, args=(value,)) for value in (1, 2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (results[1] == 301).all() and (results[2] == 4 * 301).all()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tile", tiles.TILES, ids=str)
 def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
     monkeypatch.setattr(tiles, "choose", lambda *_, **__: tile)
@@ -211,8 +242,10 @@ def test_a_relay_gives_way_to_a_graph_and_to_a_full_gpu(device, monkeypatch):
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     graph.replay()
     with mock.patch.object(torch.Tensor, "new_empty", side_effect=torch.OutOfMemoryError) as empty:
-        distmm.matmul(a, b, out=starved)
-    assert empty.called and torch.equal(replayed, first) and torch.equal(starved, first)
+        for _ in range(2):
+            distmm.matmul(a, b, out=starved)
+    assert empty.call_count == 1
+    assert torch.equal(replayed, first) and torch.equal(starved, first)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
-// Shares out a last wave that leaves blocks idle. Each of those sums the first stages of K, the
-// head, for some of that wave's tiles, and the tile's own block goes on from those sums. The
-// additions keep their order, so no bit changes. No block waits: one whose head is late redoes it.
+// Shares out a last wave that leaves blocks idle. Those sum the first stages of K, the head, of
+// each of that wave's tiles, and the tile's own block goes on from those sums. The additions keep
+// their order, so no bit changes. No block waits: one whose head is late redoes it.
 #pragma once
 
 #include "gemm/tile.cuh"

@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from distmm.jit import driver
+
 Tensor = torch.Tensor
 
+_PER_THREAD_STREAM = 2  # CU_STREAM_PER_THREAD
 # The arguments that hold arrays, or lists of them.
 NAMES = ("a", "b", "bias", "out", "scale_a", "scale_b", "residual", "weight", "norm_bias")
 
@@ -174,6 +177,8 @@ def _cupy() -> Any:
 def _cupy_stream(device: torch.device) -> Any:
     """Make CuPy's current stream torch's."""
     handle = _cupy().cuda.get_current_stream(device.index).ptr
-    if handle == 0:
+    # Torch's pool takes all threads' own default streams for one, and would give one thread memory
+    # that another's kernel has yet to use. The shared default stream is ordered with them all.
+    if handle == 0 or (handle == _PER_THREAD_STREAM and driver.capture_id(handle) is None):
         return torch.cuda.stream(torch.cuda.default_stream(device))
     return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))

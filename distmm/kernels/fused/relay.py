@@ -44,11 +44,12 @@ class RelayBinding:
         relay = self._relay
         relay.tails = 0
         # Unless torch made the capture, it would give the memory to others while the graph lives.
-        if driver.capture_id(stream) is not None:
+        if not self._tails or driver.capture_id(stream) is not None:
             return None
         try:
             memory = like.new_empty(self._bytes, dtype=torch.uint8)
         except torch.OutOfMemoryError:
+            self._tails = 0  # each failure waits for the GPU
             return None
         relay.tails, relay.sums = self._tails, memory.data_ptr()
         relay.words = relay.sums + self._sums_bytes

@@ -48,8 +48,9 @@ _PROMOTION_CYCLES = 72
 _IDLE_REFUND = 0.125
 # In stages of K: what it costs to hand a head's sums over, and to take them over.
 _HAND_OVER, _TAKE_OVER = 4.5, 5
-# How much of a relay's saving counts. A captured call gets none, and runs the same tile.
-_RELAY_WEIGHT = 0.5
+# A captured call runs the same tile with no relay. So only a share of the saving counts, and no
+# tile is chosen that would then take more than so many times as long as the best.
+_RELAY_WEIGHT, _RELAY_STAKE = 0.5, 1.03
 
 
 class Work(NamedTuple):
@@ -79,16 +80,21 @@ def choose(work: Work, tiles: Sequence[Tile], split_limit: int, relays: bool = F
 
     Without a split each element is summed in the same order, so the choice changes no bits.
     """
-    found = candidates(work, tiles, split_limit)
+    cycles = {tile: _cycles(work, tile) for tile in candidates(work, tiles, split_limit)}
     if relays:
-        found = (tile._replace(head=_head(work, tile)) for tile in found)
-    return min(found, key=lambda tile: _cycles(work, tile))
+        most = _RELAY_STAKE * min(cycles.values())
+        near = (tile._replace(head=_head(work, tile)) for tile in cycles if cycles[tile] <= most)
+        cycles = {tile: _cycles(work, tile) for tile in near}
+    return min(cycles, key=cycles.__getitem__)
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
     for tile in tiles:
         # A block with no rows would hold its cluster up: TMA is slow at filling in zeros.
         if tile.cluster > work.sms or ceil_div(work.m, tile.rows) % tile.cluster:
+            continue
+        # In a single wave no stores run beside the loads, which is what a cluster is for.
+        if tile.cluster > 1 and tile.units(work.batch, work.m, work.n) * tile.cluster <= work.sms:
             continue
         if tile.rows * tile.cols * work.stored_itemsize > LARGEST_BYTES:
             continue
@@ -101,7 +107,7 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
 
 
 def _head(work: Work, tile: Tile) -> int:
-    """The longest with which a block that sums heads still finishes first, or 0 if none pays."""
+    """The longest head, in stages, that holds up no block; or 0 if none pays."""
     waves, tails = divmod(tile.units(work.batch, work.m, work.n), work.sms)
     if not waves or not tails or tile.rows != 128 or tile.cluster > 1 or most_splits(tile) > 1:
         return 0
