@@ -101,9 +101,9 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
     assert tile.splits <= min(split_limit, tiles.most_splits(tile), math.ceil(k / 128))
 
 
-@given(*[st.integers(1, 20000)] * 3, st.sampled_from([1, 2]), st.integers(1, 132))
-def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, itemsize, sms):
-    work = tiles.Work(1, m, n, k, itemsize, 2, sms)
+@given(*[st.integers(1, 20000)] * 3, st.integers(1, 132))
+def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, sms):
+    work = tiles.Work(1, m, n, k, 2, 2, sms)
     assert not tiles.choose(work, tiles.TILES, 8).head
     plain, relayed = (tiles.choose(work, tiles.TILES[1:], 8, relays) for relays in (False, True))
     assert tiles._cycles(work, relayed._replace(head=0)) <= 1.03 * tiles._cycles(work, plain)
@@ -111,7 +111,7 @@ def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, itemsize, 
         if head := tiles.choose(work, [tile], 8, relays=True).head:
             assert tile.name in ("128x256x1", "128x192x1")
             assert tile.units(1, m, n) > sms and tile.units(1, m, n) % sms
-            assert head < math.ceil(k * itemsize / 128)
+            assert head < math.ceil(k / 64)
 
 
 @given(

@@ -208,16 +208,13 @@ def test_a_split_of_k_gives_the_same_bits_every_time_and_in_a_graph(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=str)
-@pytest.mark.parametrize("cols", [192, 256])
+@pytest.mark.parametrize(("dtype", "cols"), [(BF16, 192), (BF16, 256), (FP16, 256)], ids=str)
 def test_a_relay_changes_no_bit(device, monkeypatch, dtype, cols):
     """With one head for each idle block and with many, and beside another stream's kernel."""
     sms = torch.cuda.get_device_properties(device).multi_processor_count
-    one = torch.ones((), device=device)
-    scales = {"scale_a": one, "scale_b": one, "out_dtype": BF16} if dtype.itemsize == 1 else {}
     for units, head in ((sms + 5, 8), (3 * sms + sms * 2 // 3, 5), (3 * sms - 1, 1)):
-        a, b = operands((units * 128 - 9, 2000), (cols, 2000), device, BF16, data.normal)
-        run = functools.partial(distmm.matmul, a.to(dtype), b.to(dtype).T, strict=True, **scales)
+        a, b = operands((units * 128 - 9, 2000), (cols, 2000), device, dtype, data.normal)
+        run = functools.partial(distmm.matmul, a, b.T, strict=True)
         results = []
         for tile in (tiles.Tile(128, cols, 1), tiles.Tile(128, cols, 1, head=head)):
             monkeypatch.setattr(tiles, "choose", lambda *_, tile=tile, **__: tile)

@@ -47,8 +47,10 @@ struct MainloopSm90 {
   using Tile = TileType;
   using Stage = RegisterStage<Tile>;
   static constexpr int warps = Stage::warps;
-  // See gemm/relay.cuh. A third warpgroup leaves too few registers for it.
-  static constexpr bool relays = warps == 8 && Tile::cluster == 1 && !Tile::splits_k;
+  // See gemm/relay.cuh. A third warpgroup leaves too few registers for it, and the loops for 8-bit
+  // operands lose more by it than they gain.
+  static constexpr bool relays =
+      sizeof(Element) == 2 && warps == 8 && Tile::cluster == 1 && !Tile::splits_k;
 
   // The same for a kernel whose other four warps can spare most of their registers.
   using Borrowing = MainloopSm90<Element, Tile, true>;
@@ -170,7 +172,7 @@ struct MainloopSm90 {
       };
       // wgmma takes the layouts as immediates. Branching here lets one kernel serve all four.
       if constexpr (sizeof(Element) == 1) {
-        shared.promotion.accumulate(sums, reader, stages, resume());
+        shared.promotion.accumulate(sums, reader, stages);
       } else if (loader.a_transposed()) {
         if (loader.b_transposed()) {
           accumulate<true, true, ahead>(sums, reader, stages, resume);

@@ -31,11 +31,9 @@ class Promotion {
   }
 
   template <class Reader>
-  DISTMM_DEVICE void accumulate(Sums& sums, Reader& reader, int stages, bool resumed) {
-    if (!resumed) {
-      DISTMM_UNROLL
-      for (float& sum : sums) sum = 0;
-    }
+  DISTMM_DEVICE void accumulate(Sums& sums, Reader& reader, int stages) {
+    DISTMM_UNROLL
+    for (float& sum : sums) sum = 0;
     if constexpr (kOverlaps) {
       overlap(sums, reader, stages);
     } else {

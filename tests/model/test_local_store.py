@@ -79,9 +79,8 @@ def test_8_bit_operands_with_their_scales(compiler, tile):
         check_matmul(compiler, product, split, seed, tile.cluster * split.splits, layout)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize(("units", "sms"), [(5, 3), (7, 2), (5, 4)])
-def test_idle_blocks_sum_the_heads_of_the_last_wave(compiler, monkeypatch, dtype, units, sms):
+def test_idle_blocks_sum_the_heads_of_the_last_wave(compiler, monkeypatch, units, sms):
     """Blocks differ in speed from seed to seed, so some heads come in time and some don't."""
     lent, lend = [], RelayBinding.lend
 
@@ -90,7 +89,7 @@ def test_idle_blocks_sum_the_heads_of_the_last_wave(compiler, monkeypatch, dtype
         return lent[-1]
 
     monkeypatch.setattr(RelayBinding, "lend", lend_and_keep)
-    product = Product(units, 70, 200, 300, dtype, alpha=-2, bias=True)
+    product = Product(units, 70, 200, 300, alpha=-2, bias=True)
     for seed, layout in enumerate(LAYOUTS):
         check_matmul(compiler, product, RELAYED._replace(head=1 + seed % 2), seed, sms, layout)
         # A ticket left behind would pass for a head in the next call.

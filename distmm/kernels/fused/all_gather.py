@@ -215,8 +215,8 @@ class FusedAllGather(LinkKernel):
             if not first or before + rows > down * call.batch:
                 return 0
             # Rows are read from the start of their band, or of their wave.
-            last = (before + rows) * row_waves - max(1, band * row_waves)
-            return int(max(first, last) * cycles)
+            last = int((before + rows) * row_waves - max(1, band * row_waves))
+            return max(first, last) * cycles
 
         blocks = min(link.sm_count, tile.units(*call.shape) * tile.cluster)
         deadlines = [needed(step) for step in range(link.size)]

@@ -54,7 +54,7 @@ class Hopper(Family):
     def choose_local(self, call: MatmulCall, sms: int) -> Tile:
         work = _work(call, call.out_dtype, sms, call.k)
         local = self.local_tiles(call.dtype)
-        return tiles.choose(work, local, _split_limit(call, sms), relays=True)
+        return tiles.choose(work, local, _split_limit(call, sms), relays=call.dtype.itemsize == 2)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         steps = ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES)
