@@ -69,7 +69,7 @@ def test_every_tile_with_no_copy(device, monkeypatch, tile):
     )
     for steps in range(1, 10):
         split = tile._replace(splits=min(tiles.most_splits(tile), max(1, steps - 6)))
-        monkeypatch.setattr(tiles, "choose", lambda *_, split=split, **__: split)
+        monkeypatch.setattr(tiles, "choose", lambda *_, split=split: split)
         monkeypatch.setattr(operation, "_plans", {})
         k = 128 * steps - 5
         a, b = (integers((rows, k + 5), rows, device)[:, :k] for rows in (m, n))

@@ -104,14 +104,12 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
 @given(*[st.integers(1, 20000)] * 3, st.integers(1, 132))
 def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, sms):
     work = tiles.Work(1, m, n, k, 2, 2, sms)
-    assert not tiles.choose(work, tiles.TILES, 8).head
-    plain, relayed = (tiles.choose(work, tiles.TILES[1:], 8, relays) for relays in (False, True))
-    assert tiles._cycles(work, relayed._replace(head=0)) <= 1.03 * tiles._cycles(work, plain)
-    for tile in tiles.TILES[1:]:
-        if head := tiles.choose(work, [tile], 8, relays=True).head:
-            assert tile.name in ("128x256x1", "128x192x1")
-            assert tile.units(1, m, n) > sms and tile.units(1, m, n) % sms
-            assert head < math.ceil(k / 64)
+    for tile in tiles.candidates(work, tiles.RELAYED, 8):
+        units = tile.units(1, m, n)
+        assert not tile.head or (units > sms and units % sms and tile.head < math.ceil(k / 64))
+    plain = tiles.choose(work, HOPPER.tiles(torch.bfloat16, False), 8)
+    captured = tiles.choose(work, HOPPER.local_tiles(torch.bfloat16), 8)._replace(head=0)
+    assert tiles._cycles(work, captured) <= 1.03 * tiles._cycles(work, plain)
 
 
 @given(

@@ -8,10 +8,10 @@ import pytest
 from support.launching import PROGRAMS, ROOT, environment, run
 
 from distmm.jit import nvrtc
-from distmm.kernels.sm90.tiles import TILES, TILES_8_BIT
+from distmm.kernels.sm90.tiles import RELAYED, TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
-LOCAL = sum(tile.cluster == 1 for tile in TILES)
+LOCAL = sum(tile.cluster == 1 for tile in TILES) + len(RELAYED)
 OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")
 
 
@@ -107,7 +107,7 @@ def test_only_a_relay_passes_data_between_blocks(hopper):
     relay = {"atom.exch.release.gpu", "atom.exch.acquire.gpu", "st.relaxed.gpu"}
     for path in hopper.glob("matmul-*.ptx"):
         found = set(re.findall(r"\b[\w.]+\.gpu\b|\batom\.(?!exch)", path.read_text()))
-        assert found == (relay if re.search("128x(192|256)", path.name) else set())
+        assert found == (relay if "relay" in path.name else set())
 
 
 def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):

@@ -167,7 +167,7 @@ def test_cupy_threads_on_their_own_default_streams():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", tiles.TILES, ids=str)
 def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
-    monkeypatch.setattr(tiles, "choose", lambda *_, **__: tile)
+    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
     monkeypatch.setattr(operation, "_plans", {})
     bias = data.integers((4360,), BF16, 3).to(device)
     for steps in range(1, 10):
@@ -186,7 +186,7 @@ def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
 def test_every_split_of_k(device, monkeypatch, tile):
     """With few tiles, and with many for each cluster."""
     for splits in range(2, tiles.most_splits(tile) + 1):
-        monkeypatch.setattr(tiles, "choose", lambda *_, s=splits, **__: tile._replace(splits=s))
+        monkeypatch.setattr(tiles, "choose", lambda *_, s=splits: tile._replace(splits=s))
         monkeypatch.setattr(operation, "_plans", {})
         for m, n, k in ((3, 200, 128 * splits - 120), (41, 520, 3000), (1100, 2008, 1160)):
             a, b = operands((m, k), (k, n), device)
@@ -217,7 +217,7 @@ def test_a_relay_changes_no_bit(device, monkeypatch, dtype, cols):
         run = functools.partial(distmm.matmul, a, b.T, strict=True)
         results = []
         for tile in (tiles.Tile(128, cols, 1), tiles.Tile(128, cols, 1, head=head)):
-            monkeypatch.setattr(tiles, "choose", lambda *_, tile=tile, **__: tile)
+            monkeypatch.setattr(tiles, "choose", lambda *_, tile=tile: tile)
             monkeypatch.setattr(operation, "_plans", {})
             results += [run() for _ in range(3)]
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -229,7 +229,7 @@ def test_a_relay_changes_no_bit(device, monkeypatch, dtype, cols):
 @pytest.mark.gpu
 def test_a_relay_gives_way_to_a_graph_and_to_a_full_gpu(device, monkeypatch):
     a, b = operands((5000, 2304), (2304, 7168), device, BF16, data.normal)
-    monkeypatch.setattr(tiles, "choose", lambda *_, **__: tiles.Tile(128, 256, 1, head=9))
+    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(128, 256, 1, head=9))
     monkeypatch.setattr(operation, "_plans", {})
     first = distmm.matmul(a, b)
     replayed, starved = torch.zeros(2, *first.shape, dtype=BF16, device=device)

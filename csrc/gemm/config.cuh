@@ -21,7 +21,7 @@ struct Adapted<Mainloop, false> {
 
 }  // namespace detail
 
-template <class MainloopType, class WriterType>
+template <class MainloopType, class WriterType, bool Relays = false>
 struct Config {
   using Mainloop = typename detail::Adapted<MainloopType, WriterType::needs_sync>::type;
   using Writer = WriterType;
@@ -31,8 +31,9 @@ struct Config {
   using Stage = typename Scales::Stage;
   using CTiles = typename Writer::template CTiles<Stage>;
 
-  // Whether it heeds gemm/relay.cuh. A writer with barrier hooks has its own use for idle blocks.
-  static constexpr bool relays = !Writer::needs_sync && requires { requires Mainloop::relays; };
+  // Whether it heeds gemm/relay.cuh. That costs every tile a little, so it makes another kernel.
+  static constexpr bool relays = Relays;
+  static_assert(!Relays || requires { requires Mainloop::may_relay; });
 
   // The mainloop's warps come first. Two more are the writer's to use, if it needs_sync.
   static constexpr int load_warp = Mainloop::warps;

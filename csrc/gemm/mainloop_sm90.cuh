@@ -15,6 +15,7 @@ namespace distmm {
 template <class TileType>
 class RegisterStage {
  public:
+  static constexpr bool stores_four = true;
   using Tile = TileType;
   static constexpr int warps = Tile::rows / 16;
   static constexpr int fragment_cols = 2;
@@ -33,6 +34,13 @@ class RegisterStage {
     }
   }
 
+  // On a whole warp: stores four fragments in a row, rounded to 16 bits, in one instruction. They
+  // cover 16 columns, and `place(row, col)` gives the address of 8 of those.
+  template <class Place>
+  DISTMM_DEVICE void store_four(const Vector<u32, 4>& words, Place&& place) const {
+    ptx::store_matrices(place(thread_ / kWarpSize * 16 + thread_ % 16, (thread_ & 16) / 2), words);
+  }
+
   // The registers are free once the writer returns.
   DISTMM_DEVICE void release() const {}
 
@@ -49,7 +57,7 @@ struct MainloopSm90 {
   static constexpr int warps = Stage::warps;
   // See gemm/relay.cuh. A third warpgroup leaves too few registers for it, and the loops for 8-bit
   // operands lose more by it than they gain.
-  static constexpr bool relays =
+  static constexpr bool may_relay =
       sizeof(Element) == 2 && warps == 8 && Tile::cluster == 1 && !Tile::splits_k;
 
   // The same for a kernel whose other four warps can spare most of their registers.

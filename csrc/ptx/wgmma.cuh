@@ -21,6 +21,15 @@ DISTMM_DEVICE void pin_registers(float (&d)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+// On a whole warp: stores four 8 x 8 matrices of 16-bit elements to shared memory. Lane l has word
+// l % 4 of row l / 4 of each, and gives the address of row l % 8 of matrix l / 8.
+DISTMM_DEVICE void store_matrices(void* row, const Vector<u32, 4>& words) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 // clang-format off
 #define DISTMM_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \

@@ -102,9 +102,19 @@ class TileStore {
       words[i] = bit_cast<Words>(ptx::round_vector<Element>(finish(row, col, fragment)));
       offsets[i++] = row * kCellBytes + swizzled(row, byte);
     });
-    DISTMM_UNROLL
-    for (i = 0; i < count; ++i) {
-      *reinterpret_cast<Words*>(reinterpret_cast<u8*>(slabs_[slab]) + offsets[i]) = words[i];
+    if constexpr (sizeof(Element) == 2 && requires { Stage::stores_four; }) {
+      DISTMM_UNROLL
+      for (i = 0; i < count; i += 4) {
+        const Vector<u32, 4> four{words[i][0], words[i + 1][0], words[i + 2][0], words[i + 3][0]};
+        stage.store_four(four, [&](u32 row, u32 col) {
+          return &slabs_[slab][row][swizzled(row, (First % cell_cols + 4 * i + col) * 2)];
+        });
+      }
+    } else {
+      DISTMM_UNROLL
+      for (i = 0; i < count; ++i) {
+        *reinterpret_cast<Words*>(reinterpret_cast<u8*>(slabs_[slab]) + offsets[i]) = words[i];
+      }
     }
     if constexpr ((First + kRunCols) % cell_cols) put_run<First + kRunCols>(stage, slab, finish);
   }

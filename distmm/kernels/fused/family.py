@@ -16,15 +16,16 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     cluster: int
-    # The launch sets the rest, so they make no other kernel. Blocks that share one tile's K:
+    # Blocks that share one tile's K. The launch sets it, so it makes no other kernel.
     splits: int = 1
-    # The stages of K that idle blocks sum for each tile of the last wave:
+    # The stages of K that idle blocks sum for each tile of the last wave. One kernel serves any
+    # number but zero.
     head: int = 0
 
     @property
     def name(self) -> str:
         """Of its kernel."""
-        return f"{self.rows}x{self.cols}x{self.cluster}"
+        return f"{self.rows}x{self.cols}x{self.cluster}" + "-relay" * bool(self.head)
 
     def blocks_on(self, sms: int) -> int:
         """The largest grid of whole clusters."""

@@ -77,10 +77,11 @@ def gemm_build(
     loader: type[Struct] = TensorLoader,
 ) -> Build:
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
+    relays = ", true" if tile.head else ""
     return Build(
         name=name,
         includes=("gemm/kernel.cuh", family.header, header),
-        prelude=f"using Chosen = Config<{family.mainloop(dtype, tile)}, {writer}>;",
+        prelude=f"using Chosen = Config<{family.mainloop(dtype, tile)}, {writer}{relays}>;",
         entry="matmul_kernel<Chosen>",
         parameters=(loader, c_tma_ops(peers), Problem, order, params),
         threads="Chosen::threads",

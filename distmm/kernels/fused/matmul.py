@@ -19,6 +19,8 @@ from distmm.kernels.fused.user_writer import user_writer
 
 Tensor = torch.Tensor
 
+SHORT_K = 2048
+
 
 class LocalStoreParams(Struct):
     cpp = "LocalStoreParams"
@@ -95,7 +97,8 @@ class FusedMatmul:
         else:
             tile = self.family.choose_local(call, sms)
             build = matmul_build(self.family, call.dtype, call.out_dtype, tile)
-        order = BandOrder(tile.band(sms))
+        # With a short K the result is most of the traffic, and memory takes long rows of it faster.
+        order = BandOrder(max(1, tile.band(sms) // (2 if call.k <= SHORT_K else 1)))
         kernel = gemm.Gemm(self._gpu, call, tile, sms, build, order, self._params)
         relay = RelayBinding(call, tile, kernel.blocks, kernel.relay) if tile.head else None
         self._gemms[sms] = kernel, relay

@@ -40,8 +40,9 @@ class Hopper(Family):
         return [t for t in self.tiles(call.dtype, sends) if not needed or self.spares_registers(t)]
 
     def local_tiles(self, dtype: torch.dtype) -> Sequence[Tile]:
-        borrowing = [tiles.WIDEST_8_BIT] if dtype.itemsize == 1 else []
-        return [*borrowing, *self.tiles(dtype, False)]
+        if dtype.itemsize == 1:
+            return [tiles.WIDEST_8_BIT, *self.tiles(dtype, False)]
+        return [*self.tiles(dtype, False), *tiles.RELAYED]
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
         return tiles.choose(_work(call, stored, sms, _USUAL_K), self._tiles_for(call, sends), 1)
@@ -53,8 +54,7 @@ class Hopper(Family):
 
     def choose_local(self, call: MatmulCall, sms: int) -> Tile:
         work = _work(call, call.out_dtype, sms, call.k)
-        local = self.local_tiles(call.dtype)
-        return tiles.choose(work, local, _split_limit(call, sms), relays=call.dtype.itemsize == 2)
+        return tiles.choose(work, self.local_tiles(call.dtype), _split_limit(call, sms))
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         steps = ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES)

@@ -30,6 +30,8 @@ TILES = (
 # warps, so it can't serve a writer that has barrier hooks.
 TILES_8_BIT = tuple(tile for tile in TILES if tile.rows * tile.cols <= 128 * 192)
 WIDEST_8_BIT = Tile(128, 256, 1)
+# For 16-bit operands and the local store. `choose` sets the head.
+RELAYED = (Tile(128, 256, 1, head=1), Tile(128, 192, 1, head=1))
 
 # Of 16-bit elements, on one SM. 8-bit ones go twice as fast, so a step takes as long.
 _MULTIPLY_ADDS_PER_CYCLE = 2048
@@ -48,7 +50,7 @@ _PROMOTION_CYCLES = 72
 _IDLE_REFUND = 0.125
 # In stages of K: what it costs to hand a head's sums over, and to take them over.
 _HAND_OVER, _TAKE_OVER = 4.5, 5
-# A captured call runs the same tile with no relay. So only a share of the saving counts, and no
+# A captured call runs the same kernel with no relay. So only a share of the saving counts, and no
 # tile is chosen that would then take more than so many times as long as the best.
 _RELAY_WEIGHT, _RELAY_STAKE = 0.5, 1.03
 
@@ -75,17 +77,15 @@ def most_splits(tile: Tile) -> int:
     return min(LARGEST_CLUSTER, 1 + _STAGES_BYTES // (tile.rows * tile.cols * 4))
 
 
-def choose(work: Work, tiles: Sequence[Tile], split_limit: int, relays: bool = False) -> Tile:
+def choose(work: Work, tiles: Sequence[Tile], split_limit: int) -> Tile:
     """The tile, and the split of K, whose busiest SM finishes first.
 
     Without a split each element is summed in the same order, so the choice changes no bits.
     """
     cycles = {tile: _cycles(work, tile) for tile in candidates(work, tiles, split_limit)}
-    if relays:
-        most = _RELAY_STAKE * min(cycles.values())
-        near = (tile._replace(head=_head(work, tile)) for tile in cycles if cycles[tile] <= most)
-        cycles = {tile: _cycles(work, tile) for tile in near}
-    return min(cycles, key=cycles.__getitem__)
+    most = _RELAY_STAKE * min(cycles[tile] for tile in cycles if not tile.head)
+    near = (tile for tile in cycles if cycles[tile._replace(head=0)] <= most)
+    return min(near, key=cycles.__getitem__)
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
@@ -98,6 +98,9 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
             continue
         if tile.rows * tile.cols * work.stored_itemsize > LARGEST_BYTES:
             continue
+        if tile.head:
+            yield tile._replace(head=_head(work, tile))
+            continue
         yield tile
         # Each block needs a stage of its own, which is at most two steps.
         stages = ceil_div(work.k * work.itemsize, 2 * STEP_BYTES)
@@ -109,7 +112,7 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
 def _head(work: Work, tile: Tile) -> int:
     """The longest head, in stages, that holds up no block; or 0 if none pays."""
     waves, tails = divmod(tile.units(work.batch, work.m, work.n), work.sms)
-    if not waves or not tails or tile.rows != 128 or tile.cluster > 1 or most_splits(tile) > 1:
+    if not waves or not tails:
         return 0
     heads = ceil_div(tails, work.sms - tails)
     stages = ceil_div(work.k * work.itemsize, STEP_BYTES)

@@ -30,4 +30,13 @@ DISTMM_DEVICE void take_registers() {}
 template <int Registers>
 DISTMM_DEVICE void give_registers() {}
 
+DISTMM_DEVICE void store_matrices(void* row, const Vector<u32, 4>& words) {
+  const u32 own = shared_address(row), lane = lane_index();
+  if (own % 16) trap();
+  for (int i = 0; i < 4; ++i) {
+    const int apart = model::shuffle(~0u, own, 8 * i + lane / 4) - own;
+    reinterpret_cast<u32*>(static_cast<u8*>(row) + apart)[lane % 4] = words[i];
+  }
+}
+
 }  // namespace distmm::ptx
