@@ -29,8 +29,7 @@ class Hopper(Family):
 
     def tiles(self, dtype: torch.dtype, sends: bool) -> Sequence[Tile]:
         built = tiles.TILES_8_BIT if dtype.itemsize == 1 else tiles.TILES
-        # A cluster costs about 1%, and pays only by leaving a link fewer loads to hold up.
-        return [tile for tile in built if sends or tile.cluster == 1]
+        return [tile for tile in built if sends or tile.cluster == 1]  # else it gains nothing
 
     def spares_registers(self, tile: Tile) -> bool:
         return tile.rows <= 128  # a third warpgroup leaves each thread 128 registers

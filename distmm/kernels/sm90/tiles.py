@@ -48,6 +48,9 @@ _EXCHANGE_CYCLES = 800
 _PROMOTION_CYCLES = 72
 # A wave that leaves SMs idle is shorter, since the others get their power and their bandwidth.
 _IDLE_REFUND = 0.125
+# Only writers that send are offered a cluster, which leaves their stores fewer loads to hold up.
+_CLUSTER_GAIN = 0.97
+_THIRD_WARPGROUP_COST = 1.02
 # In stages of K: what it costs to hand a head's sums over, and to take them over.
 _HAND_OVER, _TAKE_OVER = 4.5, 5
 # A captured call runs the same kernel with no relay. So only a share of the saving counts, and no
@@ -156,4 +159,6 @@ def _cycles(work: Work, tile: Tile) -> float:
         # Rows go in pairs, 8 apart.
         exchanged = (tile.splits - 1) * min(2 * rows, tile.rows) * tile.cols * 4
         cycles += _EXCHANGE_CYCLES + exchanged / _EXCHANGE_RATE
-    return cycles
+    if tile.rows > 128:
+        cycles *= _THIRD_WARPGROUP_COST
+    return cycles * (_CLUSTER_GAIN if tile.cluster > 1 else 1)
