@@ -98,7 +98,7 @@ def adapt(operation: Callable[..., Any], lists: tuple[str, ...] = (), **arrays: 
             return result
         if result.dtype == torch.bfloat16:
             raise TypeError(f"out_dtype is bfloat16, which {kind} doesn't have")
-        return result.numpy() if kind == "NumPy" else _cupy().from_dlpack(result)
+        return result.numpy() if kind == "NumPy" else _cupy().from_dlpack(_InOrder(result))
 
     with _cupy_stream(tensors["a"].device) if kind == "CuPy" else nullcontext():
         return map_leaves(give_back, operation(**tensors))
@@ -166,6 +166,17 @@ class _Writable:
         self._array = array
         interface = array.__array_interface__
         self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+
+
+class _InOrder:
+    """Exports a tensor that is already ordered with the taker's stream, which torch may refuse."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._tensor.__dlpack__(**{**options, "stream": -1})
 
 
 def _cupy() -> Any:

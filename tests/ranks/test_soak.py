@@ -3,6 +3,7 @@
 DISTMM_SOAK_CALLS sets the length, counted over all the ranks of this process.
 """
 
+import gc
 import os
 import random
 import time
@@ -48,6 +49,7 @@ def test_soak(new_world):
 
         def held():
             world.run(lambda group: None)
+            gc.collect()  # what earlier tests left
             return world.groups[0].workspace_bytes, torch.cuda.memory_allocated() if on_gpu else 0
 
         for case in cases:  # loads every kernel while none waits, and grows the workspace
