@@ -27,9 +27,10 @@ def draw(path: Path, rows: Sequence[Row], hardware: str) -> None:
                 r.times[name].median / max(t.median for t in r.times.values()) for r in members
             ]
             centres = [i - 0.4 + (place + 0.5) * width for i in range(len(members))]
-            axes.bar(centres, shares, width, label=name, color=_COLOURS[place])
+            axes.bar(centres, shares, width, color=_COLOURS[place])
         axes.set_xticks(range(len(members)), [row.case for row in members], rotation=40, ha="right")
         axes.tick_params(labelsize=8)
         axes.set(title=title, ylabel="share of the slowest", ylim=(0, 1.2))
-        axes.legend(ncols=len(names), loc="upper center", fontsize=8, frameon=False)
+        # Given as labels of the bars, names that start with an underscore would be left out.
+        axes.legend(names, ncols=len(names), loc="upper center", fontsize=8, frameon=False)
     figure.savefig(path, dpi=100)
