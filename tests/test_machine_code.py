@@ -106,7 +106,7 @@ def test_the_local_store_has_no_barrier_between_gpus(hopper):
 def test_only_a_relay_passes_data_between_blocks(hopper):
     relay = {"atom.exch.release.gpu", "atom.exch.acquire.gpu", "st.relaxed.gpu"}
     for path in hopper.glob("matmul-*.ptx"):
-        found = set(re.findall(r"\b[\w.]+\.gpu\b|\batom\.(?!exch)", path.read_text()))
+        found = set(re.findall(r"\b[\w.]+\.gpu\b|\batom\.", path.read_text()))
         assert found == (relay if "relay" in path.name else set())
 
 
