@@ -29,10 +29,7 @@ def schedule(first_step: int, deadlines: Sequence[int], parcels: int, blocks: in
     each, ranks = parcels / (SENDERS * blocks), len(deadlines)
     longest = max(1, min(LONGEST_BURST, int(each)))
     best = Schedule([Pass(first_step, ranks, 0, parcels)], [], 1)
-    earliest = 1 + max(step for step in range(ranks) if step == 0 or deadlines[step] <= 0)
-    for cuts in _cuts(earliest, ranks):
-        if _sent(best.urgent) == (earliest - first_step) * parcels:
-            break
+    for cuts in _cuts(ranks):
         if not (paced := _timed(cuts, deadlines, parcels, each, longest)):
             continue
         head = paced[0]
@@ -47,10 +44,10 @@ def schedule(first_step: int, deadlines: Sequence[int], parcels: int, blocks: in
     return best
 
 
-def _cuts(earliest: int, ranks: int) -> Iterator[tuple[int, ...]]:
+def _cuts(ranks: int) -> Iterator[tuple[int, ...]]:
     """The bounds of every run of passes that ends with the last step, the longest runs first."""
     for count in reversed(range(1, ranks)):
-        yield from ((*starts, ranks) for starts in combinations(range(earliest, ranks), count))
+        yield from ((*starts, ranks) for starts in combinations(range(1, ranks), count))
 
 
 def _timed(
@@ -61,7 +58,7 @@ def _timed(
     latest = _LATEST
     for first, end in reversed(list(pairwise(cuts))):
         due = min(latest, *deadlines[first:end])
-        if due <= 0:
+        if due <= 0 or not parcels:
             return []
         if passes:
             passes[0].start = due
