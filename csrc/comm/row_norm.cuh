@@ -136,7 +136,9 @@ struct RowNorm {
     const int cols = exchange.sink.extent.col;
     Welford<Sum> moments = sum_row<Threads>(exchange, half, row, thread);
     if (norm.centred) {
-      reducer.generic(moments);
+      // A lone warp has no scratch, which the tree that large states otherwise take would need.
+      constexpr ReducePath path = Threads == kWarpSize ? ReducePath::shuffle : ReducePath::by_size;
+      reducer.template generic<path>(moments);
     } else {
       moments.m2 = reducer.sum(moments.m2);
     }

@@ -1,6 +1,7 @@
 """The all-reduce, the norms and the all-gather, under the ISA's ordering rules."""
 
 import pytest
+import torch
 
 from distmm.errors import MismatchError, PeerTimeoutError
 from distmm.kernels.call import BATCH, ROWS
@@ -120,3 +121,13 @@ def test_a_gather_beside_a_reduction_is_a_mismatch(compiler):
                 link.synchronize()
         for output in outputs:
             output.check_is_nan()
+
+
+@pytest.mark.parametrize("by_block", [False, True])
+@pytest.mark.parametrize("norm", ["rms", "layer"])
+def test_norms_in_float64(compiler, norm, by_block):
+    """Its statistics are too large for the block reducer to shuffle them unasked."""
+    product = Product(1, 5, 72, 8, torch.float64, torch.float64)
+    scatter = Scatter(product, ROWS, wire_dtype=torch.float64)
+    with group_of(compiler, 0, PORTABLE, 2) as group:
+        group.check(Reduction(scatter, norm=norm, by_block=by_block))
