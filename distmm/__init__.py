@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from distmm import testing
+from distmm.comm.group import Group
+from distmm.comm.start import init
 from distmm.errors import (
     DistmmError,
     FallbackError,
@@ -16,8 +18,6 @@ from distmm.errors import (
     PeerTimeoutError,
     RegistrationError,
 )
-from distmm.group.group import Group
-from distmm.group.start import init
 from distmm.kernels.call import AllGatherCall, AllReduceCall, MatmulCall, ReduceScatterCall
 from distmm.ops.all_gather import all_gather_matmul
 from distmm.ops.all_reduce import matmul_all_reduce, matmul_all_reduce_norm

@@ -10,6 +10,6 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def chunk_counts(length: int, ranks: int) -> tuple[int, ...]:
-    """The sizes that `torch.chunk` gives, with empty pieces at the end."""
+    """The sizes that `torch.chunk` gives, with empty shards at the end."""
     size = ceil_div(length, ranks)
     return tuple(max(0, min(size, length - rank * size)) for rank in range(ranks))

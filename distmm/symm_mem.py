@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from distmm.group import names
+from distmm.comm import names
 from distmm.ops import all_gather, gather_plan, routing
 
 __all__ = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
@@ -17,7 +17,7 @@ __all__ = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
 def fused_matmul_reduce_scatter(
     A: torch.Tensor, B: torch.Tensor, reduce_op: str, scatter_dim: int, group_name: str
 ) -> torch.Tensor:
-    """Return this rank's piece of the "sum" or "avg" of `A @ B` over the ranks."""
+    """Return this rank's shard of the "sum" or "avg" of `A @ B` over the ranks."""
     if reduce_op not in ("sum", "avg"):
         raise ValueError(f'reduce_op must be "sum" or "avg", not {reduce_op!r}')
     options = {"group_name": _name_of(group_name), "op": reduce_op, "scatter_dim": scatter_dim}

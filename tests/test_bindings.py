@@ -7,7 +7,7 @@ import re
 from cuda.bindings import driver as cu
 from support.launching import ROOT
 
-from distmm.group.memory import DeviceMemory
+from distmm.comm.memory import DeviceMemory
 
 
 def test_every_name_exists_in_the_installed_release():

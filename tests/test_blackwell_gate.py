@@ -34,7 +34,7 @@ def machine(monkeypatch, tmp_path):
     state = SimpleNamespace(model="B200", driver=13000, child="", cache=tmp_path / "cache")
     state.runs = lambda: len(log.read_text())
 
-    def command(family, index):
+    def command(architecture, index):
         start = f"import os, signal, time; print(end='x', file=open({str(log)!r}, 'a'), flush=True)"
         return [sys.executable, "-c", f"{start}; {state.child}"]
 
@@ -121,7 +121,7 @@ def test_ranks_that_start_together_share_one_check(machine):
 def test_a_matmul_without_a_group_is_gated_with_one_warning(machine, monkeypatch):
     machine.child = WRONG
     b200 = distmm.Device("gpu", "cuda", "sm_100a")
-    monkeypatch.setattr(distmm.select("matmul", b200), "family", Blackwell())
+    monkeypatch.setattr(distmm.select("matmul", b200), "architecture", Blackwell())
     with pytest.warns(RuntimeWarning, match="it is wrong.*`distmm info`") as caught:
         first, second = (dispatch.choose("matmul", b200, CALL) for _ in range(2))
     assert len(caught) == 1 and first == second
@@ -146,9 +146,11 @@ def test_if_one_rank_fails_all_take_the_portable_kernel(tmp_path):
 @pytest.mark.gpu
 def test_the_gate_on_hopper(registry, monkeypatch, tmp_path):
     monkeypatch.setenv("DISTMM_CACHE_DIR", str(tmp_path))
-    families = [gated_hopper.Sound(), gated_hopper.Forgetful(), gated_hopper.Stalling()]
+    architectures = [gated_hopper.Sound(), gated_hopper.Forgetful(), gated_hopper.Stalling()]
     with ThreadPoolExecutor(3) as pool:
-        sound, forgetful, stalling = pool.map(lambda family: family.self_check(GPU), families)
+        sound, forgetful, stalling = pool.map(
+            lambda architecture: architecture.self_check(GPU), architectures
+        )
     assert sound is None
     assert "differ from cuBLAS's" in forgetful
     assert "hung for 2 s" in stalling

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distmm.group.topology import nodes_of
-from distmm.group.workspace import Need, Workspace
+from distmm.comm.topology import nodes_of
+from distmm.comm.workspace import Need, Workspace
 from distmm.jit import driver
 from distmm.kernels import routes
 from distmm.kernels.call import MatmulCall
@@ -37,7 +37,7 @@ def test_default_counts_follow_torch_chunk(length, ranks):
 
 
 @given(st.data())
-def test_a_folded_product_unfolds_to_each_ranks_piece(data):
+def test_a_folded_product_unfolds_to_each_ranks_shard(data):
     batch = data.draw(st.lists(st.integers(0, 3), max_size=3))
     m, n, k = (data.draw(st.integers(0, 5)) for _ in range(3))
 
@@ -60,7 +60,7 @@ def test_a_folded_product_unfolds_to_each_ranks_piece(data):
 
 
 @given(st.data(), st.sampled_from([2, 4, 8]), st.integers(0, 2))
-def test_slots_hold_each_piece_with_a_flag_for_each_cell(data, size, axis):
+def test_slots_hold_each_shard_with_a_flag_for_each_cell(data, size, axis):
     shape = [data.draw(st.integers(1, top)) for top in (4, 300, 300)]
     counts = data.draw(splits(shape[axis]))
     layout = SlotLayout.of(shape, axis, counts, size)
@@ -86,8 +86,8 @@ def test_a_grown_workspace_serves_every_call_so_far_with_little_to_spare(needs):
         workspace = workspace.successor(need, granule, None)
         assert all(workspace.capacity.covers(earlier) for earlier in needs[:count])
         assert workspace.capacity.total(granule) <= workspace.nbytes
-        flags, half = map(max, zip(*needs[:count], strict=True))
-        assert workspace.nbytes <= flags + 2 * half + granule + 3072
+        flags, buffer = map(max, zip(*needs[:count], strict=True))
+        assert workspace.nbytes <= flags + 2 * buffer + granule + 3072
 
 
 SIDES = st.integers(1, 200) | st.integers(1, 20000)
@@ -118,11 +118,11 @@ def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, sms):
     st.integers(0, 5000),
     st.integers(1, 132),
 )
-def test_a_gather_sends_each_parcel_once_in_each_step(deadlines, first_step, parcels, blocks):
-    urgent, paced, burst = schedule(first_step, deadlines, parcels, blocks)
+def test_a_gather_sends_each_chunk_once_in_each_step(deadlines, first_step, chunks, blocks):
+    urgent, paced, burst = schedule(first_step, deadlines, chunks, blocks)
     for step in range(len(deadlines)):
         sent = [range(p.first, p.end) for p in urgent + paced if p.first_step <= step < p.end_step]
-        assert list(itertools.chain(*sent)) == list(range(parcels * (step >= first_step)))
+        assert list(itertools.chain(*sent)) == list(range(chunks * (step >= first_step)))
     assert all(p.start <= p.due <= min(deadlines[p.first_step : p.end_step]) for p in paced)
     assert burst >= 1
 

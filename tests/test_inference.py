@@ -9,8 +9,8 @@ from support import data
 from support.launching import launch
 
 import distmm
-from distmm.group import devices
-from distmm.group.device_link import MEET
+from distmm.comm import devices
+from distmm.comm.device_link import BARRIER
 from distmm.jit import launch as jit_launch
 
 MODEL = os.environ.get("DISTMM_TEST_GPT2", "openai-community/gpt2")
@@ -107,7 +107,7 @@ def test_no_kernel_is_loaded_inside_a_capture(monkeypatch):
 
     monkeypatch.setattr(devices, "capturing", lambda index: True)
     with pytest.raises(ValueError, match=r"compiled or loaded.*group\.prepare"):
-        jit_launch.load(Gpu(), MEET)
+        jit_launch.load(Gpu(), BARRIER)
 
 
 @pytest.mark.gpu

@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 
 import distmm
-from distmm.group.control import Call
-from distmm.group.device_link import MEET
+from distmm.comm.control import Call
+from distmm.comm.device_link import BARRIER
 from distmm.jit import build, cache, nvrtc
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -42,7 +42,7 @@ def compiles(tmp_path, monkeypatch):
 
 
 def load(arch="sm_90a"):
-    code = cache.compiled(MEET, arch)
+    code = cache.compiled(BARRIER, arch)
     assert code.cubin.startswith(b"\x7fELF") and f".target {arch}" in code.ptx
     return code
 
@@ -110,4 +110,4 @@ def test_a_mirror_that_differs_from_its_struct_does_not_compile():
     swapped = (*Call._fields_[:3], Call._fields_[4], Call._fields_[3], Call._fields_[5])
     wrong = type("Wrong", (build.Struct,), {"cpp": "Call", "_fields_": swapped})
     with pytest.raises(distmm.DistmmError, match="static assertion failed"):
-        cache.compiled(replace(MEET, parameters=(wrong,)), "sm_90a")
+        cache.compiled(replace(BARRIER, parameters=(wrong,)), "sm_90a")

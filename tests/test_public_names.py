@@ -9,7 +9,7 @@ import distmm
 
 LISTED = Path(__file__).with_suffix(".txt")
 UNDOCUMENTED = re.compile(
-    r"Call\.(signature|network_dtype|by_rows|operation|shape|starts|piece|own_bias)"
+    r"Call\.(signature|network_dtype|by_rows|operation|shape|starts|piece|shard|own_bias)"
 )
 
 

@@ -1,4 +1,4 @@
-"""`matmul(..., writer=)`. tests/model/test_user_writers.py runs the kernels with no GPU."""
+"""`matmul(..., writer=)`. tests/simulator/test_user_writers.py runs the kernels with no GPU."""
 
 import os
 import re
@@ -14,13 +14,15 @@ from support.machine import DEVICE, HOPPER
 import distmm
 from distmm.jit import cache, nvrtc
 from distmm.kernels.call import FP8
-from distmm.kernels.families import FAMILIES
+from distmm.kernels.families import ARCHITECTURES
 from distmm.kernels.fused.user_writer import UserWriter
 from distmm.ops import matmul as operation
 from distmm.ops.writer import code_of
 
 BF16 = torch.bfloat16
-every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=lambda f: f.arch)
+every_architecture = pytest.mark.parametrize(
+    "architecture", ARCHITECTURES.values(), ids=lambda f: f.arch
+)
 
 
 def laid_out(writer, out_dtype=BF16, arch="sm_90a"):
@@ -32,39 +34,45 @@ def plain(folder, text=writers.PLAIN, **changes):
     return distmm.Writer(writers.plain_header(folder, text=text), "mine::Plain", params)
 
 
-@every_family
-def test_the_example_compiles(family):
-    writer = laid_out(writers.amax_writer(None), arch=family.arch)
-    for dtype in {BF16, FP8} & set(family.dtypes):
-        tile = min(family.tiles(dtype, False))
+@every_architecture
+def test_the_example_compiles(architecture):
+    writer = laid_out(writers.amax_writer(None), arch=architecture.arch)
+    for dtype in {BF16, FP8} & set(architecture.dtypes):
+        tile = min(architecture.tiles(dtype, False))
         assert (
-            " 0 bytes spill" in cache.compiled(writer.build(family, dtype, tile), family.arch).log
+            " 0 bytes spill"
+            in cache.compiled(writer.build(architecture, dtype, tile), architecture.arch).log
         )
 
 
 def test_the_guides_writer_compiles(tmp_path):
-    guide, family = (ROOT / "docs" / "writers.md").read_text(), FAMILIES["sm_90a"]
+    guide, architecture = (ROOT / "docs" / "writers.md").read_text(), ARCHITECTURES["sm_90a"]
     (tmp_path / "leaky.cuh").write_text(re.search(r"```cpp\n(.*?)```", guide, re.DOTALL)[1])
     writer = laid_out(distmm.Writer(tmp_path / "leaky.cuh", "mine::Leaky", {"slope": 0.01}))
-    cache.compiled(writer.build(family, BF16, min(family.tiles(BF16, False))), family.arch)
+    cache.compiled(
+        writer.build(architecture, BF16, min(architecture.tiles(BF16, False))), architecture.arch
+    )
 
 
-@every_family
-def test_every_tile_keeps_what_writers_are_promised(family):
+@every_architecture
+def test_every_tile_keeps_what_writers_are_promised(architecture):
     """Sides that are multiples of 64, and 16 KiB of shared memory beside the local store's."""
     lines = [
-        *(f'#include "{h}"' for h in ("gemm/kernel.cuh", family.header, "writers/local_store.cuh")),
+        *(
+            f'#include "{h}"'
+            for h in ("gemm/kernel.cuh", architecture.header, "writers/local_store.cuh")
+        ),
         "using namespace distmm;",
         "template <class E> struct Roomy : LocalStore<E> {",
         "  template <class S> struct CTiles : LocalStore<E>::template CTiles<S> { u8 x[16384]; };",
         "};",
     ]
-    for dtype in family.dtypes:
-        for tile in family.tiles(dtype, False):
+    for dtype in architecture.dtypes:
+        for tile in architecture.tiles(dtype, False):
             assert tile.rows % 64 == tile.cols % 64 == 0
-            config = f"Config<{family.mainloop(dtype, tile)}, Roomy<bf16>>"
+            config = f"Config<{architecture.mainloop(dtype, tile)}, Roomy<bf16>>"
             lines.append(f"static_assert(sizeof({config}::Shared) > 16384);")
-    nvrtc.compile_source("roomy", "\n".join(lines), family.arch)
+    nvrtc.compile_source("roomy", "\n".join(lines), architecture.arch)
 
 
 SYNCED = ("needs_sync = false", "needs_sync = true")
@@ -146,9 +154,11 @@ def test_bad_arguments(kind, message, arguments):
 
 def test_the_cache_key_follows_what_the_header_includes(tmp_path):
     def source():
-        family = FAMILIES["sm_90a"]
+        architecture = ARCHITECTURES["sm_90a"]
         writer = distmm.Writer(header, "mine::Plain", writers.plain_params(torch.empty(2, 2)))
-        return laid_out(writer).build(family, BF16, family.tiles(BF16, False)[0]).source()
+        return (
+            laid_out(writer).build(architecture, BF16, architecture.tiles(BF16, False)[0]).source()
+        )
 
     header = writers.plain_header(tmp_path, 1)
     before = source()
@@ -219,15 +229,15 @@ for dtype in (torch.bfloat16, torch.float32):
     assert output.split()[-2:] == ["HopperMatmul" if HOPPER else "AmaxByTorch", "AmaxByTorch"]
 
 
-HOPPER_FAMILY = FAMILIES["sm_90a"]
-CASES = [(BF16, tile) for tile in HOPPER_FAMILY.tiles(BF16, False)]
-CASES += [(FP8, max(HOPPER_FAMILY.tiles(FP8, False)))] * (FP8 in HOPPER_FAMILY.dtypes)
+SM90 = ARCHITECTURES["sm_90a"]
+CASES = [(BF16, tile) for tile in SM90.tiles(BF16, False)]
+CASES += [(FP8, max(SM90.tiles(FP8, False)))] * (FP8 in SM90.dtypes)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tile"), CASES, ids=str)
 def test_the_example_gives_the_same_with_every_tile(device, monkeypatch, dtype, tile):
-    monkeypatch.setattr(HOPPER_FAMILY, "choose", lambda *arguments: tile)
+    monkeypatch.setattr(SM90, "choose", lambda *arguments: tile)
     monkeypatch.setattr(operation, "_plans", {})
     a, b = (data.integers(s, dtype, 1).to(device) for s in ((2, 1450, 80), (2, 80, 2184)))
     bias = data.integers((2184,), BF16, 2).to(device)

@@ -19,7 +19,7 @@ struct BlockState {
     return epoch != 0;
   }
 
-  // Whether this is the block's last warp, which meets the other ranks.
+  // Whether this is the block's last warp, which takes the barrier with the other ranks.
   DISTMM_DEVICE static bool on_last_warp() {
     return ptx::warp_index() == ptx::block_threads() / kWarpSize - 1;
   }

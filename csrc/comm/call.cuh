@@ -1,4 +1,4 @@
-// What every collective launch does: take an epoch, meet the other ranks, wait within a bound, and
+// What every collective launch does: take an epoch, pass a barrier, wait within a bound, and
 // report a fault. docs/architecture.md tells the protocol.
 #pragma once
 
@@ -114,7 +114,7 @@ struct Call {
 
   // On one warp of each block, after the block's `begin`. Posts this call
   // to every rank, and returns whether theirs match it.
-  DISTMM_DEVICE bool meet(u64 epoch) const {
+  DISTMM_DEVICE bool barrier(u64 epoch) const {
     const int lane = ptx::lane_index();
     if (ptx::block_index() == 0) post(epoch);
     if (lane == 0 &&
@@ -192,10 +192,10 @@ struct Call {
 };
 
 // A launch of one warp that moves no data: the barrier alone.
-DISTMM_DEVICE void meet_kernel(const Call& call) {
+DISTMM_DEVICE void barrier_kernel(const Call& call) {
   const u64 epoch = call.begin();
   ptx::warp_sync();
-  if (epoch != 0) call.meet(epoch);
+  if (epoch != 0) call.barrier(epoch);
 }
 
 // A launch of one warp, the rank's last: spares the others a timeout if they call again.

@@ -15,7 +15,7 @@ struct CellSum {
   // The block's warps share its cells out in strips of rows, or whole.
   DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
     const u64 epoch = state.epoch;
-    const u32 shares = kWholeCells ? 1 : strips(exchange.pieces[exchange.call.rank]);
+    const u32 shares = kWholeCells ? 1 : strips(exchange.shards[exchange.call.rank]);
     const auto pause = [&] { state.pause(exchange.poll_cycles); };
     int landed = -1;
     Cell cell{};
@@ -29,7 +29,7 @@ struct CellSum {
         landed = turn;
       }
       if constexpr (kWholeCells) {
-        const int count = strips(exchange.pieces[cell.owner]);
+        const int count = strips(exchange.shards[cell.owner]);
         DISTMM_NO_UNROLL
         for (int strip = 0; strip < count; ++strip) sum_strip(exchange, epoch % 2, cell, strip);
       } else {
@@ -45,7 +45,7 @@ struct CellSum {
     Cell cell;
     for (int turn = 0; To != SumsTo::peers && nth_cell(exchange, turn, cell); ++turn) {
       if (cell.index < 0) continue;
-      const u32 rows = exchange.pieces[cell.owner].extent.row;
+      const u32 rows = exchange.shards[cell.owner].extent.row;
       DISTMM_NO_UNROLL
       for (int i = ptx::thread_index(); i < kCellRows * kCols; i += ptx::block_threads()) {
         const Coord at{cell.at.batch, cell.at.row + i / kCols, cell.at.col + i % kCols};
@@ -71,12 +71,12 @@ struct CellSum {
 
   struct Cell {
     int owner;
-    int index;  // among its piece's flags; negative if that piece has too few cells for this turn
-    Coord at;   // in its piece; the row may be negative
+    int index;  // among its shard's flags; negative if that shard has too few cells for this turn
+    Coord at;   // in its shard; the row may be negative
   };
 
-  DISTMM_DEVICE static u32 strips(const Piece& piece) {
-    return greater(1, ceil_div(lesser(piece.extent.row, kCellRows), kStripRows));
+  DISTMM_DEVICE static u32 strips(const Shard& shard) {
+    return greater(1, ceil_div(lesser(shard.extent.row, kCellRows), kStripRows));
   }
 
   // Gives the block's `turn`th cell. Returns false past the last.
@@ -84,15 +84,15 @@ struct CellSum {
     const u32 item = BlockState::item(turn);
     const int index = item / Source::parts;
     cell.owner = Source::owner(exchange, item % Source::parts);
-    const Piece& piece = exchange.pieces[cell.owner];
-    const Coord cells = piece.cells<Element>();
+    const Shard& shard = exchange.shards[cell.owner];
+    const Coord cells = shard.cells<Element>();
     cell.index = -1;
     if (index >= cells.batch * cells.row * cells.col) {
       return Source::finished && index < exchange.most_cells;
     }
     const Coord unit = exchange.sum_order.at(cells, index);
     cell.index = (unit.batch * cells.row + unit.row) * cells.col + unit.col;
-    cell.at = {unit.batch, unit.row * kCellRows - piece.origin.row % kCellRows, unit.col * kCols};
+    cell.at = {unit.batch, unit.row * kCellRows - shard.origin.row % kCellRows, unit.col * kCols};
     return true;
   }
 
@@ -101,19 +101,19 @@ struct CellSum {
     return {corner.batch + at.batch, corner.row + at.row, corner.col + at.col};
   }
 
-  DISTMM_DEVICE static void sum_strip(const Exchange& exchange, int half, const Cell& cell,
+  DISTMM_DEVICE static void sum_strip(const Exchange& exchange, int buffer, const Cell& cell,
                                       int strip) {
-    const Piece& piece = exchange.pieces[cell.owner];
+    const Shard& shard = exchange.shards[cell.owner];
     const TensorSink& sink = exchange.sink;
     const int lane = ptx::lane_index();
     const Coord at{cell.at.batch,
                    greater(cell.at.row, 0) + strip * kStripRows + lane / kLanesPerRow,
                    cell.at.col + lane % kLanesPerRow * kLaneCols};
-    const int rows_left = lesser(cell.at.row + kCellRows, piece.extent.row) - at.row;
-    if (rows_left <= 0 || at.col >= piece.extent.col) return;
+    const int rows_left = lesser(cell.at.row + kCellRows, shard.extent.row) - at.row;
+    if (rows_left <= 0 || at.col >= shard.extent.col) return;
     const Coord to = in_sink(exchange, cell, at);
-    const i64 offset = half * piece.half_bytes + piece.offset(at, sizeof(Element));
-    const i64 step = kRowsPerPass * piece.row_bytes;
+    const i64 offset = buffer * shard.buffer_bytes + shard.offset(at, sizeof(Element));
+    const i64 step = kRowsPerPass * shard.row_bytes;
     const Finish<Out, Sum, kLaneCols, Source::slots, Source::finished> finish(sink, to.col);
     Out* const first = sink.address<Out>(to);
     const auto sum_into = [&](auto&& store) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/block_state.cuh"
-#include "comm/piece.cuh"
+#include "comm/shard.cuh"
 #include "comm/slot_sum.cuh"
 #include "gemm/tile_order.cuh"
 
@@ -25,20 +25,20 @@ struct Norm {
 
 struct Exchange {
   Call call;
-  Piece pieces[kMaxRanks];
+  Shard shards[kMaxRanks];
   const u8* slots;  // rank 0's slot in this rank's workspace
   i64 slot_bytes;
   TensorSink sink;
   Coord corner;         // where this rank's box begins in the sink; it may lie before it
-  BandOrder sum_order;  // of a piece's cells: about the order in which they arrive
+  BandOrder sum_order;  // of a shard's cells: about the order in which they arrive
   u32 poll_cycles;      // between looks at a flag, while the block has other work
-  int most_cells;       // of any piece
+  int most_cells;       // of any shard
   Norm norm;
 };
 
-// A source is what lands in this rank's workspace: `parts` pieces, each in `slots` slots.
+// A source is what lands in this rank's workspace: `parts` shards, each in `slots` slots.
 
-// Every rank's partial of this rank's piece.
+// Every rank's partial of this rank's shard.
 template <class Wire, int Ranks>
 struct Partials {
   using Element = Wire;
@@ -52,19 +52,19 @@ struct Partials {
   template <class Pause>
   DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
                                  Pause&& pause) {
-    const u64* flags = exchange.pieces[owner].flags + cell * Ranks;
+    const u64* flags = exchange.shards[owner].flags + cell * Ranks;
     return exchange.call.wait_for_ranks(flags + ptx::lane_index() % Ranks, epoch, pause);
   }
 
   template <class Pause>
   DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
                                  int cells, Pause&& pause) {
-    const u64* flags = exchange.pieces[owner].flags + cell * Ranks;
+    const u64* flags = exchange.shards[owner].flags + cell * Ranks;
     return exchange.call.wait_for_flags<Ranks, Ranks>(flags, cells, 0, epoch, 1, pause);
   }
 };
 
-// In an all-reduce's second step, the pieces that their owners have summed. They lie in a second
+// In an all-reduce's second step, the shards that their owners have summed. They lie in a second
 // set of slots and flags, after the partials'.
 template <class Out, int Ranks, bool WithOwn>
 struct Sums {
@@ -79,15 +79,15 @@ struct Sums {
     return exchange.slots + (Ranks + owner) * exchange.slot_bytes;
   }
   DISTMM_DEVICE static Coord corner(const Exchange& exchange, int owner) {
-    return exchange.pieces[owner].origin;
+    return exchange.shards[owner].origin;
   }
 
   // This rank's slot on a peer, and a cell's flags there.
   DISTMM_DEVICE static u8* slot_on(const Exchange& exchange, int peer) {
-    return exchange.pieces[peer].slot + Ranks * exchange.slot_bytes;
+    return exchange.shards[peer].slot + Ranks * exchange.slot_bytes;
   }
   DISTMM_DEVICE static u64* flags_on(const Exchange& exchange, int peer, i64 cell) {
-    return exchange.pieces[peer].flags + (exchange.most_cells + cell) * Ranks;
+    return exchange.shards[peer].flags + (exchange.most_cells + cell) * Ranks;
   }
 
   // An owner may itself be waiting. Twice the patience lets it name the culprit first.
@@ -128,19 +128,19 @@ struct ExchangeProtocol {
     return false;
   }
 
-  // Tells `owner`, if the cell touches its piece, that this rank's partial has landed. The release
+  // Tells `owner`, if the cell touches its shard, that this rank's partial has landed. The release
   // covers the writes that precede it in this thread or through a barrier.
   DISTMM_DEVICE static void publish(const Exchange& exchange, int owner, Coord cell, u64 epoch) {
-    const Piece& piece = exchange.pieces[owner];
-    if (!piece.touches<Wire>(cell)) return;
-    ptx::store_release_sys(piece.flags + piece.cell_index<Wire>(cell) * Ranks + exchange.call.rank,
+    const Shard& shard = exchange.shards[owner];
+    if (!shard.touches<Wire>(cell)) return;
+    ptx::store_release_sys(shard.flags + shard.cell_index<Wire>(cell) * Ranks + exchange.call.rank,
                            epoch);
   }
 
   // On every warp, at any time.
   DISTMM_DEVICE static void collect(const Exchange& exchange, State& state) {
     BlockState& block = state.block;
-    if ((block.on_last_warp() && !exchange.call.meet(block.epoch)) ||
+    if ((block.on_last_warp() && !exchange.call.barrier(block.epoch)) ||
         !Collector::collect(exchange, block)) {
       block.fail();
     }
@@ -154,7 +154,7 @@ struct ExchangeProtocol {
   }
 };
 
-// An all-reduce in two steps: `First` sums this rank's piece and sends it to all, and `Second`
+// An all-reduce in two steps: `First` sums this rank's shard and sends it to all, and `Second`
 // collects those sums.
 template <class First, class Second>
 struct TwoSteps {

@@ -6,10 +6,10 @@
 
 namespace distmm {
 
-// A rank's bytes travel in parcels, each with a flag.
-constexpr int kParcelBytes = 8192;
+// A rank's bytes travel in chunks, each with a flag.
+constexpr int kChunkBytes = 8192;
 
-// Reads a range of this rank's parcels once, and sends them in each of a range of steps. Step s
+// Reads a range of this rank's chunks once, and sends them in each of a range of steps. Step s
 // sends to the rank s before this one.
 struct Pass {
   int first_step, end_step;
@@ -21,9 +21,9 @@ struct Pass {
 // multiples of 16.
 struct Gather {
   Call call;
-  u8* landings[kMaxRanks];  // on each rank, in the first half of its workspace
-  u64* flags[kMaxRanks];    // on each rank: one for each parcel and source rank
-  i64 half_bytes;
+  u8* landings[kMaxRanks];  // on each rank, in the first buffer of its workspace
+  u64* flags[kMaxRanks];    // on each rank: one for each chunk and source rank
+  i64 buffer_bytes;
   i64 starts[kMaxRanks + 1];
   const u8* own;  // this rank's batches, with no gaps
   u8* copy;       // null, or where the caller wants the gathered tensor
@@ -32,13 +32,13 @@ struct Gather {
   Pass passes[2 * kMaxRanks];
   int urgent_passes, all_passes;
   u32 poll_cycles;
-  // A warp sends this many parcels, and then waits for them to land.
+  // A warp sends this many chunks, and then waits for them to land.
   int urgent_burst, paced_burst;
   u32 slack_cycles;  // a paced burst that takes longer than this to land has met a queue
 
   // In each batch.
-  DISTMM_DEVICE u32 parcels(int source) const {
-    return (starts[source + 1] - starts[source] + kParcelBytes - 1) / kParcelBytes;
+  DISTMM_DEVICE u32 chunks(int source) const {
+    return (starts[source + 1] - starts[source] + kChunkBytes - 1) / kChunkBytes;
   }
 };
 
@@ -61,7 +61,7 @@ struct GatherProtocol {
     // The last warp waits for the other ranks, and then starts on the copy if there is one. The
     // others can send everything without it.
     const bool last = state.on_last_warp();
-    if (last && !gather.call.meet(state.epoch)) return state.fail();
+    if (last && !gather.call.barrier(state.epoch)) return state.fail();
     if (!last || !gather.copy) send_paced(gather, state, start);
     if (!copy_out(gather, state)) state.fail();
   }
@@ -75,9 +75,9 @@ struct GatherProtocol {
       const i64 start = gather.starts[source];
       const i64 from = greater(begin, start), to = lesser(end, gather.starts[source + 1]);
       if (from >= to) continue;
-      const u32 first = (from - start) / kParcelBytes, last = (to - 1 - start) / kParcelBytes;
+      const u32 first = (from - start) / kChunkBytes, last = (to - 1 - start) / kChunkBytes;
       const u64* flags =
-          gather.flags[gather.call.rank] + (i64{batch} * gather.parcels(source) + first) * Ranks;
+          gather.flags[gather.call.rank] + (i64{batch} * gather.chunks(source) + first) * Ranks;
       if (!gather.call.wait_for_flags<Ranks, 1>(flags, last - first + 1, source, epoch, 1, pause)) {
         return false;
       }
@@ -87,17 +87,17 @@ struct GatherProtocol {
 
   // On every thread: fills the block's share of the copy with bytes that are NaN in every dtype.
   DISTMM_DEVICE static void spoil(const Gather& gather) {
-    Parcel parcel;
-    for (u32 turn = 0; nth_copied(gather, turn, parcel); ++turn) {
+    Chunk chunk;
+    for (u32 turn = 0; nth_copied(gather, turn, chunk); ++turn) {
       DISTMM_NO_UNROLL
-      for (int at = ptx::thread_index() * 16; at < parcel.bytes; at += ptx::block_threads() * 16) {
-        ptx::store_weak(gather.copy + parcel.gathered + at, {~0u, ~0u, ~0u, ~0u});
+      for (int at = ptx::thread_index() * 16; at < chunk.bytes; at += ptx::block_threads() * 16) {
+        ptx::store_weak(gather.copy + chunk.gathered + at, {~0u, ~0u, ~0u, ~0u});
       }
     }
   }
 
  private:
-  struct Parcel {
+  struct Chunk {
     int source, batch, bytes;
     i64 in_batch, gathered, in_source;  // offsets
   };
@@ -107,7 +107,7 @@ struct GatherProtocol {
     u32 first, end;
   };
 
-  // Gives the block's `turn`th burst of `size` parcels, of the passes from `first` to `end`.
+  // Gives the block's `turn`th burst of `size` chunks, of the passes from `first` to `end`.
   DISTMM_DEVICE static bool nth_burst(const Gather& gather, int first, int end, u32 size, u32 turn,
                                       Burst& burst) {
     u32 index = BlockState::item(turn);
@@ -124,14 +124,14 @@ struct GatherProtocol {
     return false;
   }
 
-  // A source's parcels go in the order of their rows, through all batches.
-  DISTMM_DEVICE static Parcel parcel_of(const Gather& gather, int source, u32 index) {
+  // A source's chunks go in the order of their rows, through all batches.
+  DISTMM_DEVICE static Chunk chunk_of(const Gather& gather, int source, u32 index) {
     const i64 start = gather.starts[source], size = gather.starts[source + 1] - start;
     const int batch = index % gather.batches;
-    const i64 at = i64{index / gather.batches} * kParcelBytes;
+    const i64 at = i64{index / gather.batches} * kChunkBytes;
     return {source,
             batch,
-            int(lesser<i64>(kParcelBytes, size - at)),
+            int(lesser<i64>(kChunkBytes, size - at)),
             start + at,
             batch * gather.starts[Ranks] + start + at,
             batch * size + at};
@@ -140,7 +140,7 @@ struct GatherProtocol {
   // To `place(i)`, for each i from `begin` to `end`.
   template <class Place>
   DISTMM_DEVICE static void move(const u8* from, int bytes, int begin, int end, Place&& place) {
-    constexpr int kStep = kWarpSize * sizeof(Bytes16), kCount = kParcelBytes / kStep;
+    constexpr int kStep = kWarpSize * sizeof(Bytes16), kCount = kChunkBytes / kStep;
     const int first = ptx::lane_index() * sizeof(Bytes16);
     const int left = bytes - first;
     from = ptx::opaque(from + first);
@@ -166,19 +166,19 @@ struct GatherProtocol {
     const auto peer = [&](int step) { return u32(rank + Ranks - step) % Ranks; };
     DISTMM_NO_UNROLL
     for (u32 i = burst.first; i < burst.end; ++i) {
-      const Parcel parcel = parcel_of(gather, rank, i);
-      const i64 offset = epoch % 2 * gather.half_bytes + parcel.gathered;
-      move(gather.own + parcel.in_source, parcel.bytes, from, to,
+      const Chunk chunk = chunk_of(gather, rank, i);
+      const i64 offset = epoch % 2 * gather.buffer_bytes + chunk.gathered;
+      move(gather.own + chunk.in_source, chunk.bytes, from, to,
            [&](int step) { return gather.landings[peer(step)] + offset; });
     }
-    ptx::warp_sync();  // each lane's stores precede every parcel's flag
+    ptx::warp_sync();  // each lane's stores precede every chunk's flag
     const u32 sent = ptx::cycles();
     // Flags that one instruction releases share one fence.
     const u32 steps = to - from;
     DISTMM_NO_UNROLL
     for (u32 at = ptx::lane_index(); at < (burst.end - burst.first) * steps; at += kWarpSize) {
       const u32 i = burst.first + at / steps;
-      const i64 flag = i64{i % gather.batches} * gather.parcels(rank) + i / gather.batches;
+      const i64 flag = i64{i % gather.batches} * gather.chunks(rank) + i / gather.batches;
       ptx::store_release_sys(gather.flags[peer(from + at % steps)] + flag * Ranks + rank, epoch);
     }
     ptx::warp_sync();
@@ -207,15 +207,15 @@ struct GatherProtocol {
     }
   }
 
-  // Gives the block's `turn`th parcel of the copy, in the order of their arrival.
-  DISTMM_DEVICE static bool nth_copied(const Gather& gather, u32 turn, Parcel& parcel) {
+  // Gives the block's `turn`th chunk of the copy, in the order of their arrival.
+  DISTMM_DEVICE static bool nth_copied(const Gather& gather, u32 turn, Chunk& chunk) {
     u32 index = BlockState::item(turn);
     DISTMM_NO_UNROLL
     for (int step = 0; gather.copy && step < Ranks; ++step) {
       const int source = (gather.call.rank + step) % Ranks;
-      const u32 count = gather.batches * gather.parcels(source);
+      const u32 count = gather.batches * gather.chunks(source);
       if (index < count) {
-        parcel = parcel_of(gather, source, index);
+        chunk = chunk_of(gather, source, index);
         return true;
       }
       index -= count;
@@ -225,16 +225,16 @@ struct GatherProtocol {
 
   DISTMM_DEVICE static bool copy_out(const Gather& gather, BlockState& state) {
     const int rank = gather.call.rank;
-    const u8* const landed = gather.landings[rank] + state.epoch % 2 * gather.half_bytes;
-    Parcel parcel;
-    while (nth_copied(gather, state.take(1), parcel)) {
-      const bool own = parcel.source == rank;
-      if (!own && !wait(gather, state.epoch, parcel.batch, parcel.in_batch, parcel.in_batch + 1,
+    const u8* const landed = gather.landings[rank] + state.epoch % 2 * gather.buffer_bytes;
+    Chunk chunk;
+    while (nth_copied(gather, state.take(1), chunk)) {
+      const bool own = chunk.source == rank;
+      if (!own && !wait(gather, state.epoch, chunk.batch, chunk.in_batch, chunk.in_batch + 1,
                         [&] { state.pause(gather.poll_cycles); })) {
         return false;
       }
-      move(own ? gather.own + parcel.in_source : landed + parcel.gathered, parcel.bytes, 0, 1,
-           [&](int) { return gather.copy + parcel.gathered; });
+      move(own ? gather.own + chunk.in_source : landed + chunk.gathered, chunk.bytes, 0, 1,
+           [&](int) { return gather.copy + chunk.gathered; });
     }
     return true;
   }

@@ -6,14 +6,14 @@
 
 namespace distmm {
 
-// With every rank's piece the whole product, these two are an all-reduce in one step.
+// With every rank's shard the whole product, these two are an all-reduce in one step.
 template <class Wire, class Sum, class Out, int Ranks>
-using SumOfPiece = ExchangeProtocol<Wire, Ranks, CellSum<Partials<Wire, Ranks>, Sum, Out>>;
+using SumOfShard = ExchangeProtocol<Wire, Ranks, CellSum<Partials<Wire, Ranks>, Sum, Out>>;
 
 template <class Wire, class Sum, class Out, int Ranks>
-using NormOfPiece = ExchangeProtocol<Wire, Ranks, RowNorm<Partials<Wire, Ranks>, Sum, Out>>;
+using NormOfShard = ExchangeProtocol<Wire, Ranks, RowNorm<Partials<Wire, Ranks>, Sum, Out>>;
 
-// A reduce-scatter, then a broadcast of each piece.
+// A reduce-scatter, then a broadcast of each shard.
 template <class Wire, class Sum, class Out, int Ranks>
 using SumOfAll = ExchangeProtocol<Wire, Ranks,
                                   TwoSteps<CellSum<Partials<Wire, Ranks>, Sum, Out, SumsTo::both>,

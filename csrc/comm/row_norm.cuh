@@ -78,18 +78,18 @@ struct RowNorm {
 
   struct Row {
     int owner;
-    Coord at;  // in its piece; the row is negative if that piece has too few for this turn
+    Coord at;  // in its shard; the row is negative if that shard has too few for this turn
   };
 
-  // Gives the block's `turn`th row. Returns false past the last. Rank 0's piece is the largest.
+  // Gives the block's `turn`th row. Returns false past the last. Rank 0's shard is the largest.
   DISTMM_DEVICE static bool nth_row(const Exchange& exchange, int turn, Row& row) {
     const u32 item = BlockState::item(turn);
     const u32 index = item / Source::parts;
     row.owner = Source::owner(exchange, item % Source::parts);
-    const Coord extent = exchange.pieces[row.owner].extent;
+    const Coord extent = exchange.shards[row.owner].extent;
     row.at = {0, -1, 0};
     if (index >= u32(extent.batch * extent.row)) {
-      const Coord largest = exchange.pieces[0].extent;
+      const Coord largest = exchange.shards[0].extent;
       return Source::finished && index < u32(largest.batch * largest.row);
     }
     row.at = {int(index / extent.row), int(index % extent.row), 0};
@@ -109,11 +109,11 @@ struct RowNorm {
   // Waits for the `share`th of `shares` of the row's cells.
   DISTMM_DEVICE static bool wait(const Exchange& exchange, BlockState& state, const Row& row,
                                  int share, int shares) {
-    const Piece& piece = exchange.pieces[row.owner];
-    const Coord at{piece.origin.batch + row.at.batch, piece.origin.row + row.at.row, 0};
-    const int each = ceil_div(piece.panels, shares), first = share * each;
-    return Source::wait(exchange, state.epoch, row.owner, piece.cell_index<Element>(at) + first,
-                        lesser(each, piece.panels - first),
+    const Shard& shard = exchange.shards[row.owner];
+    const Coord at{shard.origin.batch + row.at.batch, shard.origin.row + row.at.row, 0};
+    const int each = ceil_div(shard.panels, shares), first = share * each;
+    return Source::wait(exchange, state.epoch, row.owner, shard.cell_index<Element>(at) + first,
+                        lesser(each, shard.panels - first),
                         [&] { state.pause(exchange.poll_cycles); });
   }
 
@@ -129,12 +129,12 @@ struct RowNorm {
   }
 
   template <int Threads, class Reducer>
-  DISTMM_DEVICE static void normalise(const Exchange& exchange, int half, const Row& row,
+  DISTMM_DEVICE static void normalise(const Exchange& exchange, int buffer, const Row& row,
                                       int thread, const Reducer& reducer) {
     const Norm& norm = exchange.norm;
     const Coord at = in_sink(exchange, row);
     const int cols = exchange.sink.extent.col;
-    Welford<Sum> moments = sum_row<Threads>(exchange, half, row, thread);
+    Welford<Sum> moments = sum_row<Threads>(exchange, buffer, row, thread);
     if (norm.centred) {
       // A lone warp has no scratch, which the tree that large states otherwise take would need.
       constexpr ReducePath path = Threads == kWarpSize ? ReducePath::shuffle : ReducePath::by_size;
@@ -154,18 +154,18 @@ struct RowNorm {
 
   // Writes the thread's share of h, and returns its moments: about zero, unless `centred`.
   template <int Threads>
-  DISTMM_DEVICE static Welford<Sum> sum_row(const Exchange& exchange, int half, const Row& row,
+  DISTMM_DEVICE static Welford<Sum> sum_row(const Exchange& exchange, int buffer, const Row& row,
                                             int thread) {
     constexpr int stride = Threads * N;
     const Norm& norm = exchange.norm;
-    const Piece& piece = exchange.pieces[row.owner];
+    const Shard& shard = exchange.shards[row.owner];
     const Coord at = in_sink(exchange, row);
     const int cols = exchange.sink.extent.col;
     const Out* const residual =
         row_of(static_cast<const Out*>(norm.residual), norm.residual_strides, at);
     Out* const h = exchange.sink.address<Out>(at);
-    const u8* const slots = Source::data(exchange, row.owner) + half * piece.half_bytes;
-    const i64 step = i64{Threads / kLanesPerRow} * piece.extent.row * piece.row_bytes;
+    const u8* const slots = Source::data(exchange, row.owner) + buffer * shard.buffer_bytes;
+    const i64 step = i64{Threads / kLanesPerRow} * shard.extent.row * shard.row_bytes;
     auto moments = Welford<Sum>::identity();
     DISTMM_NO_UNROLL
     for (int first = thread * N; first < cols; first += kSummed * stride) {
@@ -176,7 +176,7 @@ struct RowNorm {
         if (norm.residual && i < count) added[i] = load_words<N>(residual + first + i * stride);
       }
       sum_slots<Element, Sum, Source::slots, kSummed>(
-          slots + piece.offset({row.at.batch, row.at.row, first}, sizeof(Element)),
+          slots + shard.offset({row.at.batch, row.at.row, first}, sizeof(Element)),
           exchange.slot_bytes, step, count, [&](int i, const Values& sum) {
             const int col = first + i * stride, inside = lesser(N, cols - col);
             Words words =

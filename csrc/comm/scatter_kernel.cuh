@@ -19,7 +19,7 @@ DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchan
   auto& state = ptx::dynamic_shared<typename Protocol::State>();
   if (!Protocol::enter(exchange, state)) return;
 
-  const Piece whole{.extent = partial.extent, .row_bytes = partial.row_bytes};
+  const Shard whole{.extent = partial.extent, .row_bytes = partial.row_bytes};
   const Coord cells = whole.cells<Wire>();
   const int warps = ptx::block_threads() / kWarpSize;
   const int count = cells.batch * cells.row * cells.col;
@@ -30,8 +30,8 @@ DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchan
     const Coord unit = BandOrder{1}.at(cells, index);
     const Coord cell{unit.batch, unit.row * kCellRows, unit.col * kCellCols<Wire>};
     const u8* const from = partial.data + whole.offset(cell, sizeof(Wire));
-    for_each_owner<Wire, Ranks>(exchange.pieces, cell, [&](int owner) {
-      copy_cell<Wire>(exchange.pieces[owner], state.block.epoch % 2, cell, [&](int row, int byte) {
+    for_each_owner<Wire, Ranks>(exchange.shards, cell, [&](int owner) {
+      copy_cell<Wire>(exchange.shards[owner], state.block.epoch % 2, cell, [&](int row, int byte) {
         return ptx::load_once(from + row * partial.row_bytes + byte);
       });
     });

@@ -1,5 +1,5 @@
-// How tcgen05.mma is told of its operands. tests/model/test_against_cutlass.py compares the bits
-// with CUTLASS's.
+// How tcgen05.mma is told of its operands. tests/simulator/test_against_cutlass.py compares the
+// bits with CUTLASS's.
 #pragma once
 
 #include "gemm/loader.cuh"

@@ -75,7 +75,7 @@ struct LocalStore {
       }
       ptx::mbarrier_arrive(c_tiles.bias_filled);
     }
-    const Piece whole{.extent = {shape.batch, shape.m, shape.n}};
+    const Shard whole{.extent = {shape.batch, shape.m, shape.n}};
     c_tiles.store.template send<num_peers>(c_tma_ops, &whole, 0, tile_coord, [](int) {});
   }
 };

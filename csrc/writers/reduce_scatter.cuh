@@ -70,10 +70,10 @@ struct ReduceScatter {
   DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
                                  Coord tile_coord, const Shape&, bool last, const Params& params) {
     auto& store = c_tiles.store;
-    const Piece* pieces = params.exchange.pieces;
+    const Shard* shards = params.exchange.shards;
     const u64 epoch = c_tiles.state.block.epoch;
     typename decltype(c_tiles.pacer)::Schedule times;
-    store.template send<Ranks>(c_tma_ops, pieces, epoch % 2, tile_coord, [&](int cell) {
+    store.template send<Ranks>(c_tma_ops, shards, epoch % 2, tile_coord, [&](int cell) {
       if (cell == 0) times = c_tiles.pacer.schedule(params.pace, last);
       times.wait_turn(cell);
     });

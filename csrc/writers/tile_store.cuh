@@ -2,7 +2,7 @@
 // memory and go on to the next; the store warp hands it, cell by cell, to the peers that own it.
 #pragma once
 
-#include "comm/piece.cuh"
+#include "comm/shard.cuh"
 #include "gemm/pipeline.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/sync.cuh"
@@ -40,11 +40,11 @@ class TileStore {
     put_from<0>(stage, next_tile(put_[ptx::thread_index() / kWarpSize]), finish);
   }
 
-  // On the store warp: sends the tile to each of `Peers` pieces that it touches, and calls
+  // On the store warp: sends the tile to each of `Peers` shards that it touches, and calls
   // `wait_turn(cell)` when each cell is ready to go. Returns once shared memory has been read; lane
   // 0's writes may be in flight.
   template <int Peers, class WaitTurn>
-  DISTMM_DEVICE void send(const ptx::TensorMap* c_tma_ops, const Piece* pieces, int half,
+  DISTMM_DEVICE void send(const ptx::TensorMap* c_tma_ops, const Shard* shards, int buffer,
                           Coord tile, WaitTurn&& wait_turn) {
     Cursor at = next_tile(sent_);
     DISTMM_NO_UNROLL
@@ -53,7 +53,7 @@ class TileStore {
       DISTMM_NO_UNROLL
       for (int i = 0; i < cells_down; ++i) {
         wait_turn(slab * cells_down + i);
-        send_cell<Peers>(c_tma_ops, pieces, half, slabs_[at.index] + i * kCellRows,
+        send_cell<Peers>(c_tma_ops, shards, buffer, slabs_[at.index] + i * kCellRows,
                          cell_at(tile, slab * cells_down + i));
       }
       ptx::warp_sync();  // every lane's plain reads precede the slab's release
@@ -134,18 +134,18 @@ class TileStore {
   }
 
   template <int Peers>
-  DISTMM_DEVICE static void send_cell(const ptx::TensorMap* c_tma_ops, const Piece* pieces,
-                                      int half, const Line* lines, Coord cell) {
-    for_each_owner<Element, Peers>(pieces, cell, [&](int peer) {
-      const Piece& piece = pieces[peer];
-      const Coord to = piece.in_panel(piece.local(cell));
-      // TMA clips what overhangs a piece's end, but can't start before its beginning.
+  DISTMM_DEVICE static void send_cell(const ptx::TensorMap* c_tma_ops, const Shard* shards,
+                                      int buffer, const Line* lines, Coord cell) {
+    for_each_owner<Element, Peers>(shards, cell, [&](int peer) {
+      const Shard& shard = shards[peer];
+      const Coord to = shard.in_panel(shard.local(cell));
+      // TMA clips what overhangs a shard's end, but can't start before its beginning.
       if (Peers == 1 || to.row >= 0) {
         if (ptx::lane_index() == 0) {
-          ptx::tma_store(c_tma_ops[peer], lines, to.col, to.row, to.batch, half);
+          ptx::tma_store(c_tma_ops[peer], lines, to.col, to.row, to.batch, buffer);
         }
       } else {
-        copy_cell<Element>(piece, half, cell, [&](int row, int byte) {
+        copy_cell<Element>(shard, buffer, cell, [&](int row, int byte) {
           return *reinterpret_cast<const Bytes16*>(&lines[row][swizzled(row, byte)]);
         });
       }

@@ -13,8 +13,8 @@ import distmm
 from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, gpu_clock, interleave
-from distmm.group.channel import MpiChannel
-from distmm.group.topology import node_of
+from distmm.comm.channel import MpiChannel
+from distmm.comm.topology import node_of
 from distmm.jit import driver
 from distmm.splits import round_up
 
@@ -30,7 +30,7 @@ CPU_SHAPES = (
 
 
 def cases(setup: Setup) -> list[Case]:
-    # The baselines need equal pieces.
+    # The baselines need equal shards.
     even = (shape._replace(m=round_up(shape.m, setup.group.size)) for shape in setup.shapes)
     return [partial(_measure, setup, shape) for shape in dict.fromkeys(even)]
 

@@ -10,11 +10,11 @@ import distmm
 from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, gpu_clock, interleave, on_streams
-from distmm.group.control import Header
-from distmm.group.device_link import DeviceLink
-from distmm.group.group import Settings
-from distmm.group.memory import DeviceMemory
-from distmm.group.workspace import Need
+from distmm.comm.control import Header
+from distmm.comm.device_link import DeviceLink
+from distmm.comm.group import Settings
+from distmm.comm.memory import DeviceMemory
+from distmm.comm.workspace import Need
 from distmm.jit import driver
 from distmm.kernels.call import ROWS
 from distmm.kernels.gather import gather_need
@@ -93,9 +93,9 @@ class _LoneRank:
         flags = self._memories[0][: self._capacity.flag_bytes].view(torch.int64)
         flags.view(-1, RANKS)[:, 1:] = 2**62
 
-    def half(self, rank: int, half: int) -> Tensor:
-        """Its first SIDE x SIDE elements. The first call uses half 1."""
-        start = self._capacity.flag_bytes + half * self._capacity.half_bytes
+    def buffer(self, rank: int, buffer: int) -> Tensor:
+        """Its first SIDE x SIDE elements. The first call uses buffer 1."""
+        start = self._capacity.flag_bytes + buffer * self._capacity.buffer_bytes
         return self._memories[rank][start:].view(DTYPE)[: SIDE * SIDE]
 
     def measure(
@@ -135,23 +135,23 @@ def _scatter_alone(setup: Setup, share: float) -> Row:
     shape = Shape(SIDE, SIDE, round_up(int(_k_of_equal_times(device) / share), 64))
     rig = _LoneRank(setup, SlotLayout.of((1, SIDE, SIDE), ROWS, [ROWS_EACH] * RANKS, 2).need)
 
-    def slots(rank: int, half: int) -> Tensor:
-        return rig.half(rank, half).view(RANKS, -1, ROWS_EACH, _CELL_COLS).transpose(1, 2)
+    def slots(rank: int, buffer: int) -> Tensor:
+        return rig.buffer(rank, buffer).view(RANKS, -1, ROWS_EACH, _CELL_COLS).transpose(1, 2)
 
     incoming = torch.randn(RANKS - 1, ROWS_EACH, SIDE, dtype=DTYPE, device=device) * shape.k**0.5
-    for half in range(2):
-        slots(0, half)[1:] = incoming.unflatten(-1, (-1, _CELL_COLS))
+    for buffer in range(2):
+        slots(0, buffer)[1:] = incoming.unflatten(-1, (-1, _CELL_COLS))
     a, b = shape.operands(device, DTYPE)
     product = a @ b
-    pieces = product.split(ROWS_EACH)
-    result = torch.empty_like(pieces[0])
+    shards = product.split(ROWS_EACH)
+    result = torch.empty_like(shards[0])
 
     def check() -> None:
-        total = pieces[0].float() + incoming.sum(0, dtype=torch.float32)
+        total = shards[0].float() + incoming.sum(0, dtype=torch.float32)
         require_agreement(result, total, "the sum")
         for peer in range(1, RANKS):
             sent = slots(peer, 1)[0].to(device).flatten(1)
-            require_agreement(sent, pieces[peer], f"what was sent to rank {peer}")
+            require_agreement(sent, shards[peer], f"what was sent to rank {peer}")
 
     fused = partial(distmm.matmul_reduce_scatter, a, b, out=result)
     multiply = partial(torch.mm, a, b, out=product)
@@ -163,15 +163,15 @@ def _gather_alone(setup: Setup, share: float) -> Row:
     shape = Shape(SIDE, round_up(int(_k_of_equal_times(device) / share), 256), SIDE)
     rig = _LoneRank(setup, gather_need(1, [ROWS_EACH * SIDE * DTYPE.itemsize] * RANKS))
     a, b = shape.operands(device, DTYPE)
-    for half in range(2):
-        rig.half(0, half).view_as(a)[ROWS_EACH:] = a[ROWS_EACH:]
+    for buffer in range(2):
+        rig.buffer(0, buffer).view_as(a)[ROWS_EACH:] = a[ROWS_EACH:]
     product, own = a @ b, a[:ROWS_EACH]
     result = torch.empty_like(product)
 
     def check() -> None:
         require_agreement(result, product, "the product")
         for peer in range(1, RANKS):
-            sent = rig.half(peer, 1).view_as(a)[:ROWS_EACH].to(device)
+            sent = rig.buffer(peer, 1).view_as(a)[:ROWS_EACH].to(device)
             require_agreement(sent, own, f"what was sent to rank {peer}")
 
     fused = partial(distmm.all_gather_matmul, own, b, out=result)
@@ -184,7 +184,7 @@ def _keep_own_slot(group: distmm.Group, address: int) -> None:
     (plan,) = group._team.plans.values()
     exchange = plan.kernel._binding.exchange
     slots = [exchange.slots, exchange.slots + exchange.slot_bytes]
-    slots[group.rank] = exchange.pieces[group.rank].slot = address
+    slots[group.rank] = exchange.shards[group.rank].slot = address
     exchange.slots, exchange.slot_bytes = slots[0], slots[1] - slots[0]
     plan.kernel._describe_slots()
 

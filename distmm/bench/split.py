@@ -98,17 +98,17 @@ def _reduce_scatter(rig: Rig, shape: Shape) -> Row:
     counts = rig.groups[0].counts(shape.m)
     partials = _nans(rig, len(operands), shape.m, shape.n)
     result, baseline = _nans(rig, 2, shape.m, shape.n)
-    pieces, baseline_pieces = result.split(counts), baseline.split(counts)
+    shards, baseline_shards = result.split(counts), baseline.split(counts)
     slices = partials.split(counts, dim=1)
 
     def fused(rank: int) -> None:
-        distmm.matmul_reduce_scatter(*operands[rank], rig.groups[rank], out=pieces[rank])
+        distmm.matmul_reduce_scatter(*operands[rank], rig.groups[rank], out=shards[rank])
 
     def multiply(rank: int) -> None:
         torch.mm(*operands[rank], out=partials[rank])
 
     def add(rank: int) -> None:
-        _sum(slices[rank], baseline_pieces[rank])
+        _sum(slices[rank], baseline_shards[rank])
 
     times = rig.time(
         {"distmm": [fused], "cuBLAS + sum": [multiply, add], "cuBLAS alone": [multiply]},
@@ -178,14 +178,14 @@ def _norm(rig: Rig, shape: Shape) -> Row:
 def _all_gather(rig: Rig, shape: Shape) -> Row:
     counts = rig.groups[0].counts(shape.m)
     whole = shape.operands(rig.device, DTYPE)[0]
-    pieces = whole.split(counts)
+    shards = whole.split(counts)
     # Real ranks don't share their gathered rows, or a cache for them.
     operands = [(whole.clone(), shape.operands(rig.device, DTYPE)[1]) for _ in rig.groups]
     results, baselines = _nans(rig, 2, len(operands), shape.m, shape.n)
 
     def fused(rank: int) -> None:
         b, group = operands[rank][1], rig.groups[rank]
-        distmm.all_gather_matmul(pieces[rank], b, group, counts=counts, out=results[rank])
+        distmm.all_gather_matmul(shards[rank], b, group, counts=counts, out=results[rank])
 
     def multiply(rank: int) -> None:
         torch.mm(*operands[rank], out=baselines[rank])

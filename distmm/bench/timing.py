@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from distmm.bench.shapes import Shape
-from distmm.group.group import Group
+from distmm.comm.group import Group
 
 Contender = Callable[[], object]
 

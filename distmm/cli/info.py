@@ -12,8 +12,8 @@ from rich.table import Table
 import distmm
 from distmm.bench.report import versions
 from distmm.cli.options import DTYPES, add_device
-from distmm.group.devices import describe
-from distmm.group.topology import node_of
+from distmm.comm.devices import describe
+from distmm.comm.topology import node_of
 from distmm.jit import cache, driver
 
 

@@ -12,16 +12,16 @@ import torch
 from rich.progress import track
 
 from distmm.cli.options import DTYPES, positive
+from distmm.comm.device_link import BARRIER, DEPART
+from distmm.comm.faults import MAX_RANKS
 from distmm.errors import DistmmError
-from distmm.group.device_link import DEPART, MEET
-from distmm.group.faults import MAX_RANKS
 from distmm.jit import cache, driver, nvrtc
 from distmm.jit.build import Build
 from distmm.kernels.call import accumulator
 from distmm.kernels.exchange import protocol_type
-from distmm.kernels.families import FAMILIES
+from distmm.kernels.families import ARCHITECTURES
 from distmm.kernels.fused.all_gather import all_gather_build
-from distmm.kernels.fused.family import Family
+from distmm.kernels.fused.family import Architecture
 from distmm.kernels.fused.matmul import matmul_build
 from distmm.kernels.fused.reduction import reduction_build
 from distmm.kernels.gather import gather_build
@@ -31,12 +31,12 @@ from distmm.ops.arguments import check_out_dtype
 _DTYPES = {**DTYPES, "e4m3": torch.float8_e4m3fn}
 # Of csrc/comm/reductions.cuh. A small all-reduce runs the reduce-scatter's kernel.
 _PROTOCOLS = {
-    "matmul_reduce_scatter": ("SumOfPiece",),
-    "matmul_reduce_scatter_norm": ("NormOfPiece",),
-    "matmul_all_reduce": ("SumOfPiece", "SumOfAll"),
-    "matmul_all_reduce_norm": ("NormOfPiece", "NormOfAll"),
+    "matmul_reduce_scatter": ("SumOfShard",),
+    "matmul_reduce_scatter_norm": ("NormOfShard",),
+    "matmul_all_reduce": ("SumOfShard", "SumOfAll"),
+    "matmul_all_reduce_norm": ("NormOfShard", "NormOfAll"),
 }
-_SUFFIXES = {"SumOfPiece": "", "NormOfPiece": "_norm", "SumOfAll": "_all", "NormOfAll": "_all_norm"}
+_SUFFIXES = {"SumOfShard": "", "NormOfShard": "_norm", "SumOfAll": "_all", "NormOfAll": "_all_norm"}
 _OPERATIONS = ["matmul", *_PROTOCOLS, "all_gather_matmul"]
 _DTYPES = {**DTYPES, "float8_e4m3fn": torch.float8_e4m3fn}
 
@@ -104,30 +104,30 @@ def _check_arch(given: str | None) -> str:
 
 
 def _builds(arch: str, options: argparse.Namespace) -> Iterator[tuple[str, Build]]:
-    yield "meet", MEET
+    yield "meet", BARRIER
     yield "depart", DEPART
     for name, operation in product(options.dtype, options.operation):
         dtype = _DTYPES[name]
         out = check_out_dtype(None, dtype)
-        family = FAMILIES.get(arch)
-        if family and dtype not in family.dtypes:
-            family = None
-        if family and operation == "matmul":
-            for tile in family.local_tiles(dtype):
-                yield f"matmul-{name}-{tile.name}", matmul_build(family, dtype, out, tile)
-        if family and operation == "all_gather_matmul":
-            fitting = filter(family.spares_registers, family.tiles(dtype, sends=False))
+        architecture = ARCHITECTURES.get(arch)
+        if architecture and dtype not in architecture.dtypes:
+            architecture = None
+        if architecture and operation == "matmul":
+            for tile in architecture.local_tiles(dtype):
+                yield f"matmul-{name}-{tile.name}", matmul_build(architecture, dtype, out, tile)
+        if architecture and operation == "all_gather_matmul":
+            fitting = filter(architecture.spares_registers, architecture.tiles(dtype, sends=False))
             for tile, ranks in product(fitting, options.ranks):
-                build = all_gather_build(family, dtype, out, ranks, tile)
+                build = all_gather_build(architecture, dtype, out, ranks, tile)
                 yield f"all_gather-{name}-{tile.name}-{ranks}ranks", build
         for ranks in options.ranks:
             if operation == "all_gather_matmul":
                 yield f"gather-{ranks}ranks", gather_build(ranks)
-            yield from _reductions(family, name, operation, ranks)
+            yield from _reductions(architecture, name, operation, ranks)
 
 
 def _reductions(
-    family: Family | None, name: str, operation: str, ranks: int
+    architecture: Architecture | None, name: str, operation: str, ranks: int
 ) -> Iterator[tuple[str, Build]]:
     dtype = _DTYPES[name]
     out = check_out_dtype(None, dtype)
@@ -137,9 +137,9 @@ def _reductions(
         protocol = protocol_type(kind, out, accumulator(dtype), out, ranks)
         suffix = _SUFFIXES[kind]
         yield f"scatter{suffix}-{name}-{ranks}ranks", scatter_build(protocol)
-        if family is None:
+        if architecture is None:
             continue
-        for tile in family.tiles(dtype, sends=True):
-            if kind == "SumOfPiece" or family.spares_registers(tile):
-                build = reduction_build(family, dtype, protocol, ranks, tile)
+        for tile in architecture.tiles(dtype, sends=True):
+            if kind == "SumOfShard" or architecture.spares_registers(tile):
+                build = reduction_build(architecture, dtype, protocol, ranks, tile)
                 yield f"reduce_scatter{suffix}-{name}-{tile.name}-{ranks}ranks", build

@@ -101,7 +101,7 @@ def window_of(
 def sum_partials(
     call: ReduceScatterCall, partials: Sequence[Tensor], bias: Tensor | None, out: Tensor
 ) -> None:
-    """Add the partials of this rank's piece, in their order. They may have a batch of one."""
+    """Add the partials of this rank's shard, in their order. They may have a batch of one."""
     if out.numel() == 0:
         return
     bias, wide = call.own_bias(bias), accumulator(call.dtype)

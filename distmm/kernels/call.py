@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from distmm.group.group import Group
+from distmm.comm.group import Group
 
 BATCH, ROWS, COLS = range(3)
 FP8 = torch.float8_e4m3fn
@@ -80,19 +80,19 @@ class ReduceScatterCall(MatmulCall):
     def starts(self) -> tuple[int, ...]:
         return tuple(accumulate(self.counts[:-1], initial=0))
 
-    def piece_shape(self, rank: int) -> tuple[int, int, int]:
+    def shard_shape(self, rank: int) -> tuple[int, int, int]:
         batch, m, n = (self.counts[rank] if i == self.axis else s for i, s in enumerate(self.shape))
         return (batch, m, n)
 
-    def piece(self, product: torch.Tensor, rank: int) -> torch.Tensor:
+    def shard(self, product: torch.Tensor, rank: int) -> torch.Tensor:
         """The view of a whole product that the rank owns."""
         return product.narrow(self.axis - 3, self.starts[rank], self.counts[rank])
 
     def own_bias(self, bias: torch.Tensor | None) -> torch.Tensor | None:
-        """The part of the whole bias that goes with this rank's piece."""
+        """The part of the whole bias that goes with this rank's shard."""
         if bias is None or self.axis != COLS:
             return bias
-        return self.piece(bias, self.group.rank)
+        return self.shard(bias, self.group.rank)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from distmm.group.link import Link
+from distmm.comm.link import Link
 from distmm.kernels.call import GroupCall
 
 
 class Collective:
-    """A kernel that compares signatures as part of its own work, so needs no separate meeting."""
+    """A kernel that compares signatures as part of its own work, so needs no separate barrier."""
 
     takes_fp8 = True
 
@@ -28,13 +28,13 @@ def link_of(call: GroupCall) -> Link[Any]:
     return link
 
 
-def after_meeting(call: GroupCall, kernel: Callable[..., None] | None) -> Callable[..., None]:
+def after_barrier(call: GroupCall, kernel: Callable[..., None] | None) -> Callable[..., None]:
     """Compares the ranks' calls, and then runs a kernel that doesn't, if there is any work."""
 
-    def meet_and_run(*tensors: Any, **named: Any) -> None:
+    def wait_and_run(*tensors: Any, **named: Any) -> None:
         team = call.group._team
-        team.meet(call.signature)
+        team.barrier(call.signature)
         if kernel is not None and not team.rehearsing:
             kernel(*tensors, **named)
 
-    return meet_and_run
+    return wait_and_run

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from distmm.group.host_link import Flags, HostLink
-from distmm.group.memory import Mapping
-from distmm.group.workspace import Need, Workspace
+from distmm.comm.host_link import Flags, HostLink
+from distmm.comm.memory import Mapping
+from distmm.comm.workspace import Need, Workspace
 from distmm.jit import survey
 from distmm.kernels.arithmetic import multiply, sum_partials
 from distmm.kernels.call import MatmulCall, ReduceScatterCall
@@ -37,15 +37,15 @@ class CpuMatmul(TorchMatmul):
 
 
 class _Views(NamedTuple):
-    """Of one half of the workspaces."""
+    """Of one buffer of the workspaces."""
 
     partial: Tensor  # this rank's, whole
-    pieces: list[Tensor]  # what this rank owns of each rank's
+    shards: list[Tensor]  # what this rank owns of each rank's
 
 
 @register_builtin("matmul_reduce_scatter", type="cpu")
 class CpuReduceScatter(LinkKernel):
-    """Each rank multiplies straight into its own workspace, where the owners read their pieces."""
+    """Each rank multiplies straight into its own workspace, where the owners read their shards."""
 
     def __init__(self, call: ReduceScatterCall) -> None:
         self._call = call
@@ -62,27 +62,27 @@ class CpuReduceScatter(LinkKernel):
         workspace = link.reserve(call.signature, self._need)
         views = self._views.get(workspace)
         if views is None or views[0].partial.ndim != a.ndim:
-            views = [self._views_of(workspace, half, a.ndim) for half in (0, 1)]
+            views = [self._views_of(workspace, buffer, a.ndim) for buffer in (0, 1)]
             self._views[workspace] = views
 
-        def send(half: int) -> None:
-            multiply(call, a, b, None, views[half].partial, **scales)
+        def send(buffer: int) -> None:
+            multiply(call, a, b, None, views[buffer].partial, **scales)
 
-        pieces = views[link.exchange(call.signature, send)].pieces
-        if pieces:
-            sum_partials(call, pieces, bias, out)
+        shards = views[link.exchange(call.signature, send)].shards
+        if shards:
+            sum_partials(call, shards, bias, out)
 
-    def _views_of(self, workspace: Workspace[Mapping], half: int, ndim: int) -> _Views:
+    def _views_of(self, workspace: Workspace[Mapping], buffer: int, ndim: int) -> _Views:
         call, rank = self._call, self._link.rank
-        flag_bytes, half_bytes = workspace.capacity
-        start = (flag_bytes + half * half_bytes) // call.wire_dtype.itemsize
+        flag_bytes, buffer_bytes = workspace.capacity
+        start = (flag_bytes + buffer * buffer_bytes) // call.wire_dtype.itemsize
         strides = (call.m * call.n, call.n, 1)
 
         def box(view: Mapping, shape: tuple[int, ...], offset: int) -> Tensor:
             memory = torch.frombuffer(view, dtype=call.wire_dtype)
             return memory.as_strided(shape[-ndim:], strides[-ndim:], start + offset)
 
-        piece, offset = call.piece_shape(rank), call.starts[rank] * strides[call.axis]
+        shard, offset = call.shard_shape(rank), call.starts[rank] * strides[call.axis]
         with torch.inference_mode(False):  # else a call outside that mode couldn't write to them
-            pieces = [box(view, piece, offset) for view in workspace.views if call.counts[rank]]
-            return _Views(box(workspace.views[rank], call.shape, 0), pieces)
+            shards = [box(view, shard, offset) for view in workspace.views if call.counts[rank]]
+            return _Views(box(workspace.views[rank], call.shape, 0), shards)

@@ -5,10 +5,10 @@ from typing import cast
 
 import torch
 
-from distmm.group.control import Call
-from distmm.group.device_link import DeviceLink
-from distmm.group.faults import MAX_RANKS
-from distmm.group.workspace import Workspace
+from distmm.comm.control import Call
+from distmm.comm.device_link import DeviceLink
+from distmm.comm.faults import MAX_RANKS
+from distmm.comm.workspace import Workspace
 from distmm.jit import survey
 from distmm.jit.build import Struct
 from distmm.kernels.call import COLS, AllReduceCall, ReduceScatterCall, accumulator
@@ -34,8 +34,8 @@ class BandOrder(Struct):
     _fields_ = (("band", c_int),)
 
 
-class Piece(Struct):
-    cpp = "Piece"
+class Shard(Struct):
+    cpp = "Shard"
     _fields_ = (
         ("origin", Coord),
         ("extent", Coord),
@@ -43,7 +43,7 @@ class Piece(Struct):
         ("panels", c_int),
         ("slot", c_uint64),
         ("flags", c_uint64),
-        ("half_bytes", c_int64),
+        ("buffer_bytes", c_int64),
         ("row_bytes", c_int64),
     )
 
@@ -81,7 +81,7 @@ class Exchange(Struct):
     cpp = "Exchange"
     _fields_ = (
         ("call", Call),
-        ("pieces", Piece * MAX_RANKS),
+        ("shards", Shard * MAX_RANKS),
         ("slots", c_uint64),
         ("slot_bytes", c_int64),
         ("sink", TensorSink),
@@ -103,7 +103,7 @@ def protocol_type(
 
 def protocol_of(call: ReduceScatterCall) -> str:
     two_steps = isinstance(call, AllReduceCall) and not in_one_step(call)
-    name = ("Norm" if call.norm else "Sum") + ("OfAll" if two_steps else "OfPiece")
+    name = ("Norm" if call.norm else "Sum") + ("OfAll" if two_steps else "OfShard")
     total = accumulator(call.dtype)
     return protocol_type(name, call.wire_dtype, total, call.out_dtype, call.group.size)
 
@@ -159,19 +159,19 @@ class ExchangeBinding:
         if link.fabric.workspace is self._workspace:
             return False
         workspace = self._workspace = link.reserve(self._signature, self._need)
-        flag_bytes, half_bytes = workspace.capacity
+        flag_bytes, buffer_bytes = workspace.capacity
         slot = flag_bytes + link.rank * self.layout.slot_bytes
         exchange.call = link.call(self._signature)
         exchange.slots = workspace.views[link.rank] + flag_bytes
         for owner, (box, base) in enumerate(zip(self.layout.boxes, workspace.views, strict=True)):
-            exchange.pieces[owner] = Piece(
+            exchange.shards[owner] = Shard(
                 Coord(*box.origin),
                 Coord(*box.extent),
                 self._panel_shift,
                 box.panels,
                 base + slot,
                 base,
-                half_bytes,
+                buffer_bytes,
                 box.row_bytes,
             )
         return True

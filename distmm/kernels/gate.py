@@ -25,8 +25,8 @@ from distmm.jit import cache as kernel_cache
 from distmm.jit import driver, nvrtc
 from distmm.jit.build import include_directory
 from distmm.kernels.call import MatmulCall
-from distmm.kernels.fused.family import Family
-from distmm.kernels.fused.kernels import register_family
+from distmm.kernels.fused.family import Architecture
+from distmm.kernels.fused.kernels import register_architecture
 from distmm.registry import KernelClass
 
 # For the whole child, most of which goes to importing torch and compiling.
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     lasting: bool  # false if the check itself couldn't run, which says nothing of the kernel
 
 
-class GatedFamily(Family):
+class GatedArchitecture(Architecture):
     """Declines every call where its check fails. A subclass must be importable by its name."""
 
     # A launch of the check that takes longer has hung.
@@ -82,17 +82,17 @@ class GatedFamily(Family):
             return self._reasons[index]
 
 
-def register_gated(family: GatedFamily) -> dict[str, KernelClass]:
-    """As `register_family`. `init` finds the check on the kernel classes."""
-    kernels = register_family(family)
+def register_gated(architecture: GatedArchitecture) -> dict[str, KernelClass]:
+    """As `register_architecture`. `init` finds the check on the kernel classes."""
+    kernels = register_architecture(architecture)
     for kernel in kernels.values():
-        kernel.self_check = family.self_check
+        kernel.self_check = architecture.self_check
     return kernels
 
 
-def remember(family: GatedFamily, gpu: driver.Gpu, failure: str | None) -> None:
+def remember(architecture: GatedArchitecture, gpu: driver.Gpu, failure: str | None) -> None:
     """The record is private and appears by a rename. Without one, each process checks afresh."""
-    path = _record(family, gpu)
+    path = _record(architecture, gpu)
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
@@ -104,8 +104,8 @@ def remember(family: GatedFamily, gpu: driver.Gpu, failure: str | None) -> None:
             Path(draft).unlink(missing_ok=True)
 
 
-def _remembered_or_checked(family: GatedFamily, gpu: driver.Gpu) -> str | None:
-    path = _record(family, gpu)
+def _remembered_or_checked(architecture: GatedArchitecture, gpu: driver.Gpu) -> str | None:
+    path = _record(architecture, gpu)
     if found := _recall(path):
         return found.failure
     with ExitStack() as stack:
@@ -114,9 +114,9 @@ def _remembered_or_checked(family: GatedFamily, gpu: driver.Gpu) -> str | None:
             stack.enter_context(FileLock(path.with_suffix(".lock"), CHILD_SECONDS, mode=0o600))
         if found := _recall(path):
             return found.failure
-        outcome = _run_child(family, gpu.index)
+        outcome = _run_child(architecture, gpu.index)
         if outcome.lasting:
-            remember(family, gpu, outcome.failure)
+            remember(architecture, gpu, outcome.failure)
         return outcome.failure
 
 
@@ -128,10 +128,12 @@ def _recall(path: Path) -> Outcome | None:
     return None
 
 
-def _record(family: GatedFamily, gpu: driver.Gpu) -> Path:
-    key = repr((_name_of(family), _sources_digest(), nvrtc.version(), _driver_name(), gpu.model))
+def _record(architecture: GatedArchitecture, gpu: driver.Gpu) -> Path:
+    key = repr(
+        (_name_of(architecture), _sources_digest(), nvrtc.version(), _driver_name(), gpu.model)
+    )
     digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-    return kernel_cache.directory() / f"self-check-{family.arch}-{digest}.json"
+    return kernel_cache.directory() / f"self-check-{architecture.arch}-{digest}.json"
 
 
 @cache
@@ -153,20 +155,20 @@ def _driver_name() -> str:
     return f"{driver.version()} {release}"
 
 
-def _name_of(family: GatedFamily) -> str:
-    return f"{type(family).__module__}:{type(family).__qualname__}"
+def _name_of(architecture: GatedArchitecture) -> str:
+    return f"{type(architecture).__module__}:{type(architecture).__qualname__}"
 
 
-def _command(family: GatedFamily, index: int) -> list[str]:
-    return [sys.executable, "-m", "distmm.kernels.self_check", _name_of(family), str(index)]
+def _command(architecture: GatedArchitecture, index: int) -> list[str]:
+    return [sys.executable, "-m", "distmm.kernels.self_check", _name_of(architecture), str(index)]
 
 
-def _run_child(family: GatedFamily, index: int) -> Outcome:
+def _run_child(architecture: GatedArchitecture, index: int) -> Outcome:
     # The child must import the same distmm, and not one in whatever the working directory is now.
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     try:
         child = subprocess.run(
-            _command(family, index),
+            _command(architecture, index),
             env={**os.environ, "PYTHONPATH": paths, "PYTHONSAFEPATH": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -183,7 +185,7 @@ def _run_child(family: GatedFamily, index: int) -> Outcome:
     if child.returncode == KERNEL_FAILED:
         return Outcome(_last_line(child.stdout), True)
     if child.returncode == -signal.SIGALRM:
-        return Outcome(f"{_last_line(child.stdout)} hung for {family.launch_seconds} s", True)
+        return Outcome(f"{_last_line(child.stdout)} hung for {architecture.launch_seconds} s", True)
     reason = f"status {child.returncode}; {_last_line(child.stderr)}"
     return Outcome(f"the check couldn't run ({reason})", False)
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from distmm.group import faults
-from distmm.group.control import Call
-from distmm.group.device_link import DeviceLink
-from distmm.group.devices import current_stream
-from distmm.group.faults import MAX_RANKS
-from distmm.group.host_link import Flags, HostLink
-from distmm.group.link import Link
-from distmm.group.workspace import Need, Workspace
+from distmm.comm import faults
+from distmm.comm.control import Call
+from distmm.comm.device_link import DeviceLink
+from distmm.comm.devices import current_stream
+from distmm.comm.faults import MAX_RANKS
+from distmm.comm.host_link import Flags, HostLink
+from distmm.comm.link import Link
+from distmm.comm.workspace import Need, Workspace
 from distmm.jit import survey
 from distmm.jit.build import Build, Struct
 from distmm.jit.launch import Launch
@@ -24,8 +24,8 @@ from distmm.splits import ceil_div, round_up
 
 Tensor = torch.Tensor
 
-PARCEL_BYTES = 8192
-# The most parcels that share one wait for their landing.
+CHUNK_BYTES = 8192
+# The most chunks that share one wait for their landing.
 LONGEST_BURST = 16
 _WARPS = 12
 
@@ -48,7 +48,7 @@ class Gather(Struct):
         ("call", Call),
         ("landings", c_uint64 * MAX_RANKS),
         ("flags", c_uint64 * MAX_RANKS),
-        ("half_bytes", c_int64),
+        ("buffer_bytes", c_int64),
         ("starts", c_int64 * (MAX_RANKS + 1)),
         ("own", c_uint64),
         ("copy", c_uint64),
@@ -76,8 +76,8 @@ def gather_build(ranks: int) -> Build:
 
 def gather_need(batches: int, sizes: Sequence[int]) -> Need:
     """On a GPU, for ranks that have those bytes in each batch."""
-    parcels = batches * ceil_div(max(sizes), PARCEL_BYTES)
-    return Need(parcels * len(sizes) * FLAG_BYTES, batches * sum(sizes))
+    chunks = batches * ceil_div(max(sizes), CHUNK_BYTES)
+    return Need(chunks * len(sizes) * FLAG_BYTES, batches * sum(sizes))
 
 
 class GatherBinding:
@@ -93,13 +93,13 @@ class GatherBinding:
         self._workspace: Workspace[int] | None = None
         gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
         gather.batches = batches
-        self.parcels = batches * ceil_div(sizes[link.rank], PARCEL_BYTES)  # of this rank
-        self._each = self.parcels // (link.sm_count * _WARPS)
+        self.chunks = batches * ceil_div(sizes[link.rank], CHUNK_BYTES)  # of this rank
+        self._each = self.chunks // (link.sm_count * _WARPS)
         gather.urgent_burst = max(1, min(self._each, LONGEST_BURST))
-        self.plan([Pass(1, link.size, 0, self.parcels)], [])
+        self.plan([Pass(1, link.size, 0, self.chunks)], [])
 
     def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass]) -> None:
-        if not self._each:  # with fewer parcels than warps, a pass for each step keeps more busy
+        if not self._each:  # with fewer chunks than warps, a pass for each step keeps more busy
             urgent = [
                 Pass(step, step + 1, wide.first, wide.end)
                 for wide in urgent
@@ -116,7 +116,7 @@ class GatherBinding:
         if link.fabric.workspace is self._workspace:
             return False
         workspace = self._workspace = link.reserve(self._signature, self.need)
-        flag_bytes, gather.half_bytes = workspace.capacity
+        flag_bytes, gather.buffer_bytes = workspace.capacity
         gather.call = link.call(self._signature)
         gather.flags[: link.size] = workspace.views
         gather.landings[: link.size] = [view + flag_bytes for view in workspace.views]
@@ -129,7 +129,7 @@ class DeviceGather:
     ) -> None:
         self._binding = GatherBinding(link, signature, batches, sizes, Gather())
         self._launch = Launch(link.gpu, gather_build(link.size), self._binding.gather)
-        self._parcels = batches * sum(ceil_div(size, PARCEL_BYTES) for size in sizes)
+        self._chunks = batches * sum(ceil_div(size, CHUNK_BYTES) for size in sizes)
 
     def __call__(self, own: Tensor, gathered: Tensor | None) -> None:
         binding, link = self._binding, self._binding.link
@@ -138,7 +138,7 @@ class DeviceGather:
         binding.gather.copy = 0 if gathered is None else gathered.data_ptr()
         stream = current_stream(link.gpu.index)
         with link.gpu.current():
-            link.launch(self._launch, min(self._parcels, link.sms(stream)), stream)
+            link.launch(self._launch, min(self._chunks, link.sms(stream)), stream)
 
 
 class HostGather:
@@ -151,17 +151,17 @@ class HostGather:
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
         link = self._link
         workspace = link.reserve(self._signature, _host_need(self._sizes))
-        flag_bytes, half_bytes = workspace.capacity
+        flag_bytes, buffer_bytes = workspace.capacity
 
-        def slot(half: int, rank: int) -> Tensor:
+        def slot(buffer: int, rank: int) -> Tensor:
             memory = torch.frombuffer(workspace.views[rank], dtype=torch.uint8)
-            return memory[flag_bytes + half * half_bytes :][: self._sizes[rank]]
+            return memory[flag_bytes + buffer * buffer_bytes :][: self._sizes[rank]]
 
-        def send(half: int) -> None:
-            slot(half, link.rank).copy_(own)
+        def send(buffer: int) -> None:
+            slot(buffer, link.rank).copy_(own)
 
-        half = link.exchange(self._signature, send)
-        torch.cat([slot(half, rank) for rank in range(link.size)], out=gathered)
+        buffer = link.exchange(self._signature, send)
+        torch.cat([slot(buffer, rank) for rank in range(link.size)], out=gathered)
 
 
 def _host_need(sizes: Sequence[int]) -> Need:

@@ -23,9 +23,9 @@ class NetworkReduceScatter(Collective):
         call = self._call
         team, ranks, rank = call.group._team, call.group.size, call.group.rank
         partial = partial_product(call, a, b, **scales)
-        team.meet(call.signature)
-        size = math.prod(call.piece_shape(rank)) * partial.itemsize
-        sent = [call.piece(partial, owner) for owner in range(ranks)]
+        team.barrier(call.signature)
+        size = math.prod(call.shard_shape(rank)) * partial.itemsize
+        sent = [call.shard(partial, owner) for owner in range(ranks)]
         received = team.network.all_to_all(sent, [size] * ranks)()
         if size:
             partials = [data.view(call.wire_dtype).view(sent[rank].shape) for data in received]

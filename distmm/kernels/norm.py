@@ -22,7 +22,7 @@ class NormBinding:
         self._padded_n = round_up(call.n, VECTOR_BYTES // call.wire_dtype.itemsize)
         norm.eps, norm.centred = call.norm.eps, call.norm.kind == "layer"
         batch, m, _ = (
-            call.shape if isinstance(call, AllReduceCall) else call.piece_shape(call.group.rank)
+            call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
         )
         # A block and a warp sum a row in different orders.
         norm.by_block = batch * m <= BLOCK_ROWS and not call.batch_invariant

@@ -4,7 +4,7 @@ from ctypes import c_int64, c_uint64
 
 import torch
 
-from distmm.group.devices import current_stream
+from distmm.comm.devices import current_stream
 from distmm.jit.build import Build, Struct
 from distmm.jit.launch import Launch
 from distmm.kernels.arithmetic import multiply

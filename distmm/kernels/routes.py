@@ -8,7 +8,7 @@ element leaves a node at most once.
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from distmm.group.topology import Nodes
+from distmm.comm.topology import Nodes
 from distmm.splits import chunk_counts
 
 

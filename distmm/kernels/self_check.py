@@ -1,4 +1,4 @@
-"""The gate's child process: compares a family's matmul with cuBLAS, tile by tile.
+"""The gate's child process: compares an architecture's matmul with cuBLAS, tile by tile.
 
 python -m distmm.kernels.self_check distmm.kernels.sm100.family:Blackwell 0
 """
@@ -20,7 +20,7 @@ from distmm.errors import DistmmError
 from distmm.jit import cache, driver
 from distmm.kernels import gate
 from distmm.kernels.call import MatmulCall
-from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.family import Architecture, Tile
 from distmm.kernels.fused.matmul import FusedMatmul, matmul_build
 from distmm.splits import ceil_div
 
@@ -46,12 +46,12 @@ class Case(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')} on {self.tile.name} tiles"
 
 
-def cases(family: Family) -> list[Case]:
+def cases(architecture: Architecture) -> list[Case]:
     """Every tile of the first dtype, and one tile of each cluster size in the others."""
-    first, *others = family.dtypes
-    found = [Case(first, tile) for tile in family.local_tiles(first)]
+    first, *others = architecture.dtypes
+    found = [Case(first, tile) for tile in architecture.local_tiles(first)]
     for dtype in others:
-        by_cluster = {tile.cluster: tile for tile in reversed(family.local_tiles(dtype))}
+        by_cluster = {tile.cluster: tile for tile in reversed(architecture.local_tiles(dtype))}
         found += [Case(dtype, tile) for tile in by_cluster.values()]
     return found
 
@@ -61,12 +61,12 @@ class Checker:
 
     def __init__(
         self,
-        family: Family,
+        architecture: Architecture,
         gpu: driver.Gpu,
         memory: torch.device,
         guard: Callable[[str], AbstractContextManager[None]],
     ) -> None:
-        self._family, self._gpu, self._memory, self._guard = family, gpu, memory, guard
+        self._architecture, self._gpu, self._memory, self._guard = architecture, gpu, memory, guard
         self._generator = torch.Generator(memory)
         self._first_bits: dict[torch.dtype, Tensor] = {}
 
@@ -118,9 +118,9 @@ class Checker:
         )
         one = torch.ones(1, device=a.device).as_strided((1, 1), (0, 0))
         scales = {"scale_a": one, "scale_b": one} if case.dtype.itemsize == 1 else {}
-        family = copy.copy(self._family)
-        vars(family)["choose_local"] = lambda *_: case.tile
-        kernel = type("Checked", (FusedMatmul,), {"family": family})(call)
+        architecture = copy.copy(self._architecture)
+        vars(architecture)["choose_local"] = lambda *_: case.tile
+        kernel = type("Checked", (FusedMatmul,), {"architecture": architecture})(call)
         with self._guard(label):
             kernel(a, b, None, out, **scales)
         return out
@@ -136,11 +136,15 @@ def _stored(matrix: Tensor, dtype: torch.dtype, by_columns: bool) -> Tensor:
 
 
 def main(name: str, index: int) -> int:
-    family: gate.GatedFamily = pkgutil.resolve_name(name)()
+    architecture: gate.GatedArchitecture = pkgutil.resolve_name(name)()
     torch.cuda.set_device(index)
     gpu = driver.gpu(index)
-    print(f"{family.name} on {gpu.model}, driver {driver.version()}, torch {torch.__version__}")
-    builds = [matmul_build(family, dtype, OUT_DTYPE, tile) for dtype, tile in cases(family)]
+    print(
+        f"{architecture.name} on {gpu.model}, driver {driver.version()}, torch {torch.__version__}"
+    )
+    builds = [
+        matmul_build(architecture, dtype, OUT_DTYPE, tile) for dtype, tile in cases(architecture)
+    ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lambda build: cache.compiled(build, gpu.arch), builds))
     # The default action ends the process even inside a call to the driver.
@@ -151,7 +155,7 @@ def main(name: str, index: int) -> int:
         print(label, flush=True)
         torch.cuda.synchronize()
         yield
-        signal.alarm(family.launch_seconds)
+        signal.alarm(architecture.launch_seconds)
         try:
             torch.cuda.synchronize()
         except RuntimeError as error:
@@ -159,16 +163,16 @@ def main(name: str, index: int) -> int:
         finally:
             signal.alarm(0)
 
-    checker = Checker(family, gpu, torch.device("cuda", index), guard)
+    checker = Checker(architecture, gpu, torch.device("cuda", index), guard)
     try:
-        for case in cases(family):
+        for case in cases(architecture):
             checker.check(case)
     except KernelError as error:
         print(error, flush=True)
-        gate.remember(family, gpu, str(error))
+        gate.remember(architecture, gpu, str(error))
         return gate.KERNEL_FAILED
     print("passed")
-    gate.remember(family, gpu, None)
+    gate.remember(architecture, gpu, None)
     return 0
 
 

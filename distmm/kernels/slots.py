@@ -1,11 +1,11 @@
-"""Where a reduction's partials lie in the workspace. Mirrors csrc/comm/piece.cuh."""
+"""Where a reduction's partials lie in the workspace. Mirrors csrc/comm/shard.cuh."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distmm.group.workspace import Need
+from distmm.comm.workspace import Need
 from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall
 from distmm.splits import ceil_div, round_up
 
@@ -20,7 +20,7 @@ Triple = tuple[int, int, int]
 
 
 class Box(NamedTuple):
-    """One rank's piece, widened on the left to a cell's edge, in panels one cell wide."""
+    """One rank's shard, widened on the left to a cell's edge, in panels one cell wide."""
 
     origin: Triple = (0, 0, 0)
     extent: Triple = (0, 0, 0)

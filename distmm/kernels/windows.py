@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distmm.group import faults
+from distmm.comm import faults
 from distmm.kernels.arithmetic import window_of, with_batch
 from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall
 from distmm.kernels.collective import link_of
@@ -64,7 +64,7 @@ def limit_of(call: ReduceScatterCall, given: int | None) -> int | None:
     """On a GPU, a reduce-scatter also runs in parts rather than pad many short rows."""
     if call.device.type != "cuda" or call.operation != "matmul_reduce_scatter":
         return given
-    largest = max(math.prod(call.piece_shape(rank)) for rank in range(len(call.counts)))
+    largest = max(math.prod(call.shard_shape(rank)) for rank in range(len(call.counts)))
     bound = 2 * len(call.counts) * largest * call.wire_dtype.itemsize + _SPARE_BYTES
     row = SlotLayout.of((1, 1, call.n), ROWS, [1] * len(call.counts), call.wire_dtype.itemsize)
     if call.batch_invariant:  # it keeps its rows whole
@@ -109,7 +109,7 @@ def _share_of_result(call: ReduceScatterCall, window: Window) -> tuple[slice, ..
         return _slices(window.origin, window.call.shape)
     within, rank = list(window.origin), call.group.rank
     within[call.axis] = max(0, within[call.axis] - call.starts[rank])
-    return _slices(within, window.call.piece_shape(rank))
+    return _slices(within, window.call.shard_shape(rank))
 
 
 def _slices(origin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:

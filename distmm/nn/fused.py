@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from distmm.group import names
+from distmm.comm import names
 from distmm.ops import all_gather, arrays, gather_plan, routing
 from distmm.splits import chunk_counts
 
@@ -107,12 +107,12 @@ class _Replicated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: Tensor, gathered: Tensor, dim: int, start: int) -> Tensor:
-        ctx.piece = (dim, start, own.shape[dim])
+        ctx.shard = (dim, start, own.shape[dim])
         return gathered.view_as(gathered)
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor) -> Any:
-        return whole.narrow(*ctx.piece), None, None, None
+        return whole.narrow(*ctx.shard), None, None, None
 
 
 class _Tie(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, parallel
 
-from distmm.group import names
+from distmm.comm import names
 from distmm.nn import fused
 
 Tensor = torch.Tensor

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from distmm.comm import faults
 from distmm.errors import PeerTimeoutError
-from distmm.group import faults
 from distmm.kernels import routes
 from distmm.kernels.arithmetic import sum_partials, window_of
 from distmm.kernels.call import BATCH, COLS, ROWS, ReduceScatterCall
@@ -38,9 +38,9 @@ class AcrossNodes:
         self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
     ) -> None:
         call, team = self._call, self._team
-        team.meet(call.signature)
+        team.barrier(call.signature)
         team.network.connect(call.device)
-        shape = (len(team.nodes), *call.piece_shape(self._rank))
+        shape = (len(team.nodes), *call.shard_shape(self._rank))
         node_sums = torch.empty(shape, dtype=call.network_dtype, device=call.device)
         arrivals = [
             self._send(shares, self._sum_in_node(a, b, scales, shares), node_sums)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from distmm.group.group import Group
+from distmm.comm.group import Group
 from distmm.ops import arguments, arrays, dispatch, routing, shapes
 from distmm.ops.arguments import traits
 from distmm.ops.gather_plan import NAME, Checked, GatherPlan, Options, Weight, select
@@ -127,16 +127,16 @@ def all_gather_matmul(
     """Return `alpha * concat_over_ranks(a) @ b + bias`. `b`, N and `bias` are this rank's own.
 
     Args:
-        a: This rank's piece of `[..., M, K]`, with any strides.
+        a: This rank's shard of `[..., M, K]`, with any strides.
         b: `[K, N]` or `[..., K, N]`. A list gives a list of results from one gather; `bias`,
             `scale_b` and `out` are then lists too.
-        gather_dim: The dimension of `a` along which the pieces are joined.
+        gather_dim: The dimension of `a` along which the shards are joined.
         counts: Each rank's size in that dimension, if they differ.
         return_gathered: Return `(result, concat_over_ranks(a))`.
         bias: `[N]`.
         out: Where to put the result. It must not overlap an input.
         out_dtype: The result's dtype; by default the operands', or bfloat16 for FP8.
-        scale_a: What this rank's piece of an FP8 `a` is multiplied by: one float32, or one for
+        scale_a: What this rank's shard of an FP8 `a` is multiplied by: one float32, or one for
             each row. It is gathered with the rows.
         scale_b: The same for `b`: one, or one for each column.
     """

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from distmm.group.group import Group
+from distmm.comm.group import Group
 from distmm.ops import arguments, arrays, dispatch, reduction
 
 

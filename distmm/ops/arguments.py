@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distmm.group.group import Group
+from distmm.comm.group import Group
 from distmm.kernels.call import FP8, Norm, accumulator
 
 Tensor = torch.Tensor

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from distmm.group import faults
+from distmm.comm import faults
 from distmm.kernels.arithmetic import normalise, with_batch
 from distmm.kernels.call import ROWS, AllGatherCall, AllReduceCall, MatmulCall, ReduceScatterCall
 from distmm.kernels.collective import Collective
@@ -37,9 +37,9 @@ class ReduceScatterThenGather(Collective):
     def __call__(
         self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
     ) -> None:
-        piece = out.new_empty(self._call.piece_shape(self._call.group.rank))
-        self._scatter(with_batch(a), b, bias, piece, **scales)
-        self._gather(piece, out)
+        shard = out.new_empty(self._call.shard_shape(self._call.group.rank))
+        self._scatter(with_batch(a), b, bias, shard, **scales)
+        self._gather(shard, out)
 
 
 @register_builtin("matmul_reduce_scatter_norm")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distmm.group import faults
-from distmm.group.group import Group
+from distmm.comm import faults
+from distmm.comm.group import Group
 from distmm.kernels.call import FP8, AllGatherCall
-from distmm.kernels.collective import Collective, after_meeting
+from distmm.kernels.collective import Collective, after_barrier
 from distmm.ops import arguments, dispatch, matmul, shapes
 from distmm.ops.arguments import dtype_name
 from distmm.ops.gathering import Gatherer
@@ -71,7 +71,7 @@ class Checked:
         arguments.check_scales(a, weights[0].b, scale_a, None)
         if scale_a is not None and self.dim == len(own) - 1:
             raise ValueError(
-                "scale_a can't be gathered along K, where the ranks' pieces share their rows; "
+                "scale_a can't be gathered along K, where the ranks' shards share their rows; "
                 "put a scale that all ranks have into alpha"
             )
         self.lead = max(range(len(weights)), key=lambda i: weights[i].b.shape[-1])
@@ -120,11 +120,11 @@ class GatherPlan:
         call, team = checked.call, checked.call.group._team
         chosen = dispatch.permitted(select(call), team.settings.strict)
         call = replace(call, signature=faults.extend(call.signature, kernel=chosen.__qualname__))
-        self._kernel: Kernel = after_meeting(call, None)
+        self._kernel: Kernel = after_barrier(call, None)
         self._lead = None
         if call.batch * call.m * call.k:
             kernel: Any = chosen(call)
-            self._kernel = kernel if issubclass(chosen, Collective) else after_meeting(call, kernel)
+            self._kernel = kernel if issubclass(chosen, Collective) else after_barrier(call, kernel)
             self._lead = checked.lead if call.by_rows else None
         self.products = [
             Plan(product, checked.folding, 0, self._run_lead)

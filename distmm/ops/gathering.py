@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import torch
 
+from distmm.comm import faults
+from distmm.comm.group import Group, Team
+from distmm.comm.memory import SharingError
+from distmm.comm.topology import node_of
 from distmm.errors import PeerTimeoutError
-from distmm.group import faults
-from distmm.group.group import Group, Team
-from distmm.group.memory import SharingError
-from distmm.group.topology import node_of
 from distmm.jit import survey
 from distmm.kernels.gather import link_gather
 from distmm.kernels.slots import VECTOR_BYTES
@@ -60,14 +60,14 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 def _byte_gather(team: Team, signature: str, sizes: Sequence[int]) -> ByteGather:
     if not any(sizes):
-        return lambda own, gathered: team.meet(signature)
+        return lambda own, gathered: team.barrier(signature)
     if team.link is not None and team.unlinked is None:
         return link_gather(team.link, signature, sizes)
     if team.node_by_node:
         return _NodeByNode(team, signature, sizes)
 
     def over_the_network(own: Tensor, gathered: Tensor) -> None:
-        team.meet(signature)
+        team.barrier(signature)
         torch.cat(list(team.network.all_to_all([own] * len(sizes), sizes)()), out=gathered)
 
     return over_the_network
@@ -94,7 +94,7 @@ class _NodeByNode:
 
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
         team, sizes = self._team, self._sizes
-        team.meet(self._signature)
+        team.barrier(self._signature)
         sent = [own if r in self._receivers else own[:0] for r in range(len(sizes))]
         expected = [size * (r in self._own) for r, size in enumerate(sizes)]
         carried = torch.cat(list(team.network.all_to_all(sent, expected)()))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from distmm.group import names
+from distmm.comm import names
 from distmm.kernels.call import FP8, accumulator
 from distmm.ops import arrays, shapes
 from distmm.ops.arguments import dtype_name
@@ -122,21 +122,21 @@ class OfReduction(OfMatmul):
             )
         a, b, *of_norm = saved
         found: Named = {}
-        piece = arriving[-1]
+        shard = arriving[-1]
         if self.norm:
-            piece = self.norm(needs, found, *of_norm, *arriving)
-        if piece is None:  # the other ranks may have one
-            piece = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            shard = self.norm(needs, found, *of_norm, *arriving)
+        if shard is None:  # the other ranks may have one
+            shard = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         if self.split is None:
-            return found | super().__call__(needs, (a, b), piece)
+            return found | super().__call__(needs, (a, b), shard)
         keeps_whole = needs["b"] or needs["bias"]
         if not (needs["a"] or keeps_whole):
             return found
         dim, counts = self.split
-        piece = piece.to(self.dtype)
-        dual = b.mH if needs["a"] else piece.new_empty(self.b_shape[-1], 0)
+        shard = shard.to(self.dtype)
+        dual = b.mH if needs["a"] else shard.new_empty(self.b_shape[-1], 0)
         results = torch.ops.distmm.all_gather_matmul(
-            piece, [dual], self.group_name, dim, counts, keeps_whole, self.alpha
+            shard, [dual], self.group_name, dim, counts, keeps_whole, self.alpha
         )
         if needs["a"]:
             found["a"] = results[0].sum_to_size(self.a_shape)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from distmm.group.devices import describe
+from distmm.comm.devices import describe
 from distmm.kernels.call import MatmulCall, WriterCode
 from distmm.ops import arguments, arrays, dispatch, routing, shapes
 from distmm.ops.arguments import traits

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from distmm.group import names
-from distmm.group.group import Group
-from distmm.group.start import init
+from distmm.comm import names
+from distmm.comm.group import Group
+from distmm.comm.start import init
 from distmm.ops import (
     all_gather,
     arguments,

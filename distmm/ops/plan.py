@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from distmm.group import faults
-from distmm.group.group import Team
-from distmm.group.memory import SharingError
+from distmm.comm import faults
+from distmm.comm.group import Team
+from distmm.comm.memory import SharingError
 from distmm.kernels.call import FP8, MatmulCall, accumulator
 from distmm.ops.arguments import check_out
 from distmm.ops.shapes import Folding

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distmm.group import devices, faults
-from distmm.group.group import Group
-from distmm.group.workspace import Need
+from distmm.comm import devices, faults
+from distmm.comm.group import Group
+from distmm.comm.workspace import Need
 from distmm.jit import cache, driver, launch, survey
 from distmm.jit.build import Build
 from distmm.kernels.call import ROWS, AllGatherCall, AllReduceCall, MatmulCall, ReduceScatterCall
@@ -145,7 +145,7 @@ class Preparation:
         need = Need()
         for other in (need for taken in noted for need in _needs(taken)):
             need = need.joined(other, granule, limit) or need
-        # A piece that starts inside a cell has more cells than one as large that doesn't.
+        # A shard that starts inside a cell has more cells than one as large that doesn't.
         spare_flags = Need(2 * need.flag_bytes, 0)
         return Demands(builds, need.joined(spare_flags, granule, limit) or need)
 
@@ -165,7 +165,7 @@ def _sweep(call: MatmulCall, dense: int) -> Iterator[set[Hashable]]:
         low, high = (_taken_by(_with_rows(call, m)) for m in (first, last))
         yield from (high, low)
         between = (_taken_by(_with_rows(call, m)) for m in range(first + 1, last))
-        if _largest_half(high) < _largest_half(low):  # another form takes over
+        if _largest_buffer(high) < _largest_buffer(low):  # another form takes over
             yield from between
         elif _builds(high) != _builds(low):
             yield from map(_builds, between)
@@ -180,8 +180,8 @@ def _needs(taken: set[Hashable]) -> list[Need]:
     return sorted((x for x in taken if isinstance(x, Need)), reverse=True)
 
 
-def _largest_half(taken: set[Hashable]) -> int:
-    return max((need.half_bytes for need in _needs(taken)), default=0)
+def _largest_buffer(taken: set[Hashable]) -> int:
+    return max((need.buffer_bytes for need in _needs(taken)), default=0)
 
 
 def _with_rows(call: MatmulCall, m: int) -> MatmulCall:

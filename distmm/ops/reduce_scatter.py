@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from distmm.group.group import Group
+from distmm.comm.group import Group
 from distmm.ops import arguments, arrays, dispatch, reduction, shapes
 
 
@@ -25,7 +25,7 @@ def matmul_reduce_scatter(
     scale_a: Any = None,
     scale_b: Any = None,
 ) -> Any:
-    """Return this rank's piece of `alpha * op_over_ranks(a @ b) + bias`.
+    """Return this rank's shard of `alpha * op_over_ranks(a @ b) + bias`.
 
     Every rank of the group must make the same call, though K and the strides may differ.
 
@@ -82,7 +82,7 @@ def matmul_reduce_scatter_norm(
         weight: `[N]`, by which the normalised rows are multiplied.
         norm: "rms" for RMSNorm or "layer" for LayerNorm.
         eps: Added to a row's mean square, or to its variance.
-        residual: Shaped like this rank's piece.
+        residual: Shaped like this rank's shard.
         norm_bias: `[N]`, added last.
         out: A pair `(y, h)`. `h` may be `residual` itself.
     """

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distmm.group import faults
-from distmm.group.group import Group
+from distmm.comm import faults
+from distmm.comm.group import Group
 from distmm.jit import survey
 from distmm.kernels.call import AllReduceCall, ReduceScatterCall, accumulator
-from distmm.kernels.collective import Collective, LinkKernel, after_meeting
+from distmm.kernels.collective import Collective, LinkKernel, after_barrier
 from distmm.kernels.network import NetworkReduceScatter
 from distmm.kernels.windows import in_windows
 from distmm.ops import arguments, arrays, dispatch, routing, shapes
@@ -154,7 +154,7 @@ def kernel_for(call: ReduceScatterCall) -> Kernel:
     name = None if by_node else chosen.__qualname__  # nodes may differ in their GPUs
     call = replace(call, signature=faults.extend(call.signature, kernel=name))
     if not math.prod(call.shape):
-        return after_meeting(call, None)
+        return after_barrier(call, None)
     if by_node:
         across = AcrossNodes(call, _within_node)
         if survey.active():
@@ -164,7 +164,7 @@ def kernel_for(call: ReduceScatterCall) -> Kernel:
     if issubclass(chosen, LinkKernel):
         return in_windows(chosen, call)
     kernel: Kernel = chosen(call)
-    return kernel if isinstance(kernel, Collective) else after_meeting(call, kernel)
+    return kernel if isinstance(kernel, Collective) else after_barrier(call, kernel)
 
 
 def _within_node(

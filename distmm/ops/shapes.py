@@ -25,7 +25,7 @@ class Folding:
     """How the caller's tensors map onto `[batch, m, n]`. A batch of one is left out."""
 
     product: Shape
-    result: Shape  # this rank's piece of the product
+    result: Shape  # this rank's shard of the product
     batch: int
     m: int
     k: int

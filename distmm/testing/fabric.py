@@ -8,10 +8,10 @@ import threading
 from collections.abc import Sequence
 from ctypes import sizeof
 
-from distmm.group.control import Control
-from distmm.group.link import Fabric, Link
-from distmm.group.memory import Memory
-from distmm.group.workspace import Need, Workspace
+from distmm.comm.control import Control
+from distmm.comm.link import Fabric, Link
+from distmm.comm.memory import Memory
+from distmm.comm.workspace import Need, Workspace
 
 
 class Pool:

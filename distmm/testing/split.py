@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from distmm.group import devices
-from distmm.group.channel import LoneChannel
-from distmm.group.device_link import DeviceLink
-from distmm.group.faults import MAX_RANKS
-from distmm.group.group import Group, Settings, Team
-from distmm.group.memory import DeviceMemory
-from distmm.group.network import Network
-from distmm.group.start import check_settings
+from distmm.comm import devices
+from distmm.comm.channel import LoneChannel
+from distmm.comm.device_link import DeviceLink
+from distmm.comm.faults import MAX_RANKS
+from distmm.comm.group import Group, Settings, Team
+from distmm.comm.memory import DeviceMemory
+from distmm.comm.network import Network
+from distmm.comm.start import check_settings
 from distmm.jit import driver
 from distmm.testing.fabric import Pool
 from distmm.testing.partitions import partitions

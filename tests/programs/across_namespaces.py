@@ -6,7 +6,7 @@ import sys
 from support.worlds import World
 
 import distmm
-from distmm.group.network import Network
+from distmm.comm.network import Network
 
 mode, interface, m, n = sys.argv[1:]
 

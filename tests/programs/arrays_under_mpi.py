@@ -45,11 +45,11 @@ def check_operations(group, ranks, dtype, order):
     a, b = (xp.asarray(x, order=order) for x in pairs[group.rank])
     options = {"bias": xp.asarray(bias), "alpha": 2j if bias.dtype.kind == "c" else 2}
     own, total = pairs[group.rank], sum(options["alpha"] * (x @ y) for x, y in pairs) + bias
-    piece = np.split(total, group.size)[group.rank]
+    shard = np.split(total, group.size)[group.rank]
     whole = np.concatenate([x for x, _ in pairs])
     for function, arguments, expected in [
         (distmm.matmul, (a, b), options["alpha"] * (own[0] @ own[1]) + bias),
-        (distmm.matmul_reduce_scatter, (a, b, group), piece),
+        (distmm.matmul_reduce_scatter, (a, b, group), shard),
         (distmm.matmul_all_reduce, (a, b, group), total),
         (distmm.all_gather_matmul, (a, b, group), options["alpha"] * (whole @ own[1]) + bias),
     ]:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 import distmm
-from distmm.group import devices
+from distmm.comm import devices
 from distmm.jit import driver
 from distmm.kernels import gate
 
@@ -16,7 +16,7 @@ with distmm.init(device="cpu") as first:
     devices.describe = lambda device: distmm.Device("gpu", "cuda", "sm_100a", "B200")
     driver.gpu = lambda index: SimpleNamespace(index=index, model=f"GPU {first.rank}")
     driver.version = lambda: 13000
-    gate._command = lambda family, index: [sys.executable, "-c", child]
+    gate._command = lambda architecture, index: [sys.executable, "-c", child]
 
     warnings.simplefilter("always")
     with distmm.init(device="cpu", timeout=3) as group:

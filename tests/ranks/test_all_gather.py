@@ -42,10 +42,10 @@ def test_random_shapes_strides_and_counts(world, seed):
     whole = operands[0][0]
     dim = rng.choice([-2, rng.randrange(whole.ndim)])
     cuts = sorted(rng.randint(0, whole.shape[dim]) for _ in range(world.size - 1))
-    pieces = whole.tensor_split(cuts, dim)
+    shards = whole.tensor_split(cuts, dim)
     bias = data.integers(operands[0][1].shape[-1:], BF16, seed).to(world.device)
-    operands = [(a, b) for a, (_, b) in zip(pieces, operands, strict=True)]
-    counts = [piece.shape[dim] for piece in pieces]
+    operands = [(a, b) for a, (_, b) in zip(shards, operands, strict=True)]
+    counts = [shard.shape[dim] for shard in shards]
     check(world, operands, dim, counts, alpha=rng.choice([1, -0.5]), bias=rng.choice([None, bias]))
 
 
@@ -90,7 +90,7 @@ def test_one_gather_serves_several_weights(world):
     assert world.epoch() == before + 1
 
 
-def test_uneven_pieces_without_counts_are_a_mismatch(new_world):
+def test_uneven_shards_without_counts_are_a_mismatch(new_world):
     with new_world() as world:
         if world.size == 1:
             pytest.skip("needs several ranks")

@@ -75,8 +75,8 @@ def test_wire_and_result_dtypes(world, wire, out):
 
 def test_every_rank_has_the_reduce_scatters_bits(world):
     operands = world.operands((120, 520), (520, 136), make=data.normal)
-    pieces = world.reduce_scatter(operands)
+    shards = world.reduce_scatter(operands)
     for result in all_reduce(world, operands).values():
-        for rank, piece in pieces.items():
-            data.assert_same(world.pieces(result)[rank], piece)
+        for rank, shard in shards.items():
+            data.assert_same(world.shards(result)[rank], shard)
         assert len(set(world.from_every_rank(hash(tuple(result.flatten().tolist()))))) == 1

@@ -9,8 +9,8 @@ from support import data, operations
 from support.machine import DEVICE
 
 import distmm
-from distmm.group.host_link import HostLink
-from distmm.group.memory import DeviceMemory, HostMemory, SharingError
+from distmm.comm.host_link import HostLink
+from distmm.comm.memory import DeviceMemory, HostMemory, SharingError
 from distmm.ops.across_nodes import AcrossNodes
 
 BF16, FP32 = torch.bfloat16, torch.float32

@@ -21,7 +21,7 @@ kinds = pytest.mark.parametrize("norm", ["rms", "layer"])
 
 def shares(world, function, whole, dim=-2):
     scatters = function is distmm.matmul_reduce_scatter_norm
-    return world.pieces(whole, dim) if scatters else [whole] * world.size
+    return world.shards(whole, dim) if scatters else [whole] * world.size
 
 
 def expect(y, h, weight, norm="rms", eps=1e-6, norm_bias=None):

@@ -74,13 +74,13 @@ def test_a_late_rank_while_the_others_overwrite_their_inputs(world, name):
 
 @others
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 8, 8)])
-def test_sizes_of_zero_and_empty_pieces(world, name, m, n, k):
+def test_sizes_of_zero_and_empty_shards(world, name, m, n, k):
     call = case(world, name, m, n, k)
     call.check(world.run(call.call))
 
 
 @others
-def test_a_call_past_the_workspace_limit_runs_in_pieces(new_world, world, name):
+def test_a_call_past_the_workspace_limit_runs_in_shards(new_world, world, name):
     limit, m = (2 << 20, 5000) if world.device.type == "cuda" else (64 << 10, 200)
     with new_world(max_workspace_bytes=limit) as limited:
         call = case(limited, name, m, 333, 333)
@@ -114,7 +114,7 @@ def test_fp8_with_each_ranks_own_scales(world, name, per_row):
             expected = [data.promised_sum([(whole, b)], out_dtype=BF16) for _, b in scaled]
         else:
             total = data.promised_sum(scaled, out_dtype=BF16)
-            expected = world.pieces(total) if "scatter" in name else [total] * world.size
+            expected = world.shards(total) if "scatter" in name else [total] * world.size
         for rank, result in world.run(step).items():
             data.assert_same(result, expected[rank])
 

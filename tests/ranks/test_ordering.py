@@ -124,7 +124,7 @@ def test_growth_inside_a_capture_is_refused(new_world):
 def test_a_users_kernel_takes_over_and_can_decline(world, registry):
     @distmm.register(
         "matmul_reduce_scatter",
-        model=distmm.group.devices.describe(world.device).model,
+        model=distmm.comm.devices.describe(world.device).model,
         type="cpu" if world.device.type == "cpu" else "gpu",
     )
     class Sevens:

@@ -8,7 +8,7 @@ from support import data, operations
 from support.machine import DEVICE
 
 import distmm
-from distmm.group.memory import DeviceMemory, HostMemory
+from distmm.comm.memory import DeviceMemory, HostMemory
 from distmm.jit import launch
 
 BF16 = torch.bfloat16

@@ -19,7 +19,7 @@ from support.worlds import World
 from torch.distributed.device_mesh import init_device_mesh
 
 import distmm
-from distmm.group.memory import DeviceMemory, HostMemory
+from distmm.comm.memory import DeviceMemory, HostMemory
 from distmm.kernels.cpu import CpuReduceScatter
 
 MEMORY = DeviceMemory if DEVICE == "cuda" else HostMemory
@@ -169,7 +169,7 @@ def test_a_workspace_that_one_rank_captured_is_kept_by_all(rank):
         assert group.workspace_bytes == first + group._team.link.fabric.workspace.nbytes
 
 
-def test_a_retry_in_the_middle_of_a_call_in_pieces_is_a_mismatch(rank, monkeypatch):
+def test_a_retry_in_the_middle_of_a_call_in_shards_is_a_mismatch(rank, monkeypatch):
     with distmm.init(device="cpu", max_workspace_bytes=16 << 10) as group:
         world, calls, run = World([group]), [], CpuReduceScatter.__call__
 

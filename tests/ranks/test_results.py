@@ -31,7 +31,7 @@ def test_scatters_along_each_dimension(world, dim, b_shape):
 
 
 @pytest.mark.parametrize("m", [1, 7, 8193])
-def test_uneven_and_empty_pieces(world, m):
+def test_uneven_and_empty_shards(world, m):
     world.check(world.operands((m, 40), (40, 72)))
 
 
@@ -105,8 +105,8 @@ def test_sum_is_in_rank_order(world):
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 def test_random_data_is_as_accurate_as_torch_and_repeats(world, dtype):
     operands = world.operands((120, 520), (520, 136), dtype, make=data.normal)
-    truth = world.pieces(sum(a.double() @ b.double() for a, b in operands))
-    torchs = world.pieces(torch.stack([a @ b for a, b in operands]).sum(0))
+    truth = world.shards(sum(a.double() @ b.double() for a, b in operands))
+    torchs = world.shards(torch.stack([a @ b for a, b in operands]).sum(0))
     first, second = world.reduce_scatter(operands), world.reduce_scatter(operands)
     for rank, result in first.items():
         data.assert_as_accurate(result, torchs[rank], truth[rank])
@@ -135,11 +135,11 @@ def test_batch_invariance(new_world, dtype, limited):
         for first, last in ((0, 1664), (37, 42), (2047, 2048)):
             results = world.reduce_scatter([(a[first:last], b) for a, b in operands])
             for rank, result in results.items():
-                data.assert_same(result, world.pieces(wholes[rank][first:last])[rank])
+                data.assert_same(result, world.shards(wholes[rank][first:last])[rank])
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
-def test_a_call_past_the_workspace_limit_runs_in_pieces(new_world, world, dim):
+def test_a_call_past_the_workspace_limit_runs_in_shards(new_world, world, dim):
     limit, m = (2 << 20, 1500) if world.device.type == "cuda" else (16 << 10, 150)
     with new_world(max_workspace_bytes=limit) as limited:
         bias = data.integers((333,), BF16, 0).to(world.device)

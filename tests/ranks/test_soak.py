@@ -36,7 +36,7 @@ def test_soak(new_world):
         spare = {group.rank: world.second_stream(group) for group in world.groups if few}
 
         def step(group, case, delays):
-            call, pieces = case
+            call, shards = case
             if delays[group.rank] > 0.9:
                 torch.cuda._sleep(100_000) if on_gpu else time.sleep(0.001)
             main = torch.cuda.current_stream() if spare and delays[group.rank] < 0.2 else None
@@ -45,7 +45,7 @@ def test_soak(new_world):
             if main:
                 main.wait_stream(spare[group.rank])
                 result.record_stream(main)
-            wrong[group.rank] += (result != pieces[group.rank]).sum()
+            wrong[group.rank] += (result != shards[group.rank]).sum()
 
         def held():
             world.run(lambda group: None)

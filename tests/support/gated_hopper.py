@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 
 from distmm.kernels.fused.family import Tile
-from distmm.kernels.gate import GatedFamily
+from distmm.kernels.gate import GatedArchitecture
 from distmm.kernels.sm90.family import Hopper
 
 
-class Sound(GatedFamily, Hopper):
+class Sound(GatedArchitecture, Hopper):
     def local_tiles(self, dtype):
         return [Tile(128, 128, 1), Tile(128, 256, 2)][: 1 + (dtype == torch.bfloat16)]
 

@@ -50,7 +50,7 @@ def case(world, name, m, n, k, dtype=torch.bfloat16, seed=0, **options):
         total = data.promised_sum(
             operands, **{k: v for k, v in options.items() if k != "scatter_dim"}
         )
-        return world.pieces(total, dim) if "scatter" in name else [total] * world.size
+        return world.shards(total, dim) if "scatter" in name else [total] * world.size
 
     def reduce(group):
         if name.endswith("norm"):

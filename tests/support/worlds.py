@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver as cu
 
 import distmm
-from distmm.group.control import Control
+from distmm.comm.control import Control
 from distmm.jit.driver import check
 from support import data
 from support.machine import DEVICE
@@ -63,7 +63,7 @@ class World:
 
         return [(one(a_shape, rank, 0), one(b_shape, rank, 1)) for rank in range(self.size)]
 
-    def pieces(self, whole, scatter_dim=-2, counts=None):
+    def shards(self, whole, scatter_dim=-2, counts=None):
         if counts is None:
             chunks = whole.chunk(self.size, scatter_dim)
             counts = [chunk.shape[scatter_dim] for chunk in chunks]
@@ -74,9 +74,9 @@ class World:
         return self.run(lambda g: distmm.matmul_reduce_scatter(*operands[g.rank], g, **options))
 
     def expect(self, results, operands, scatter_dim=-2, counts=None, **options):
-        pieces = self.pieces(data.promised_sum(operands, **options), scatter_dim, counts)
+        shards = self.shards(data.promised_sum(operands, **options), scatter_dim, counts)
         for rank, result in results.items():
-            data.assert_same(result, pieces[rank])
+            data.assert_same(result, shards[rank])
 
     def check(self, operands, **options):
         """The call gives exactly what it promises."""
@@ -125,9 +125,9 @@ class World:
         }
         outs = [
             data.laid_out(
-                piece.to(torch.bfloat16) * torch.nan, rng.choice(data.LAYOUTS), self.device, 999
+                shard.to(torch.bfloat16) * torch.nan, rng.choice(data.LAYOUTS), self.device, 999
             )
-            for piece in self.pieces(whole, dim, counts)
+            for shard in self.shards(whole, dim, counts)
         ]
         results = self.run(
             lambda g: distmm.matmul_reduce_scatter(

@@ -45,8 +45,8 @@ def check_job(group, function, own, same=(), dtype=FP64, replicated=False, check
 
     def job(flat, *shared):
         mine = Sum.apply(flat, False).split([sum(x) for x in sizes])[group.rank]
-        pieces = zip(mine.split(sizes[group.rank]), shapes[group.rank], strict=True)
-        outputs = function(*(piece.view(shape) for piece, shape in pieces), *shared)
+        shards = zip(mine.split(sizes[group.rank]), shapes[group.rank], strict=True)
+        outputs = function(*(shard.view(shape) for shard, shape in shards), *shared)
         outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
         joined = torch.cat([y.flatten() for y in outputs])
         if replicated:

@@ -55,11 +55,11 @@ def test_an_unknown_group_name():
 def everything(group, x, w, vector):
     """Each operation in turn. `x` is whole, with rows that the ranks may share unevenly."""
     counts = group.counts(x.shape[1])
-    piece = distmm.matmul_reduce_scatter(x, w, group, counts=counts, bias=vector, op="avg")
+    shard = distmm.matmul_reduce_scatter(x, w, group, counts=counts, bias=vector, op="avg")
     (p, q), whole = distmm.all_gather_matmul(
-        piece.tanh(), [w, w.T], group, counts=counts, bias=[None, vector], return_gathered=True
+        shard.tanh(), [w, w.T], group, counts=counts, bias=[None, vector], return_gathered=True
     )
-    y, _ = distmm.matmul_reduce_scatter_norm(p * q + whole, w, group, weight=vector, residual=piece)
+    y, _ = distmm.matmul_reduce_scatter_norm(p * q + whole, w, group, weight=vector, residual=shard)
     total = distmm.matmul_all_reduce(distmm.matmul(x, w, alpha=0.5), w, group)
     return y, *distmm.matmul_all_reduce_norm(total, w, group, weight=vector, norm="layer")
 
@@ -88,17 +88,17 @@ def test_inductor_runs_each_collective_in_its_turn(group):
     def function(x, w, vector):
         ignored = distmm.matmul_all_reduce(x.detach(), w.detach(), group)
         late = distmm.matmul_reduce_scatter(x, w, group, scatter_dim=0)
-        piece = checkpoint(
+        shard = checkpoint(
             distmm.matmul_reduce_scatter, x, w, group, bias=vector, use_reentrant=False
         )
-        result = distmm.all_gather_matmul(piece, [w, w.T], group, counts=group.counts(5))[1]
-        return (late * result, piece) if group.rank else (late + ignored + result, piece)
+        result = distmm.all_gather_matmul(shard, [w, w.T], group, counts=group.counts(5))[1]
+        return (late * result, shard) if group.rank else (late + ignored + result, shard)
 
     assert_agree(compiled(function, backend="inductor"), function, inputs(group))
 
 
 def test_no_rank_can_take_anothers_graph_from_the_cache(group):
-    """Their pieces may differ, so the name that a graph holds must differ too."""
+    """Their shards may differ, so the name that a graph holds must differ too."""
     names = [None] * group.size
     torch.distributed.all_gather_object(
         names, group.name, torch.distributed.new_group(backend="gloo")

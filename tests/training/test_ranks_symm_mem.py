@@ -44,8 +44,8 @@ def test_the_results_are_torchs(name, dim):
 
 def test_compiled_with_gradients(group, name):
     def function(a, b):
-        piece = fused_matmul_reduce_scatter(a, b, "sum", 0, name)
-        return fused_all_gather_matmul(piece, [b], 0, name)[1]
+        shard = fused_matmul_reduce_scatter(a, b, "sum", 0, name)
+        return fused_all_gather_matmul(shard, [b], 0, name)[1]
 
     def by_group(a, b):
         return distmm.all_gather_matmul(distmm.matmul_reduce_scatter(a, b, group), b, group)

@@ -24,7 +24,7 @@ def test_two_ranks():
 
 
 def test_four_ranks():
-    """Here some pieces are empty. Ranks that share a GPU take turns on it, and so do less."""
+    """Here some shards are empty. Ranks that share a GPU take turns on it, and so do less."""
     scattered = "(test_reduce_scatter or test_all_gather) and float64"
     selection = "fsdp" if DEVICE == "cuda" else f"fsdp or ({scattered}) or (test_norms and rms)"
     assert run_ranks(4, ["fsdp", "gradients"], selection) >= 2

@@ -7,8 +7,8 @@ from typing import ClassVar, cast
 
 import torch
 
-from distmm.group.device_link import DeviceLink
-from distmm.group.devices import current_stream
+from distmm.comm.device_link import DeviceLink
+from distmm.comm.devices import current_stream
 from distmm.jit import tensor_map
 from distmm.jit.build import Build, Struct
 from distmm.jit.tensor_map import ALIGNMENT, TensorMap
@@ -17,7 +17,7 @@ from distmm.kernels.call import AllGatherCall
 from distmm.kernels.collective import LinkKernel, link_of
 from distmm.kernels.exchange import CPP_TYPES, BandOrder, Coord, TensorSink
 from distmm.kernels.fused import gemm
-from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.family import Architecture, Tile
 from distmm.kernels.fused.gather_schedule import schedule
 from distmm.kernels.fused.matmul import LocalStoreParams
 from distmm.kernels.fused.reduction import POLLS
@@ -29,7 +29,7 @@ Tensor = torch.Tensor
 
 # Fewer rows of tiles at a time would read all of b from memory too often.
 LEAST_BAND = 4
-# A little over what a parcel takes to land over an idle link.
+# A little over what a chunk takes to land over an idle link.
 SLACK_CYCLES = 8000
 
 
@@ -66,11 +66,11 @@ def _loader(ranks: int) -> type[Struct]:
 
 
 def all_gather_build(
-    family: Family, dtype: torch.dtype, out: torch.dtype, ranks: int, tile: Tile
+    architecture: Architecture, dtype: torch.dtype, out: torch.dtype, ranks: int, tile: Tile
 ) -> Build:
     build = gemm.gemm_build(
         name="distmm_all_gather",
-        family=family,
+        architecture=architecture,
         dtype=dtype,
         tile=tile,
         header="writers/all_gather.cuh",
@@ -92,11 +92,11 @@ def _sizes(call: AllGatherCall) -> list[int]:
 
 
 class FusedAllGather(LinkKernel):
-    family: ClassVar[Family]
+    architecture: ClassVar[Architecture]
 
     @classmethod
     def declines(cls, call: AllGatherCall) -> str | None:
-        if reason := super().declines(call) or cls.family.declines(call):
+        if reason := super().declines(call) or cls.architecture.declines(call):
             return reason
         if not call.by_rows:
             return "it gathers rows that share their b, not K or a batch of b"
@@ -115,11 +115,11 @@ class FusedAllGather(LinkKernel):
             return
         self._params = params = AllGatherParams()
         self._binding = GatherBinding(link, call.signature, call.batch, _sizes(call), params.gather)
-        self._tile = tile = self.family.choose(call, call.out_dtype, link.sm_count, False)
+        self._tile = tile = self.architecture.choose(call, call.out_dtype, link.sm_count, False)
         self._schedule(params)
         params.shape = gemm.Shape(*call.shape, call.k)
         params.sink.extent = Coord(*call.shape)
-        build = all_gather_build(self.family, call.dtype, call.out_dtype, link.size, tile)
+        build = all_gather_build(self.architecture, call.dtype, call.out_dtype, link.size, tile)
         self._gemm = gemm.Gemm(link.gpu, call, tile, link.sm_count, build, params.order, params)
         self._output = Output(call)
         loader = self._gemm.loader
@@ -184,9 +184,9 @@ class FusedAllGather(LinkKernel):
         call, gather = self._call, self._params.gather
         sizes = (call.k, call.m, call.batch)
         strides = (_row_bytes(call), call.m * _row_bytes(call))
-        for half in range(2):
-            address = gather.landings[self._link.rank] + half * gather.half_bytes
-            self._gemm.loader.gathered_maps[half] = tensor_map.encode(
+        for buffer in range(2):
+            address = gather.landings[self._link.rank] + buffer * gather.buffer_bytes
+            self._gemm.loader.gathered_maps[buffer] = tensor_map.encode(
                 address, call.dtype.itemsize, sizes, strides, min(self._tile.rows, call.m)
             )
 
@@ -202,7 +202,7 @@ class FusedAllGather(LinkKernel):
 
         start, end = call.starts[link.rank], call.starts[link.rank] + call.counts[link.rank]
         shares_a_tile = start < end and any(x % tile.rows and x < call.m for x in (start, end))
-        cycles = self.family.least_cycles(call, tile)
+        cycles = self.architecture.least_cycles(call, tile)
         gather.poll_cycles = min(cycles // POLLS, 2**20)
 
         row_waves = across / (link.sm_count // tile.cluster)
@@ -220,6 +220,6 @@ class FusedAllGather(LinkKernel):
 
         blocks = min(link.sm_count, tile.units(*call.shape) * tile.cluster)
         deadlines = [needed(step) for step in range(link.size)]
-        plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.parcels, blocks)
+        plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
         self._binding.plan(plan.urgent, plan.paced)
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst

@@ -44,7 +44,7 @@ class Tile(NamedTuple):
         return 1 << max(0, round(math.log2(side / (self.rows * self.cluster))))
 
 
-class Family(ABC):
+class Architecture(ABC):
     name: str  # begins the names of its kernel classes
     arch: str
     header: str  # of its mainloop

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from distmm.kernels.gather import LONGEST_BURST, Pass
 
-# Beside a busy mainloop, about what a warp takes: to move a parcel to one peer, to store it to one
+# Beside a busy mainloop, about what a warp takes: to move a chunk to one peer, to store it to one
 # more, and to see a burst land.
 MOVE_CYCLES, STORE_CYCLES, LANDING_CYCLES = 4000, 600, 8000
 # A block's warps that send while the others multiply.
@@ -18,22 +18,22 @@ _LATEST = 2**30
 class Schedule(NamedTuple):
     urgent: list[Pass]  # for all warps, before the first tile
     paced: list[Pass]
-    burst: int  # parcels, in the paced passes
+    burst: int  # chunks, in the paced passes
 
 
-def schedule(first_step: int, deadlines: Sequence[int], parcels: int, blocks: int) -> Schedule:
+def schedule(first_step: int, deadlines: Sequence[int], chunks: int, blocks: int) -> Schedule:
     """Leaves urgent as little as it can. Step 0 is always urgent, and its deadline is ignored.
 
     Narrow passes load the link most evenly, so wide ones are for senders that would fall behind.
     """
-    each, ranks = parcels / (SENDERS * blocks), len(deadlines)
+    each, ranks = chunks / (SENDERS * blocks), len(deadlines)
     longest = max(1, min(LONGEST_BURST, int(each)))
-    best = Schedule([Pass(first_step, ranks, 0, parcels)], [], 1)
+    best = Schedule([Pass(first_step, ranks, 0, chunks)], [], 1)
     for cuts in _cuts(ranks):
-        if not (paced := _timed(cuts, deadlines, parcels, each, longest)):
+        if not (paced := _timed(cuts, deadlines, chunks, each, longest)):
             continue
         head = paced[0]
-        urgent = [Pass(first_step, head.first_step, 0, parcels)]
+        urgent = [Pass(first_step, head.first_step, 0, chunks)]
         if head.first:
             urgent.append(Pass(head.first_step, head.end_step, 0, head.first))
         if _sent(urgent) < _sent(best.urgent):
@@ -51,21 +51,19 @@ def _cuts(ranks: int) -> Iterator[tuple[int, ...]]:
 
 
 def _timed(
-    cuts: Sequence[int], deadlines: Sequence[int], parcels: int, each: float, burst: int
+    cuts: Sequence[int], deadlines: Sequence[int], chunks: int, each: float, burst: int
 ) -> list[Pass]:
     """Each pass as late as it may be, or none if one is too late. The first may be cut short."""
     passes: list[Pass] = []
     latest = _LATEST
     for first, end in reversed(list(pairwise(cuts))):
         due = min(latest, *deadlines[first:end])
-        if due <= 0 or not parcels:
+        if due <= 0 or not chunks:
             return []
         if passes:
             passes[0].start = due
         cycles = math.ceil(each * (_move_cycles(end - first) + LANDING_CYCLES / burst))
-        passes.insert(
-            0, Pass(first, end, parcels * max(0, cycles - due) // cycles, parcels, 0, due)
-        )
+        passes.insert(0, Pass(first, end, chunks * max(0, cycles - due) // cycles, chunks, 0, due))
         latest = due - cycles
     return passes
 

@@ -10,7 +10,7 @@ from distmm.jit.driver import Gpu
 from distmm.jit.launch import Launch
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.call import MatmulCall
-from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.family import Architecture, Tile
 from distmm.kernels.fused.relay import Relay
 from distmm.kernels.fused.tensors import Layout, Operand
 
@@ -66,7 +66,7 @@ def c_tma_ops(peers: int) -> type[Struct]:
 
 def gemm_build(
     name: str,
-    family: Family,
+    architecture: Architecture,
     dtype: torch.dtype,
     tile: Tile,
     header: str,
@@ -80,8 +80,8 @@ def gemm_build(
     relays = ", true" if tile.head else ""
     return Build(
         name=name,
-        includes=("gemm/kernel.cuh", family.header, header),
-        prelude=f"using Chosen = Config<{family.mainloop(dtype, tile)}, {writer}{relays}>;",
+        includes=("gemm/kernel.cuh", architecture.header, header),
+        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {writer}{relays}>;",
         entry="matmul_kernel<Chosen>",
         parameters=(loader, c_tma_ops(peers), Problem, order, params),
         threads="Chosen::threads",

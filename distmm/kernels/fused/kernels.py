@@ -1,7 +1,7 @@
 """Gives an architecture every operation."""
 
 from distmm.kernels.fused.all_gather import FusedAllGather
-from distmm.kernels.fused.family import Family
+from distmm.kernels.fused.family import Architecture
 from distmm.kernels.fused.matmul import FusedMatmul
 from distmm.kernels.fused.reduction import FusedReduction
 from distmm.registry import KernelClass, register_builtin
@@ -16,11 +16,11 @@ _OPERATIONS = {
 }
 
 
-def register_family(family: Family) -> dict[str, KernelClass]:
+def register_architecture(architecture: Architecture) -> dict[str, KernelClass]:
     """Returns its kernel classes, by operation."""
     kernels: dict[str, KernelClass] = {}
     for operation, (title, base) in _OPERATIONS.items():
-        members = {"family": family, "__module__": type(family).__module__}
-        register = register_builtin(operation, type="gpu", api="cuda", arch=family.arch)
-        kernels[operation] = register(type(family.name + title, (base,), members))
+        members = {"architecture": architecture, "__module__": type(architecture).__module__}
+        register = register_builtin(operation, type="gpu", api="cuda", arch=architecture.arch)
+        kernels[operation] = register(type(architecture.name + title, (base,), members))
     return kernels

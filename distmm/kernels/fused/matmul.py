@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from distmm.group.devices import current_stream
+from distmm.comm.devices import current_stream
 from distmm.jit import driver, survey
 from distmm.jit.build import Build, Struct
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.fused import gemm
-from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.family import Architecture, Tile
 from distmm.kernels.fused.relay import RelayBinding
 from distmm.kernels.fused.tensors import Output
 from distmm.kernels.fused.user_writer import user_writer
@@ -27,10 +27,12 @@ class LocalStoreParams(Struct):
     _fields_ = (("bias", c_uint64),)
 
 
-def matmul_build(family: Family, dtype: torch.dtype, out: torch.dtype, tile: Tile) -> Build:
+def matmul_build(
+    architecture: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile
+) -> Build:
     return gemm.gemm_build(
         name="distmm_matmul",
-        family=family,
+        architecture=architecture,
         dtype=dtype,
         tile=tile,
         header="writers/local_store.cuh",
@@ -42,18 +44,20 @@ def matmul_build(family: Family, dtype: torch.dtype, out: torch.dtype, tile: Til
 
 
 class FusedMatmul:
-    family: ClassVar[Family]
+    architecture: ClassVar[Architecture]
     takes_fp8 = True
     takes_writer = True
 
     @classmethod
     def declines(cls, call: MatmulCall) -> str | None:
-        return cls.family.declines(call)
+        return cls.architecture.declines(call)
 
     def __init__(self, call: MatmulCall) -> None:
         self._call = call
         self._gpu = driver.gpu(call.device.index)
-        self._writer = call.writer and user_writer(call.writer, call.out_dtype, self.family.arch)
+        self._writer = call.writer and user_writer(
+            call.writer, call.out_dtype, self.architecture.arch
+        )
         self._params = self._writer.params_type() if self._writer else LocalStoreParams()
         # By the stream's number of SMs.
         self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
@@ -92,11 +96,11 @@ class FusedMatmul:
     def _prepare(self, sms: int) -> tuple[gemm.Gemm, RelayBinding | None]:
         call = self._call
         if self._writer:  # which may have hooks, and more shared memory than a split allows
-            tile = self.family.choose(call, call.out_dtype, sms, False)
-            build = self._writer.build(self.family, call.dtype, tile)
+            tile = self.architecture.choose(call, call.out_dtype, sms, False)
+            build = self._writer.build(self.architecture, call.dtype, tile)
         else:
-            tile = self.family.choose_local(call, sms)
-            build = matmul_build(self.family, call.dtype, call.out_dtype, tile)
+            tile = self.architecture.choose_local(call, sms)
+            build = matmul_build(self.architecture, call.dtype, call.out_dtype, tile)
         # With a short K the result is most of the traffic, and memory takes long rows of it faster.
         order = BandOrder(max(1, tile.band(sms) // (2 if call.k <= SHORT_K else 1)))
         kernel = gemm.Gemm(self._gpu, call, tile, sms, build, order, self._params)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import torch
 
-from distmm.group.devices import current_stream
+from distmm.comm.devices import current_stream
 from distmm.jit import tensor_map
 from distmm.jit.build import Build, Struct
 from distmm.kernels.call import ROWS, ReduceScatterCall
@@ -18,7 +18,7 @@ from distmm.kernels.exchange import (
     protocol_of,
 )
 from distmm.kernels.fused import gemm
-from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.family import Architecture, Tile
 from distmm.kernels.norm import NormBinding, pop_scales
 from distmm.kernels.slots import CELL_ROWS
 
@@ -48,11 +48,11 @@ class ReduceScatterParams(Struct):
 
 
 def reduction_build(
-    family: Family, dtype: torch.dtype, protocol: str, ranks: int, tile: Tile
+    architecture: Architecture, dtype: torch.dtype, protocol: str, ranks: int, tile: Tile
 ) -> Build:
     return gemm.gemm_build(
         name="distmm_reduction",
-        family=family,
+        architecture=architecture,
         dtype=dtype,
         tile=tile,
         header="writers/reduce_scatter.cuh",
@@ -64,11 +64,11 @@ def reduction_build(
 
 
 class FusedReduction(ExchangeKernel):
-    family: ClassVar[Family]
+    architecture: ClassVar[Architecture]
 
     @classmethod
     def declines(cls, call: ReduceScatterCall) -> str | None:
-        return super().declines(call) or cls.family.declines(call)
+        return super().declines(call) or cls.architecture.declines(call)
 
     def __init__(self, call: ReduceScatterCall) -> None:
         self._call = call
@@ -76,7 +76,7 @@ class FusedReduction(ExchangeKernel):
         self._binding = binding = ExchangeBinding(call, params.exchange)
         link = binding.link
         ranks, sms = link.size, link.sm_count
-        self._tile = tile = self.family.choose_split(call, call.wire_dtype, sms, True)
+        self._tile = tile = self.architecture.choose_split(call, call.wire_dtype, sms, True)
 
         band = tile.band(sms)
         # No row of the last band is normed before the matmul ends, so that band should be a small
@@ -91,14 +91,14 @@ class FusedReduction(ExchangeKernel):
         # A band of units brings this rank about this many rows.
         rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
         params.exchange.sum_order.band = rows // CELL_ROWS
-        span = int(PACE * self.family.least_cycles(call, tile))
+        span = int(PACE * self.architecture.least_cycles(call, tile))
         params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
         self._pace, self._turns = params.pace, tile.units(*call.shape) * tile.cluster * tile.splits
         params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
 
         self._norm = call.norm and NormBinding(call, params.exchange.norm)
 
-        build = reduction_build(self.family, call.dtype, protocol_of(call), ranks, tile)
+        build = reduction_build(self.architecture, call.dtype, protocol_of(call), ranks, tile)
         self._gemm = gemm.Gemm(link.gpu, call, tile, sms, build, order, params)
 
     def __call__(
@@ -125,15 +125,15 @@ class FusedReduction(ExchangeKernel):
             link.launch(kernel.launch, blocks, stream)
 
     def _describe_slots(self) -> None:
-        """One descriptor a peer, bounded by its piece. The kernel picks the half by its epoch."""
+        """One descriptor a peer, bounded by its shard. The kernel picks the buffer by its epoch."""
         itemsize = self._call.wire_dtype.itemsize
         binding, maps = self._binding, self._gemm.c_tma_ops.maps
         boxes = binding.layout.boxes
         for owner in range(len(boxes)):
-            # The kernel prefetches every descriptor, so an empty piece borrows another's.
+            # The kernel prefetches every descriptor, so an empty shard borrows another's.
             described = owner if boxes[owner].cells else boxes.index(max(boxes))
-            box, piece = boxes[described], binding.exchange.pieces[described]
+            box, shard = boxes[described], binding.exchange.shards[described]
             batches, rows, _ = box.extent
             sizes = (box.row_bytes // itemsize, rows, batches * box.panels, 2)
-            strides = (box.row_bytes, rows * box.row_bytes, piece.half_bytes)
-            maps[owner] = tensor_map.encode(piece.slot, itemsize, sizes, strides, CELL_ROWS)
+            strides = (box.row_bytes, rows * box.row_bytes, shard.buffer_bytes)
+            maps[owner] = tensor_map.encode(shard.slot, itemsize, sizes, strides, CELL_ROWS)

@@ -17,7 +17,7 @@ from distmm.jit.cache import compiled
 from distmm.kernels.call import WriterCode
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.fused import gemm
-from distmm.kernels.fused.family import Family, Tile
+from distmm.kernels.fused.family import Architecture, Tile
 
 _HEADER = "writers/user_writer.cuh"
 _ADDRESS = struct.Struct("P")
@@ -114,10 +114,10 @@ class UserWriter:
             "UserParams", (Struct,), {"cpp": "Chosen::Writer::Params", "_fields_": fields}
         )
 
-    def build(self, family: Family, dtype: torch.dtype, tile: Tile) -> Build:
+    def build(self, architecture: Architecture, dtype: torch.dtype, tile: Tile) -> Build:
         build = gemm.gemm_build(
             name="distmm_user_writer",
-            family=family,
+            architecture=architecture,
             dtype=dtype,
             tile=tile,
             header=_HEADER,

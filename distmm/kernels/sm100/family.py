@@ -7,12 +7,12 @@ import torch
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.fused.family import Tile
-from distmm.kernels.gate import GatedFamily, register_gated
+from distmm.kernels.gate import GatedArchitecture, register_gated
 from distmm.kernels.sm100 import tiles
 from distmm.splits import ceil_div
 
 
-class Blackwell(GatedFamily):
+class Blackwell(GatedArchitecture):
     name = "Blackwell"
     arch = "sm_100a"
     header = "gemm/mainloop_sm100.cuh"

@@ -7,8 +7,8 @@ import torch
 from distmm.jit import driver
 from distmm.kernels.call import AllGatherCall, AllReduceCall, MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
-from distmm.kernels.fused.family import Family, Tile
-from distmm.kernels.fused.kernels import register_family
+from distmm.kernels.fused.family import Architecture, Tile
+from distmm.kernels.fused.kernels import register_architecture
 from distmm.kernels.sm90 import tiles
 from distmm.splits import ceil_div
 
@@ -16,7 +16,7 @@ from distmm.splits import ceil_div
 _USUAL_K = 4096
 
 
-class Hopper(Family):
+class Hopper(Architecture):
     name = "Hopper"
     arch = "sm_90a"
     header = "gemm/mainloop_sm90.cuh"
@@ -72,4 +72,4 @@ def _split_limit(call: MatmulCall, sms: int) -> int:
 
 
 HOPPER = Hopper()
-KERNELS = register_family(HOPPER)
+KERNELS = register_architecture(HOPPER)

@@ -1,0 +1,115 @@
+// One rank's shard of the product, and the cells in which it travels.
+#pragma once
+
+#include "gemm/tile.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/sync.cuh"
+
+namespace distmm {
+
+// The product is cut into cells of 64 rows by 128 bytes, each with its own flags. The cut depends
+// on no tile size, so ranks may run different tiles.
+constexpr int kCellRows = 64;
+constexpr int kCellBytes = kSwizzleBytes;
+constexpr int kLanesPerRow = kCellBytes / sizeof(Bytes16);
+constexpr int kRowsPerPass = kWarpSize / kLanesPerRow;
+
+template <class Element>
+constexpr int kCellCols = kCellBytes / sizeof(Element);
+
+// A box of the product, and where this rank's partial of it goes. The first column is rounded down
+// to a cell's, so the box may begin with columns of the shard before.
+//
+// In memory a box is a series of row-major panels, each 2^panel_shift columns wide. A slot's panels
+// are one cell wide, which makes each cell one contiguous write: a link carries scattered rows far
+// more slowly. An ordinary tensor is a single panel.
+struct Shard {
+  Coord origin;
+  Coord extent;  // all zero for an empty shard
+  int panel_shift = 30;
+  int panels = 1;    // in each batch
+  u8* slot;          // this rank's slot on the owner, in the first buffer of the workspace
+  u64* flags;        // on the owner: one for each cell and source rank
+  i64 buffer_bytes;  // from there to the second buffer
+  i64 row_bytes;     // within a panel
+
+  DISTMM_DEVICE Coord local(Coord at) const {
+    return {at.batch - origin.batch, at.row - origin.row, at.col - origin.col};
+  }
+
+  // The panel, counted through all batches, and the place in it.
+  DISTMM_DEVICE Coord in_panel(Coord local) const {
+    return {local.batch * panels + (local.col >> panel_shift), local.row,
+            local.col & ((1 << panel_shift) - 1)};
+  }
+
+  DISTMM_DEVICE i64 offset(Coord local, int element_bytes) const {
+    const Coord at = in_panel(local);
+    return (i64{at.batch} * extent.row + at.row) * row_bytes + i64{at.col} * element_bytes;
+  }
+
+  template <class Element>
+  DISTMM_DEVICE bool touches(Coord cell) const {
+    const Coord at = local(cell);
+    return at.batch >= 0 && at.batch < extent.batch && at.row > -kCellRows && at.row < extent.row &&
+           at.col >= 0 && at.col < extent.col;
+  }
+
+  // How many cells the shard touches along each axis.
+  template <class Element>
+  DISTMM_DEVICE Coord cells() const {
+    return {extent.batch, ceil_div(origin.row % kCellRows + extent.row, kCellRows),
+            ceil_div(extent.col, kCellCols<Element>)};
+  }
+
+  // The index, among those, of the cell that starts at `cell`.
+  template <class Element>
+  DISTMM_DEVICE i64 cell_index(Coord cell) const {
+    const Coord count = cells<Element>();
+    const int row = cell.row / kCellRows - origin.row / kCellRows;
+    const int col = (cell.col - origin.col) / kCellCols<Element>;
+    return (i64{cell.batch - origin.batch} * count.row + row) * count.col + col;
+  }
+};
+
+// On a whole warp: calls `visit(peer)` for each shard that the cell touches.
+template <class Element, int Peers, class Visit>
+DISTMM_DEVICE void for_each_owner(const Shard* shards, Coord cell, Visit&& visit) {
+  if constexpr (Peers == 1) {
+    if (shards[0].touches<Element>(cell)) visit(0);
+  } else {
+    const int lane = ptx::lane_index();
+    u32 owners = ptx::warp_ballot(lane < Peers && shards[lane].touches<Element>(cell));
+    for (; owners != 0; owners &= owners - 1) visit(ptx::lowest_bit(owners));
+  }
+}
+
+// On a whole warp: copies the part of a cell that lies in the shard to its slot, by plain stores.
+// `read(row, byte)` gives 16 bytes of the cell.
+template <class Element, class Read>
+DISTMM_DEVICE void copy_cell(const Shard& shard, int buffer, Coord cell, Read&& read) {
+  constexpr int kPasses = 4;  // reads in flight
+  const int byte = ptx::lane_index() % kLanesPerRow * sizeof(Bytes16);
+  Coord at = shard.local(cell);
+  at.col += byte / int{sizeof(Element)};
+  if (at.col >= shard.extent.col) return;
+  u8* const to = shard.slot + buffer * shard.buffer_bytes + shard.offset(at, sizeof(Element));
+  const int end = lesser(kCellRows, shard.extent.row - at.row);
+  DISTMM_NO_UNROLL
+  for (int first = greater(0, -at.row) + ptx::lane_index() / kLanesPerRow; first < end;
+       first += kPasses * kRowsPerPass) {
+    Bytes16 data[kPasses];
+    DISTMM_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      const int row = first + i * kRowsPerPass;
+      if (row < end) data[i] = read(row, byte);
+    }
+    DISTMM_UNROLL
+    for (int i = 0; i < kPasses; ++i) {
+      const int row = first + i * kRowsPerPass;
+      if (row < end) ptx::store_weak(to + row * shard.row_bytes, data[i]);
+    }
+  }
+}
+
+}  // namespace distmm

@@ -1,0 +1,209 @@
+"""Small messages between the ranks' hosts, for setting up, growing and closing a group."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from distmm.comm import faults
+from distmm.comm.waiting import Worker, polls
+from distmm.errors import PeerTimeoutError
+
+# Notices, which get no answer. No JSON starts like them.
+_NOTICE = b"!"
+_GOODBYE = _NOTICE + b"goodbye"
+
+
+class Channel(ABC):
+    """Each rank posts a sequence of JSON messages, which every other rank reads in order."""
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._gone: set[int] = set()
+        self._blamed: set[int] = set()
+
+    def exchange(self, value: Any, during: str, patience: float = math.inf) -> list[Any]:
+        """Every rank's value, in rank order. `during` names the step in an error."""
+        received = {self.rank: json.dumps(value).encode()}
+        self._post(received[self.rank])
+        for _ in polls(min(self.timeout, patience)):
+            for peer in self._peers:
+                if peer not in received and (message := self._next(peer)) is not None:
+                    received[peer] = message
+            if self._blamed and not self._blamed & self._gone:
+                raise faults.timed_out(sorted(self._blamed), self.timeout, during)
+            if self._gone:
+                raise faults.departed(sorted(self._blamed & self._gone or self._gone), during)
+            if len(received) == self.size:
+                return [json.loads(received[rank]) for rank in range(self.size)]
+        raise faults.timed_out([p for p in self._peers if p not in received], self.timeout, during)
+
+    def blame(self, ranks: Sequence[int]) -> None:
+        """Tell the others whom this rank gave up on, so that they don't blame this one."""
+        with suppress(PeerTimeoutError):
+            self._post(_NOTICE + json.dumps(list(ranks)).encode())
+
+    def say_goodbye(self) -> None:
+        if self.rank not in self._gone:
+            self._gone.add(self.rank)
+            with suppress(PeerTimeoutError):
+                self._post(_GOODBYE)
+
+    def leave(self, wait: bool) -> list[int]:
+        """Say goodbye. Returns the ranks that haven't: at once, or by the timeout if `wait`."""
+        self.say_goodbye()
+        try:
+            for _ in polls(self.timeout if wait else 0):
+                for peer in self._peers:
+                    while self._next(peer) is not None:
+                        pass
+                if len(self._gone) == self.size:
+                    break
+        except PeerTimeoutError:
+            return []  # the process that carried the messages has exited, so the job is over
+        return [peer for peer in self._peers if peer not in self._gone]
+
+    def _next(self, peer: int) -> bytes | None:
+        message = None if peer in self._gone else self._fetch(peer)
+        if message is None or not message.startswith(_NOTICE):
+            return message
+        if message == _GOODBYE:
+            self._gone.add(peer)
+        else:
+            self._blamed.update(map(int, json.loads(message.removeprefix(_NOTICE))))
+        return None
+
+    @abstractmethod
+    def among(self, ranks: Sequence[int]) -> "Channel":
+        """Another channel, for the ranks of this one's node. It must be left before this one."""
+
+    @abstractmethod
+    def _post(self, message: bytes) -> None:
+        """Offer the message to every other rank, without waiting for them."""
+
+    @abstractmethod
+    def _fetch(self, peer: int) -> bytes | None:
+        """The peer's next message, if it has arrived."""
+
+
+class LoneChannel(Channel):
+    def __init__(self, timeout: float) -> None:
+        super().__init__(0, 1, timeout)
+
+    def among(self, ranks: Sequence[int]) -> Channel:
+        return LoneChannel(self.timeout)
+
+    def _post(self, message: bytes) -> None:
+        pass
+
+    def _fetch(self, peer: int) -> bytes | None:
+        return None
+
+
+class StoreChannel(Channel):
+    """Over the key-value store of torchrun or of a process group, whatever its backend."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        super().__init__(rank, size, timeout)
+        self._worker = Worker()
+        ordinal = self._ask(store.add, f"distmm/comms/{rank}", 1)
+        self.store = dist.PrefixStore(f"distmm/{ordinal}", store)
+        self._counts = [0] * size  # messages posted by this rank, and read from each other
+
+    def among(self, ranks: Sequence[int]) -> Channel:
+        store = dist.PrefixStore(f"node of {ranks[0]}", self.store)
+        return StoreChannel(store, ranks.index(self.rank), len(ranks), self.timeout)
+
+    def leave(self, wait: bool) -> list[int]:
+        try:
+            return super().leave(wait)
+        finally:
+            self._worker.stop()
+
+    def _post(self, message: bytes) -> None:
+        count = self._counts[self.rank]
+        self._counts[self.rank] += 1
+        self._ask(self.store.set, f"{self.rank}/{count}", message)
+        if not message.startswith(_NOTICE) and count >= 2:
+            # Every peer has answered the message before this one, so has read the one before that.
+            self._ask(self.store.delete_key, f"{self.rank}/{count - 2}")
+
+    def _fetch(self, peer: int) -> bytes | None:
+        key = f"{peer}/{self._counts[peer]}"
+        if not self._ask(self.store.check, [key]):
+            return None
+        self._counts[peer] += 1
+        return bytes(self._ask(self.store.get, key))
+
+    def _ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
+        """Over a link that is down, torch's store waits for ever, whatever its timeout."""
+        try:
+            return self._worker.call(self.timeout, request, *arguments)
+        except (dist.DistError, TimeoutError) as error:
+            raise PeerTimeoutError(
+                "the job's store doesn't answer: its host (the launcher or rank 0) has exited, or "
+                f"the link to it is down ({error})",
+                [0],
+            ) from error
+
+
+class MpiChannel(Channel):
+    """Over an mpi4py communicator. MPI need not be CUDA-aware."""
+
+    _TAG = 32749
+
+    def __init__(self, comm: Any, ranks: Sequence[int], tag: int, timeout: float) -> None:
+        super().__init__(ranks.index(comm.Get_rank()), len(ranks), timeout)
+        self._comm = comm
+        self._ranks = ranks
+        self._tag = tag
+        self._sends: list[Any] = []
+
+    @classmethod
+    def over_copy_of(cls, comm: Any, timeout: float) -> "MpiChannel":
+        channel = cls(comm, range(comm.Get_size()), cls._TAG, timeout)
+        # Copying a communicator is collective, and a collective can't tell who is missing.
+        channel.exchange(None, "init")
+        channel._comm, copied = comm.Idup()
+        if not any(copied.Test() for _ in polls(timeout)):
+            raise PeerTimeoutError(f"a rank stopped during init, for more than {timeout:g} s")
+        return channel
+
+    def among(self, ranks: Sequence[int]) -> Channel:
+        return MpiChannel(self._comm, ranks, self._TAG + 1, self.timeout)
+
+    def leave(self, wait: bool) -> list[int]:
+        from mpi4py import MPI
+
+        if MPI.Is_finalized():
+            return []
+        staying = super().leave(wait)
+        # A copy that may still get messages is kept: they could reach its successor.
+        settled = wait and not staying and self._tag == self._TAG
+        if settled and any(MPI.Request.Testall(self._sends) for _ in polls(self.timeout)):
+            self._comm.Free()
+        return staying
+
+    def _post(self, message: bytes) -> None:
+        self._sends = [send for send in self._sends if not send.Test()]
+        self._sends += [self._comm.Isend(message, self._ranks[p], self._tag) for p in self._peers]
+
+    def _fetch(self, peer: int) -> bytes | None:
+        from mpi4py import MPI
+
+        status = MPI.Status()
+        arrival = self._comm.Improbe(self._ranks[peer], self._tag, status)
+        if arrival is None:
+            return None
+        buffer = bytearray(status.Get_count(MPI.BYTE))
+        received = arrival.Irecv(buffer)
+        if not any(received.Test() for _ in polls(self.timeout)):
+            raise faults.timed_out([peer], self.timeout)
+        return bytes(buffer)

@@ -1,0 +1,84 @@
+"""The control block of csrc/comm/call.cuh, which the CPU's protocol uses too."""
+
+import secrets
+from ctypes import c_int, c_uint8, c_uint64, sizeof
+from typing import TypeVar
+
+from distmm.comm.channel import Channel
+from distmm.comm.faults import MAX_RANKS, SIGNATURE_BYTES
+from distmm.comm.memory import Memory, SharedBuffers, SharingError, together
+from distmm.jit.build import Struct
+from distmm.splits import round_up
+
+View = TypeVar("View")
+
+Signature = c_uint8 * SIGNATURE_BYTES
+WORD_BYTES = 8
+
+
+class Header(Struct):
+    cpp = "Header"
+    _fields_ = (("epoch", c_uint64), ("signature", Signature))
+
+
+class Control(Struct):
+    cpp = "Control"
+    _fields_ = (
+        ("headers", Header * MAX_RANKS * 2),
+        ("faults", c_uint64 * MAX_RANKS),
+        ("departures", c_uint64 * MAX_RANKS),
+        ("probes", c_uint64 * MAX_RANKS),
+        ("epoch", c_uint64),
+        ("blocks_begun", c_uint64),
+        ("failed_epoch", c_uint64),
+    )
+
+
+class Report(Struct):
+    cpp = "Report"
+    _fields_ = (
+        ("ready", c_uint64),
+        ("faults", c_uint64 * MAX_RANKS),
+        ("signatures", Signature * MAX_RANKS),
+    )
+
+
+class Call(Struct):
+    cpp = "Call"
+    _fields_ = (
+        ("controls", c_uint64 * MAX_RANKS),
+        ("report", c_uint64),
+        ("timeout_ns", c_uint64),
+        ("rank", c_int),
+        ("ranks", c_int),
+        ("signature", Signature),
+    )
+
+
+def share_controls(channel: Channel, memory: Memory[View]) -> SharedBuffers[View]:
+    """Map every rank's control block, and prove each link with a write and a read.
+
+    The driver's own answer on peer access can be a wrong yes.
+    """
+    controls = SharedBuffers(channel, memory, round_up(sizeof(Control), memory.granule))
+    probes = Control.probes.offset
+
+    def write() -> str:
+        token = secrets.token_bytes(WORD_BYTES)
+        for view in controls.views:
+            memory.write(view, probes + channel.rank * WORD_BYTES, token)
+        return token.hex()
+
+    def read() -> None:
+        expected = bytes.fromhex("".join(tokens))
+        for rank, view in enumerate(controls.views):
+            if memory.read(view, probes, len(expected)) != expected:
+                raise OSError(f"what the ranks wrote to rank {rank} didn't arrive")
+
+    try:
+        tokens = together(channel, write, f"write to its peers' {memory.name}")
+        together(channel, read, f"read its peers' {memory.name}")
+    except SharingError:
+        controls.release(channel)
+        raise
+    return controls

@@ -1,0 +1,131 @@
+"""The host's side of the protocol on GPUs. Calls are queued, and their faults read later."""
+
+import ctypes
+
+from cuda.bindings import driver as cu
+
+from distmm.comm import faults
+from distmm.comm.control import WORD_BYTES, Call, Control, Report, Signature
+from distmm.comm.devices import current_stream, refuse_in_capture
+from distmm.comm.link import Fabric, Link
+from distmm.comm.workspace import Need, Workspace
+from distmm.errors import DistmmError
+from distmm.jit.build import Build, layout_checks
+from distmm.jit.driver import Gpu, capture_id, check
+from distmm.jit.launch import Launch
+
+BARRIER, DEPART = (
+    Build(
+        name=f"distmm_{name}",
+        includes=("comm/call.cuh",),
+        entry=f"{name}_kernel",
+        parameters=(Call,),
+        threads="kWarpSize",
+        prelude=layout_checks(Control, Report),
+    )
+    for name in ("barrier", "depart")
+)
+
+
+class DeviceLink(Link[int]):
+    def __init__(self, fabric: Fabric[int], timeout: float, gpu: Gpu, sm_count: int) -> None:
+        super().__init__(fabric, timeout)
+        self.gpu = gpu
+        self.sm_count = sm_count
+        self._call = Call()
+        self._barrier = Launch(gpu, BARRIER, self._call)
+        self._depart = Launch(gpu, DEPART, self._call)
+        # The last launch's stream and event: of eager calls, and of the latest graph capture.
+        self._last_streams: dict[int | None, int] = {}
+        with gpu.current():
+            untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            self._eager_event, self._captured_event = (
+                check(cu.cuEventCreate(untimed)) for _ in range(2)
+            )
+            flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+            address = check(cu.cuMemHostAlloc(ctypes.sizeof(Report), flags))
+            self._call.report = int(check(cu.cuMemHostGetDevicePointer(address, 0)))
+        ctypes.memset(address, 0, ctypes.sizeof(Report))
+        self._report = Report.from_address(address)
+        self._call.controls[: self.size] = fabric.controls
+        self._call.timeout_ns = min(round(timeout * 1e9), 2**62)
+        self._call.rank, self._call.ranks = self.rank, self.size
+
+    def call(self, signature: str) -> Call:
+        """The kernel parameter for a call on the present workspace."""
+        call = Call.from_buffer_copy(self._call)
+        call.signature = self._pack(signature)
+        return call
+
+    def sms(self, stream: int) -> int:
+        """Blocks wait for each other, so a launch may have no more than can run at once."""
+        return min(self.sm_count, self.gpu.sms_of(stream))
+
+    def reserve(self, signature: str, need: Need) -> Workspace[int]:
+        workspace = self.fabric.workspace
+        if workspace.capacity.covers(need):
+            return workspace
+        refuse_in_capture(self.gpu.index, "a larger workspace made")
+        return super().reserve(signature, need)
+
+    def launch(self, launch: Launch, blocks: int, stream: int) -> None:
+        """Queue a collective kernel behind the group's last one. The context must be current."""
+        if self.rehearsing:
+            return
+        self.fabric.note_launch(stream)
+        capture = capture_id(stream)
+        event = self._eager_event
+        if capture is not None:
+            self.fabric.workspace.captured = True
+            event = self._captured_event
+            kept = (None, capture)
+            self._last_streams = {c: s for c, s in self._last_streams.items() if c in kept}
+        last = self._last_streams.get(capture, stream)
+        if last != stream:
+            if last == 0:
+                check(cu.cuEventRecord(event, 0))
+            check(cu.cuStreamWaitEvent(stream, event, 0))
+        launch(blocks, stream)
+        if stream != 0:  # any but the default stream may be gone by the next call
+            check(cu.cuEventRecord(event, stream))
+        self._last_streams[capture] = stream
+
+    def barrier(self, signature: str) -> None:
+        self._call.signature = self._pack(signature)
+        with self.gpu.current():
+            self.launch(self._barrier, 1, current_stream(self.gpu.index))
+
+    def fault(self) -> DistmmError | None:
+        report = self._report
+        if not report.ready:
+            return None
+        packed = [bytes(signature) for signature in report.signatures[: self.size]]
+        return faults.from_words(report.faults[: self.size], packed, self.timeout)
+
+    def synchronize(self) -> None:
+        with self.gpu.current():
+            if self._last_streams.get(None) == 0:
+                check(cu.cuEventRecord(self._eager_event, 0))
+            check(cu.cuEventSynchronize(self._eager_event))
+            check(cu.cuStreamSynchronize(current_stream(self.gpu.index)))  # for graph replays
+        if fault := self.fault():
+            raise fault
+
+    def depart(self, abandon: bool) -> DistmmError | None:
+        if abandon:
+            word = faults.ABANDONED.to_bytes(WORD_BYTES, "little")
+            offset = Control.faults.offset + self.rank * WORD_BYTES
+            self.fabric.memory.write(self.fabric.controls[self.rank], offset, word)
+        with self.gpu.current():
+            check(cu.cuCtxSynchronize())  # graphs may be replaying on any stream
+            fault = None if abandon else self.fault()
+            self._depart(1, 0)
+            check(cu.cuStreamSynchronize(0))
+            check(cu.cuEventDestroy(self._eager_event))
+            check(cu.cuEventDestroy(self._captured_event))
+            address, self._report = ctypes.addressof(self._report), Report()
+            check(cu.cuMemFreeHost(address))
+        return fault
+
+    def _pack(self, signature: str) -> "ctypes.Array[ctypes.c_uint8]":
+        return Signature.from_buffer_copy(faults.pack(signature, self.fabric.workspace.generation))

@@ -1,0 +1,106 @@
+"""Signatures of calls, and the errors made from the ranks' fault words."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+from distmm.errors import DistmmError, MismatchError, PeerTimeoutError
+
+# As in csrc/comm/call.cuh. The low bits of a fault word are a set of ranks, and the
+# bits above FAULT_BITS an epoch.
+MAX_RANKS = 8
+MISMATCH = 1 << MAX_RANKS
+DEPARTED = 2 << MAX_RANKS
+ABANDONED = 4 << MAX_RANKS
+FAULT_BITS = 16
+SIGNATURE_BYTES = 248
+
+# The errors after which a group refuses all calls.
+FAULTS = (PeerTimeoutError, MismatchError)
+
+_DIGEST_BYTES = 8
+_SEPARATOR = "; "
+
+
+def signature(**fields: object) -> str:
+    """What the ranks must agree on, as text. Fields that are None are left out."""
+    return _SEPARATOR.join(f"{name}={value}" for name, value in fields.items() if value is not None)
+
+
+def extend(text: str, **fields: object) -> str:
+    return _SEPARATOR.join(filter(None, (text, signature(**fields))))
+
+
+@lru_cache(maxsize=1024)
+def pack(text: str, generation: int) -> bytes:
+    """A digest of the signature and of the workspace in use, then as much of the text as fits."""
+    digest = hashlib.sha256(f"{generation} {text}".encode()).digest()[:_DIGEST_BYTES]
+    return (digest + text.encode())[:SIGNATURE_BYTES].ljust(SIGNATURE_BYTES, b"\0")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    return ", ".join(f"rank {rank}" for rank in ranks)
+
+
+def mismatch(signatures: Sequence[str]) -> MismatchError:
+    """`signatures[r]` is rank r's."""
+    callers: dict[str, list[int]] = {}
+    for rank, text in enumerate(signatures):
+        callers.setdefault(text, []).append(rank)
+    calls = [dict(part.partition("=")[::2] for part in text.split(_SEPARATOR)) for text in callers]
+    names = dict.fromkeys(name for call in calls for name in call)
+    differing = [name for name in names if len({call.get(name) for call in calls}) > 1]
+    what = ", ".join(differing) or "a detail not shown, or in replaying a graph and calling eagerly"
+    lines = [f"  {name_ranks(ranks)}: {text}" for text, ranks in callers.items()]
+    if "gathered" in differing:
+        lines.append(
+            "Shards of different sizes need counts. For distmm.nn, pass them as a DTensor that has "
+            "the whole shape: set use_local_output=False on the layer that makes them."
+        )
+    return MismatchError(
+        "\n".join(
+            [
+                f"the ranks' calls differ in {what}:",
+                *lines,
+                "Every rank must make the same calls in the same order.",
+            ]
+        )
+    )
+
+
+def timed_out(ranks: Sequence[int], timeout: float, during: str = "the call") -> PeerTimeoutError:
+    return PeerTimeoutError(
+        f"{name_ranks(ranks)} didn't join {during} within {timeout:g} s. Look there for a crash, a "
+        "stall or a skipped call; if it was only slow, pass a longer timeout to init.",
+        ranks,
+    )
+
+
+def departed(ranks: Sequence[int], during: str = "the call") -> PeerTimeoutError:
+    return PeerTimeoutError(
+        f"{name_ranks(ranks)} left the group and will not join {during}. Look there for an "
+        "exception or a skipped call.",
+        ranks,
+    )
+
+
+def renumbered(error: PeerTimeoutError, ranks: Sequence[int]) -> PeerTimeoutError:
+    """The error of a group whose rank i is `ranks[i]` of a larger one, in the larger's terms."""
+    missing = [ranks[rank] for rank in error.ranks]
+    return PeerTimeoutError(
+        str(error).replace(name_ranks(error.ranks), name_ranks(missing), 1), missing
+    )
+
+
+def from_words(words: Sequence[int], packed: Sequence[bytes], timeout: float) -> DistmmError:
+    """The error for these fault words, one a rank. `packed` holds the ranks' last signatures."""
+    if any(word & MISMATCH for word in words):
+        return mismatch([p[_DIGEST_BYTES:].rstrip(b"\0").decode(errors="replace") for p in packed])
+    blame: Mapping[int, int] = {
+        rank: word for word in words for rank in range(len(words)) if word >> rank & 1
+    }
+    # A rank that reported a fault of its own was only held up by the culprit.
+    culprits = sorted(rank for rank in blame if not words[rank]) or sorted(blame)
+    if all(blame[rank] & DEPARTED for rank in culprits):
+        return departed(culprits)
+    return timed_out(culprits, timeout)

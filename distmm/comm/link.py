@@ -1,0 +1,131 @@
+"""Ranks that map each other's memory: what the CPU's and the GPU's protocols have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from distmm.comm.channel import Channel
+from distmm.comm.control import share_controls
+from distmm.comm.memory import Memory, SharedBuffers
+from distmm.comm.workspace import Need, Workspace
+from distmm.errors import DistmmError
+
+View = TypeVar("View")
+
+
+class Fabric(ABC, Generic[View]):
+    """Provides one rank with everyone's control blocks and workspaces."""
+
+    name: str
+    rank: int
+    controls: list[View]
+    memory: Memory[View]
+    workspace: Workspace[View]
+    limit: int | None
+    one_thread = False  # whether one may drive all the ranks
+
+    @abstractmethod
+    def grow(self, link: "Link[View]", signature: str, need: Need) -> None:
+        """Replace `workspace` with one that serves the need, as every rank does at this call."""
+
+    @property
+    @abstractmethod
+    def workspace_bytes(self) -> int:
+        """Of this rank, with those kept for graphs."""
+
+    @abstractmethod
+    def unmap(self) -> None:
+        """This rank touches no other's memory again."""
+
+    @abstractmethod
+    def free(self) -> None:
+        """No other rank touches this one's memory again."""
+
+    def note_launch(self, stream: int) -> None:
+        """Called before each launch on a GPU."""
+
+
+class ProcessFabric(Fabric[View]):
+    """Each rank is a process."""
+
+    def __init__(self, channel: Channel, memory: Memory[View], limit: int | None) -> None:
+        self.name = memory.name
+        self.rank = channel.rank
+        self.memory = memory
+        self.limit = limit
+        self.workspace = Workspace()
+        self._channel = channel
+        self._controls = share_controls(channel, memory)
+        self._workspaces: dict[Workspace[View], SharedBuffers[View]] = {}
+        self.controls = self._controls.views
+
+    def grow(self, link: "Link[View]", signature: str, need: Need) -> None:
+        # The barrier finds a mismatch even if only this rank's call needs more room, and shows
+        # that every rank is done with the old workspace.
+        link.barrier(signature)
+        link.synchronize()
+        old = self.workspace
+        new = old.successor(need, self.memory.granule, self.limit)
+        self.workspace = Workspace(new.generation)
+        captured = any(self._channel.exchange(old.captured, "the growth of the workspace"))
+        if old in self._workspaces and not captured:
+            old.views = []
+            self._workspaces[old].release(self._channel)
+            del self._workspaces[old]
+        self._workspaces[new] = SharedBuffers(self._channel, self.memory, new.nbytes)
+        new.views = self._workspaces[new].views
+        self.workspace = new
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(workspace.nbytes for workspace in self._workspaces)
+
+    def unmap(self) -> None:
+        self.controls = self.workspace.views = []
+        for buffers in (self._controls, *self._workspaces.values()):
+            buffers.unmap()
+
+    def free(self) -> None:
+        for buffers in (self._controls, *self._workspaces.values()):
+            buffers.free()
+        self._workspaces.clear()
+
+
+class Link(ABC, Generic[View]):
+    def __init__(self, fabric: Fabric[View], timeout: float) -> None:
+        self.fabric = fabric
+        self.rank = fabric.rank
+        self.size = len(fabric.controls)
+        self.timeout = timeout
+        self.rehearsing = False
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        before, self.rehearsing = self.rehearsing, True
+        try:
+            yield
+        finally:
+            self.rehearsing = before
+
+    def reserve(self, signature: str, need: Need) -> Workspace[View]:
+        """A workspace that serves the need. Raises `SharingError` on all ranks if there is none."""
+        if not self.fabric.workspace.capacity.covers(need):
+            self.fabric.grow(self, signature, need)
+        return self.fabric.workspace
+
+    @abstractmethod
+    def barrier(self, signature: str) -> None:
+        """Queue a call that moves no data: the ranks only compare signatures."""
+
+    @abstractmethod
+    def fault(self) -> DistmmError | None:
+        """The fault recorded so far. Doesn't wait."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for queued calls, and raise their fault."""
+
+    @abstractmethod
+    def depart(self, abandon: bool) -> DistmmError | None:
+        """End queued calls, early if `abandon`, and tell the peers. Returns those calls' fault."""

@@ -1,0 +1,179 @@
+"""`init`: the ranks agree on their settings and find out how they can reach each other."""
+
+import math
+import numbers
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, replace
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from distmm.comm import devices, faults, launcher, names, self_checks, topology
+from distmm.comm.channel import Channel
+from distmm.comm.device_link import DeviceLink
+from distmm.comm.group import Group, Settings, Team
+from distmm.comm.host_link import HostLink
+from distmm.comm.link import ProcessFabric
+from distmm.comm.memory import DeviceMemory, HostMemory, SharingError
+from distmm.comm.nccl import NCCL_BLOCKS
+from distmm.comm.network import Network
+from distmm.errors import PeerTimeoutError
+from distmm.jit import driver, nvrtc
+from distmm.registry import REGISTRY, Device
+
+
+def init(
+    comm: Any = None,
+    *,
+    device: Any = None,
+    timeout: float = 600.0,
+    batch_invariant: bool = False,
+    strict: bool = False,
+    max_workspace_bytes: int | None = None,
+) -> Group:
+    """Make a new group. Every rank of `comm` must call it.
+
+    Args:
+        comm: An mpi4py communicator, a torch process group or a 1-D `DeviceMesh`. None takes all
+            the ranks that mpirun, torchrun or srun started; plain python is one rank.
+        device: This rank's device, which is made current. The default is the mesh's, else a GPU
+            that the program already selected, else the node-local rank's, else the CPU.
+        timeout: How many seconds any wait for another rank may last.
+        batch_invariant: Make a row's bits independent of M and of the rank that owns it.
+        strict: Raise `FallbackError` where a call would not take the fused kernel.
+        max_workspace_bytes: A call that needs more than this runs in shards.
+    """
+    settings = check_settings(timeout, batch_invariant, strict, max_workspace_bytes)
+    if device is None and isinstance(comm, DeviceMesh):
+        device = comm.device_type
+    wanted = None if device is None else devices.parse(device)
+    channel = launcher.connect(comm, float(timeout))
+    try:
+        team = _assemble(channel, wanted, settings)
+    except BaseException:
+        channel.leave(wait=False)
+        raise
+    group = Group(team, channel.rank, channel.size)
+    if (process_group := launcher.process_group_of(comm)) is not None:
+        names.attach(group, process_group)
+    return group
+
+
+def check_settings(
+    timeout: float, batch_invariant: bool, strict: bool, max_workspace_bytes: int | None
+) -> Settings:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    if not 0 < float(timeout) < math.inf:
+        raise ValueError(f"timeout must be positive and finite, but is {timeout}")
+    limit: Any = max_workspace_bytes
+    if limit is not None:
+        if isinstance(limit, bool) or not isinstance(limit, numbers.Integral):
+            raise TypeError(f"max_workspace_bytes must be an integer or None, not {limit!r}")
+        limit = int(limit)
+        if limit <= 0:
+            raise ValueError(f"max_workspace_bytes must be positive, but is {limit}")
+    return Settings(bool(batch_invariant), bool(strict), limit)
+
+
+def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings) -> Team:
+    hosts = channel.exchange(socket.gethostname(), "init")
+    local_rank = launcher.local_rank()
+    if local_rank is None:
+        local_rank = hosts[: channel.rank].count(hosts[channel.rank])
+    device = devices.activate(wanted, local_rank)
+
+    everyone = channel.exchange(_facts(device, settings), "init")
+    agreed = [str(facts["agreed"]) for facts in everyone]
+    if len(set(agreed)) > 1:
+        raise faults.mismatch(agreed)
+    failed_check = None
+    if any(facts["checks"] for facts in everyone) and not any(f["unfit"] for f in everyone):
+        failed_check = self_checks.agree(channel, device, warn=not settings.strict)
+
+    def team_of(ranks: Sequence[int], channel: Channel) -> Team:
+        fields = zip(*(everyone[rank]["target"] for rank in ranks), strict=True)
+        target = Device(*(values[0] if len(set(values)) == 1 else "" for values in fields))
+        # NCCL refuses two ranks on one GPU.
+        apart = len({everyone[rank]["gpu"] for rank in ranks}) == len(ranks)
+        backend = "nccl" if device.type == "cuda" and apart else "gloo"
+        network = Network(channel, backend, one_host=len({hosts[rank] for rank in ranks}) == 1)
+        team = Team(channel, device, target, settings, network)
+        team.failed_check = failed_check
+        return team
+
+    team = team_of(range(channel.size), channel)
+    team.nodes = nodes = topology.nodes_of([str(facts["node"]) for facts in everyone])
+    unfit = [f"rank {r}: {facts['unfit']}" for r, facts in enumerate(everyone) if facts["unfit"]]
+    if unfit:
+        team.fall_back(unfit[0], warn=True)
+    elif len(nodes) == 1:
+        if reason := _link(team, spare_sms=0):
+            team.fall_back(reason, warn=True)
+    else:
+        team.fall_back(f"the ranks are on {len(nodes)} nodes", warn=False)
+        if len(nodes) < channel.size:
+            members = topology.node_of(nodes, channel.rank)
+            _link_within_nodes(team, team_of(members, channel.among(members)), members)
+    return team
+
+
+def _link_within_nodes(team: Team, node: Team, members: Sequence[int]) -> None:
+    """Either every node's ranks are linked, or none are."""
+    try:
+        reason = _link(node, 2 * NCCL_BLOCKS if team.network.backend == "nccl" else 0)
+    except PeerTimeoutError as error:
+        raise faults.renumbered(error, members) from None
+    own = reason and f"on the node of {faults.name_ranks(members)}, its {reason}"
+    if reasons := list(filter(None, team.channel.exchange(own, "init"))):
+        node.close(abandon=False)
+        team.fall_back(str(reasons[0]), warn=True)
+    else:
+        node.settings, node.is_node = replace(node.settings, strict=False), True
+        team.node, team.node_by_node = Group(node, node.channel.rank, node.channel.size), True
+
+
+def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
+    """What the other ranks must know of this one."""
+    kernels = sorted(
+        f"{entry.kernel.__qualname__} for {entry.name} on {entry.target}"
+        for entry in REGISTRY.entries()
+        if not entry.builtin and entry.name != "matmul"  # which is not collective
+    )
+    gpu = driver.gpu(device.index) if device.type == "cuda" else None
+    return {
+        "agreed": faults.signature(
+            call="init", device=device.type, **asdict(settings), kernels=", ".join(kernels) or None
+        ),
+        "node": topology.node_name(),
+        "target": astuple(devices.describe(device)),
+        "gpu": gpu and f"{gpu.uuid} {os.environ.get('NCCL_HOSTID', '')}",
+        "unfit": gpu and _unfit(gpu),
+        "checks": bool(self_checks.wanted_on(device)),
+    }
+
+
+def _unfit(gpu: driver.Gpu) -> str | None:
+    if reason := nvrtc.missing():
+        return reason
+    if gpu.capability < driver.OLDEST_CAPABILITY or gpu.capability not in nvrtc.architectures():
+        return f"the kernels can't be built for {gpu.arch} with this NVRTC"
+    return None
+
+
+def _link(team: Team, spare_sms: int) -> str | None:
+    """Map the ranks' memory into each other's, or say why that failed."""
+    channel, limit = team.channel, team.settings.max_workspace_bytes
+    try:
+        if team.device.type == "cpu":
+            team.link = HostLink(ProcessFabric(channel, HostMemory(), limit), channel.timeout)
+        else:
+            gpu = driver.gpu(team.device.index)
+            fabric = ProcessFabric(channel, DeviceMemory(gpu), limit)
+            team.link = DeviceLink(fabric, channel.timeout, gpu, max(2, gpu.sm_count - spare_sms))
+    except SharingError as error:
+        return str(error)
+    return None

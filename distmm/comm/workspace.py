@@ -1,0 +1,51 @@
+"""A rank's workspace: flags, then two buffers of slots that calls use in turn."""
+
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from distmm.splits import round_up
+
+View = TypeVar("View")
+
+_ALIGNMENT = 1024
+
+
+class Need(NamedTuple):
+    """What a call takes of the workspace, or what a workspace offers."""
+
+    flag_bytes: int = 0
+    buffer_bytes: int = 0
+
+    def total(self, granule: int) -> int:
+        flag_bytes, buffer_bytes = (round_up(nbytes, _ALIGNMENT) for nbytes in self)
+        return round_up(flag_bytes + 2 * buffer_bytes, granule)
+
+    def covers(self, other: "Need") -> bool:
+        return self.flag_bytes >= other.flag_bytes and self.buffer_bytes >= other.buffer_bytes
+
+    def joined(self, other: "Need", granule: int, limit: int | None) -> "Need | None":
+        """What covers both, if that is within the limit."""
+        both = Need(*map(max, self, other))
+        return both if limit is None or both.total(granule) <= limit else None
+
+
+@dataclass(eq=False)
+class Workspace(Generic[View]):
+    """The same size and layout on every rank. `views[r]` is rank r's."""
+
+    generation: int = 0
+    need: Need = field(default_factory=Need)  # the most that calls have asked
+    capacity: Need = field(default_factory=Need)
+    nbytes: int = 0
+    views: list[View] = field(default_factory=list)
+    captured: bool = False  # by a graph, so it lives until the group closes
+
+    def successor(self, need: Need, granule: int, limit: int | None) -> "Workspace[View]":
+        """The layout that serves `need`, and earlier needs too if the limit allows."""
+        need = self.need.joined(need, granule, limit) or need
+        nbytes = need.total(granule)
+        # What the rounding adds goes mostly to the slots, and a little to the flags.
+        spare = (nbytes - need.total(1)) // _ALIGNMENT
+        flag_bytes = round_up(need.flag_bytes, _ALIGNMENT) + spare // 16 * _ALIGNMENT
+        buffer_bytes = (nbytes - flag_bytes) // (2 * _ALIGNMENT) * _ALIGNMENT
+        return Workspace(self.generation + 1, need, Need(flag_bytes, buffer_bytes), nbytes)

@@ -1,0 +1,146 @@
+"""The all-reduce, the norms and the all-gather on modelled GPUs."""
+
+from dataclasses import dataclass, fields, replace
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from distmm.kernels import slots
+from distmm.kernels.call import AllGatherCall, AllReduceCall, Norm
+from distmm.kernels.gather import DeviceGather, gather_need
+from distmm.kernels.slots import SlotLayout
+
+from .workloads import Output, Product, Ranks, Scatter, integers, kernel_class, stored
+
+
+class Normed(Output):
+    """Right to within its one rounding."""
+
+    def check(self):
+        step = torch.finfo(self.tensor.dtype).eps
+        torch.testing.assert_close(
+            self._whole, self._expected, rtol=step, atol=1e-5, equal_nan=True
+        )
+
+
+@dataclass(frozen=True)
+class Reduction:
+    scatter: Scatter
+    steps: int = 0  # of an all-reduce; none for a reduce-scatter
+    norm: str = ""
+    by_block: bool = False
+
+
+@dataclass(frozen=True)
+class AllGather:
+    product: Product
+    counts: tuple[int, ...]
+    keeps: bool = False  # the gathered rows
+
+
+class Collectives(Ranks):
+    def reserve(self, *calls):
+        for call in calls:
+            if isinstance(call, AllGather):
+                sizes = [
+                    count * call.product.k * call.product.dtype.itemsize for count in call.counts
+                ]
+                need = gather_need(call.product.batch, sizes)
+            else:
+                with self._form(call):
+                    need = SlotLayout.for_call(self._reduction(call, 0)).need
+            self.links[0].reserve("", need)
+
+    def queue(self, call, ranks=None):
+        ranks = range(len(self.gpus)) if ranks is None else ranks
+        if isinstance(call, AllGather):
+            return self._gather(call, ranks)
+        with self._form(call):
+            return self._reduce(call, ranks)
+
+    def _form(self, reduction):
+        return mock.patch.object(slots, "ONE_STEP_BYTES", 2**40 * (reduction.steps == 1))
+
+    def _kernel(self, operation, rank, call):
+        with kernel_class(self._compiler, operation, self._kernels[rank]) as kernel:
+            return kernel(call)
+
+    def _reduction(self, reduction, rank):
+        call = self.call(reduction.scatter, rank)
+        norm = Norm(reduction.norm, 0.5) if reduction.norm else None
+        signature = f"{call.signature}; steps={reduction.steps}"
+        call = replace(call, norm=norm, batch_invariant=not reduction.by_block, signature=signature)
+        given = {field.name: getattr(call, field.name) for field in fields(call)}
+        return AllReduceCall(**given) if reduction.steps else call
+
+    def _reduce(self, reduction, ranks):
+        scatter, rng, size = reduction.scatter, self.rng, len(self.gpus)
+        product, dtype = scatter.product, scatter.product.out_dtype
+        operands = [product.operands(rng, product.k) for _ in range(size)]
+        bias, weight, norm_bias = (integers(rng, product.n) for _ in range(3))
+        total = sum((a @ b).to(scatter.wire_dtype).double() for a, b in operands)
+        total = (total / (size if scatter.average else 1) + bias * product.bias).to(dtype)
+        residual = integers(rng, *product.shape).to(dtype)
+        outputs = []
+        for rank in ranks:
+            call, named = self._reduction(reduction, rank), {}
+
+            def share(whole, call=call, rank=rank):
+                return whole if reduction.steps else call.shard(whole, rank)
+
+            if reduction.norm:
+                h = share(total + residual)
+                norm = torch.rms_norm if reduction.norm == "rms" else torch.layer_norm
+                y = Normed(norm(h.double(), [product.n], eps=0.5) * weight + norm_bias, dtype)
+                out = Output(h, dtype)
+                named = {
+                    "normed": y.tensor,
+                    "residual": out.tensor.copy_(share(residual)),
+                    "weight": weight.to(dtype),
+                    "norm_bias": norm_bias.to(dtype),
+                }
+                outputs.append(y)
+            else:
+                out = Output(share(total), dtype, rng.random() < 0.7)
+            outputs.append(out)
+            self._kernel(call.operation, rank, call)(
+                *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
+                bias.to(dtype) if product.bias else None,
+                out.tensor,
+                **named,
+            )
+        return outputs
+
+    def _gather(self, gather, ranks):
+        product, rng, outputs = gather.product, self.rng, []
+        whole = integers(rng, product.batch, product.m, product.k)
+        signature = f"counts={gather.counts}"
+        for rank in ranks:
+            own = whole.split(list(gather.counts), 1)[rank].to(product.dtype).contiguous()
+            fused, kept = self._kernels[rank] is not None, None
+            if gather.keeps or not fused:
+                outputs.append(Output(whole.view(1, 1, -1), product.dtype))
+                kept = outputs[-1].tensor.view(whole.shape)
+            if not fused:
+                sizes = [count * product.k * own.itemsize for count in gather.counts]
+                DeviceGather(self.links[rank], signature, sizes, product.batch)(own, kept)
+                continue
+            b, bias = product.operands(rng, product.k)[1], integers(rng, product.n) * product.bias
+            outputs.append(Output(whole @ b + bias, product.out_dtype))
+            team = SimpleNamespace(link=self.links[rank], unlinked=None)
+            call = AllGatherCall(
+                **product.call_fields(rank, product.k),
+                group=SimpleNamespace(rank=rank, size=len(self.gpus), _team=team),
+                counts=gather.counts,
+                by_rows=True,
+                signature=signature,
+            )
+            self._kernel("all_gather_matmul", rank, call)(
+                own,
+                stored(b, product.dtype, rng.random() < 0.5),
+                bias.to(product.out_dtype) if product.bias else None,
+                outputs[-1].tensor,
+                gathered=kept,
+            )
+        return outputs

@@ -1,0 +1,258 @@
+"""The model can fail: each fault, planted in a copy of csrc/, is caught for the right reason."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+
+from distmm.errors import MismatchError, PeerTimeoutError
+from distmm.kernels.call import ROWS
+
+from .collectives import AllGather, Collectives, Reduction
+from .machine import ModelError
+from .reductions import check_whole_block
+from .workloads import PAIRED, PORTABLE, RELAYED, SMALL, Product, Ranks, Scatter, check_matmul
+
+SEEDS = range(20)
+WRONG_RESULT = "Tensor-likes are not equal"
+
+
+def matmul(compiler, seed):
+    """Three tiles on one block, which go round both rings."""
+    check_matmul(compiler, Product(3, 64, 64, 400, bias=True), SMALL, seed, sms=1)
+
+
+def paired_matmul(compiler, seed):
+    check_matmul(compiler, Product(2, 256, 256, 64), PAIRED, seed)
+
+
+def split_matmul(compiler, seed):
+    """One cluster takes three tiles."""
+    check_matmul(compiler, Product(3, 64, 64, 400), SMALL._replace(splits=3), seed, sms=3)
+
+
+def relayed_matmul(compiler, seed):
+    """One block sums the head of the other's second tile."""
+    check_matmul(compiler, Product(3, 16, 64, 100), RELAYED, seed)
+
+
+def scatter(compiler, seed, kernel=SMALL):
+    """Rank 0's cells go by TMA, and rank 1's first by plain stores."""
+    with Ranks(compiler, seed, [kernel] * 2, [2, 1]) as group:
+        group.check(*[Scatter(Product(1, 140, 100, 8), ROWS)] * 2)
+
+
+def portable_scatter(compiler, seed):
+    scatter(compiler, seed, PORTABLE)
+
+
+def one_rank_ahead(compiler, seed):
+    """Rank 0 owns nothing, so it waits for no flag."""
+    with Ranks(compiler, seed, [SMALL] * 2, [1, 1]) as group:
+        group.gpus[1].delay_ns = 10_000_000
+        group.check(*[Scatter(Product(1, 64, 64, 8), ROWS, counts=(0, 64))] * 3)
+
+
+def collective(call, ranks=2):
+    def scenario(compiler, seed):
+        with Collectives(compiler, seed, [SMALL] * ranks, [1] * ranks) as group:
+            group.check(call)
+
+    return scenario
+
+
+all_gather = collective(AllGather(Product(1, 128, 8, 72), (64, 64)))
+two_steps = collective(Reduction(Scatter(Product(1, 140, 72, 8), ROWS), steps=2))
+norm = collective(Reduction(Scatter(Product(1, 2, 2120, 8), ROWS), norm="rms", by_block=True))
+
+
+def reductions(compiler, seed):
+    check_whole_block(compiler, 96, seed)
+
+
+class Fault(NamedTuple):
+    scenario: Callable
+    symptom: str
+    edits: tuple[tuple[str, str, str], ...]  # header, pattern, replacement
+
+
+def fault(scenario, symptom, *edits):
+    return Fault(scenario, symptom, edits)
+
+
+def without(header, comment):
+    """Drops the statement that ends in this comment."""
+    return header, rf"ptx::\w+\(\); +// {comment}", "//"
+
+
+def race(first, second):
+    """In either order."""
+    return rf"data race(?=.*{first})(?=.*{second})"
+
+
+SLOT_RACE = race("write by a TMA store", "read by thread [^\n]*slot_sum")
+STAGE_RACE = race("write by a TMA load", "read by a wgmma")
+
+FAULTS = {
+    "wait_group.read before the flag": fault(
+        scatter,
+        SLOT_RACE,
+        ("writers/reduce_scatter.cuh", r"tma_wait_written\(\)", "tma_wait_read<0>()"),
+    ),
+    "no barrier between calls": fault(
+        one_rank_ahead,
+        f"data race|{WRONG_RESULT}",
+        ("comm/call.cuh", r"if \(!wait_for_ranks\(&theirs.epoch.*", "return true;"),
+    ),
+    "every call in the same slots": fault(
+        scatter,
+        race("write by", "read by thread [^\n]*slot_sum"),
+        ("writers/reduce_scatter.cuh", r"epoch % 2", "0"),
+        ("comm/cell_sum.cuh", r"buffer \* shard", "0 * shard"),
+    ),
+    "a relaxed flag store": fault(
+        scatter,
+        race("write by", "slot_sum"),
+        ("comm/exchange.cuh", r"store_release_sys", "store_relaxed_sys"),
+    ),
+    "a relaxed flag load": fault(
+        scatter,
+        race("write by", "slot_sum"),
+        ("comm/call.cuh", r"load_acquire_sys", "load_relaxed_sys"),
+    ),
+    "a flag before the other lanes' stores": fault(
+        portable_scatter,
+        race("write by thread [^\n]*shard.cuh", "slot_sum"),
+        without("comm/scatter_kernel.cuh", "each lane's stores precede"),
+    ),
+    "relaxed flag loads with no fence": fault(
+        two_steps,
+        "data race",
+        without("comm/call.cuh", "the flags precede"),
+    ),
+    "a sum's flag before the other lanes' stores": fault(
+        two_steps,
+        race("write by thread [^\n]*cell_sum", "read by thread [^\n]*slot_sum"),
+        without("comm/cell_sum.cuh", "each lane's sums precede"),
+    ),
+    "a row read before the other warps' flags": fault(
+        norm,
+        race("write by", "read by thread [^\n]*row_norm"),
+        ("comm/row_norm.cuh", r"(?s)ptx::named_barrier_sync.*?state\.fail\(\);", ""),
+    ),
+    "gathered rows loaded with no proxy fence": fault(
+        all_gather,
+        "proxy",
+        without("writers/all_gather.cuh", "the peers' plain stores precede"),
+    ),
+    "an epoch before its signature": fault(
+        portable_scatter,
+        "the ranks' calls differ|didn't join",  # only one rank may see the false mismatch
+        without("comm/call.cuh", "the whole signature precedes"),
+    ),
+    "a flag that is never set": fault(
+        scatter,
+        "didn't join the call within 600 s",
+        ("comm/shard.cuh", r"at\.row > -kCellRows", "at.row >= 0"),
+    ),
+    "a wrong first phase": fault(
+        matmul,
+        r"deadlock.*warp 4 lanes ffffffff: mbarrier \S+ \(phase 0 lacks 4 arrivals[^\n]*pipeline",
+        ("gemm/pipeline.cuh", r"at\.lap \^ 1", "at.lap"),
+    ),
+    "a phase that never turns": fault(
+        matmul,
+        "data race.*write by a TMA load|arrival",
+        ("gemm/pipeline.cuh", r"lap \^= 1;", ""),
+    ),
+    "a stage freed under its wgmma": fault(
+        matmul,
+        STAGE_RACE,
+        ("gemm/mainloop_sm90.cuh", r"wgmma_wait<1>", "wgmma_wait<2>"),
+    ),
+    "no wgmma fence": fault(
+        matmul,
+        "without a wgmma.fence",
+        ("gemm/mainloop_sm90.cuh", r"ptx::wgmma_fence\(\);", ""),
+    ),
+    "a wrong swizzle in the descriptor": fault(
+        matmul,
+        WRONG_RESULT,
+        ("gemm/operands_sm90.cuh", r"swizzle_128 = 1", "swizzle_128 = 2"),
+    ),
+    "a wrong swizzle in the epilogue": fault(
+        matmul,
+        WRONG_RESULT,
+        ("writers/tile_store.cuh", r"\(row & 7\)", "(row & 3)"),
+    ),
+    "no proxy fence": fault(
+        matmul,
+        "no proxy fence between\n  a write by thread[^\n]*\n  a read by a TMA store",
+        ("writers/tile_store.cuh", r"ptx::fence_proxy_async_shared\(\);", ""),
+    ),
+    "a slab freed before TMA has read it": fault(
+        paired_matmul,
+        race("write by thread", "read by a TMA store"),
+        ("writers/tile_store.cuh", r"tma_wait_read<1>", "tma_wait_read<2>"),
+    ),
+    "a cluster that starts before its barriers exist": fault(
+        paired_matmul,
+        "may not be initialised",
+        ("gemm/kernel.cuh", r"ptx::fence_mbarrier_init\(\);", ""),
+    ),
+    "a block that exits before its cluster": fault(
+        paired_matmul,
+        "a block that has exited",
+        ("gemm/mainloop_sm90.cuh", r"(?s)(must outlive.*)ptx::cluster_sync_relaxed\(\);", r"\1{}"),
+    ),
+    "a split's sums over operands in use": fault(
+        split_matmul,
+        "split_sum.cuh",
+        ("gemm/split_sum.cuh", r"wait_or_trap\(room_, turn % 2\);", ""),
+    ),
+    "operands over a split's sums": fault(
+        split_matmul,
+        "split_sum.cuh",
+        ("gemm/split_sum.cuh", r"wait_or_trap\(added_, turn % 2\);", ""),
+    ),
+    "a head's ticket before the other lanes' sums": fault(
+        relayed_matmul,
+        race("write by thread [^\n]*relay", "read by thread [^\n]*relay"),
+        without("gemm/relay.cuh", "each lane's sums precede"),
+    ),
+    "a head claimed with no acquire": fault(
+        relayed_matmul,
+        race("write by thread [^\n]*relay", "read by thread [^\n]*relay"),
+        ("gemm/relay.cuh", "atomic_swap_acquire_gpu", "atomic_swap_release_gpu"),
+    ),
+    "a late head taken over": fault(
+        relayed_matmul,
+        f"data race|{WRONG_RESULT}",
+        ("gemm/relay.cuh", r"warp_ballot\(late\)", "warp_ballot(false)"),
+    ),
+    "a reduction that overtakes the last": fault(
+        reductions,
+        race("write by thread", "paths.cuh"),
+        ("reduce/paths.cuh", r"team\.sync\(\); +// orders those reads", "//"),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "scenario", dict.fromkeys(f.scenario for f in FAULTS.values()), ids=lambda s: s.__name__
+)
+def test_the_scenarios_pass_with_nothing_planted(compiler, scenario):
+    for seed in SEEDS:
+        scenario(compiler, seed)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(compiler, name):
+    scenario, symptom, edits = FAULTS[name]
+    for edit in edits:
+        compiler = compiler.patched(*edit)
+    with pytest.raises((ModelError, AssertionError, MismatchError, PeerTimeoutError)) as caught:
+        for seed in SEEDS:
+            scenario(compiler, seed)
+    assert re.search(symptom, str(caught.value), re.DOTALL), caught.value
