@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 from distmm import testing
 from distmm.comm.group import Group
 from distmm.comm.start import init
+from distmm.core.prepare import explain
+from distmm.core.writer import Writer
 from distmm.errors import (
     DistmmError,
     FallbackError,
@@ -19,12 +21,11 @@ from distmm.errors import (
     RegistrationError,
 )
 from distmm.kernels.call import AllGatherCall, AllReduceCall, MatmulCall, ReduceScatterCall
+from distmm.kernels.select import Explanation
 from distmm.ops.all_gather import all_gather_matmul
 from distmm.ops.all_reduce import matmul_all_reduce, matmul_all_reduce_norm
-from distmm.ops.dispatch import Explanation, explain
 from distmm.ops.matmul import matmul
 from distmm.ops.reduce_scatter import matmul_reduce_scatter, matmul_reduce_scatter_norm
-from distmm.ops.writer import Writer
 from distmm.registry import Device, register, select
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Which kernel class serves an operation on a device."""
+"""The operations, and which kernel class serves each on a device."""
 
 import importlib.metadata
 import sys
@@ -56,6 +56,7 @@ class Registry:
     def __init__(self) -> None:
         self.version = 0  # changes with each registration, which outdates cached choices
         self._entries: dict[tuple[str, Device, bool], Registration] = {}
+        self._candidates: dict[tuple[str, Device, int], list[Registration]] = {}
         self._lock = threading.RLock()
         self._plugins_started = False
 
@@ -78,8 +79,13 @@ class Registry:
 
     def candidates(self, name: str, device: Device) -> list[Registration]:
         """The registrations that match, the winner first."""
-        found = [e for e in self.entries() if e.name == name and e.matches(device)]
-        return sorted(found, key=lambda entry: entry.precedence, reverse=True)
+        with self._lock:
+            self._load_plugins()
+            key = (name, device, self.version)
+            if key not in self._candidates:
+                found = [e for e in self.entries() if e.name == name and e.matches(device)]
+                self._candidates[key] = sorted(found, key=lambda e: e.precedence, reverse=True)
+            return self._candidates[key]
 
     def _load_plugins(self) -> None:
         if self._plugins_started:
@@ -98,6 +104,15 @@ class Registry:
 
 
 REGISTRY = Registry()
+# Each public function's `Operation`.
+OPERATIONS: dict[Callable[..., Any], Any] = {}
+
+
+def operation_of(function: Any) -> Any:
+    if not callable(function) or function not in OPERATIONS:
+        names = ", ".join(f"distmm.{known.__name__}" for known in OPERATIONS)
+        raise TypeError(f"function must be one of {names}, not {function!r}")
+    return OPERATIONS[function]
 
 
 def register(

@@ -4,12 +4,14 @@ They use the newest open `Group` on the named process group, and make one if the
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distmm.comm import names
-from distmm.ops import all_gather, gather_plan, routing
+from distmm.ops.all_gather import all_gather_matmul
+from distmm.ops.reduce_scatter import matmul_reduce_scatter
 
 __all__ = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
 
@@ -20,8 +22,8 @@ def fused_matmul_reduce_scatter(
     """Return this rank's shard of the "sum" or "avg" of `A @ B` over the ranks."""
     if reduce_op not in ("sum", "avg"):
         raise ValueError(f'reduce_op must be "sum" or "avg", not {reduce_op!r}')
-    options = {"group_name": _name_of(group_name), "op": reduce_op, "scatter_dim": scatter_dim}
-    result: torch.Tensor = routing.call("matmul_reduce_scatter", options, {"a": A, "b": B})
+    group: Any = names.Named(_name_of(group_name))
+    result: torch.Tensor = matmul_reduce_scatter(A, B, group, op=reduce_op, scatter_dim=scatter_dim)
     return result
 
 
@@ -36,8 +38,8 @@ def fused_all_gather_matmul(
     """Return the gathered `A`, or None without `return_A`, and its product with each of `Bs`."""
     if not isinstance(Bs, (list, tuple)):
         raise TypeError(f"Bs must be a list of tensors, not {type(Bs).__name__}")
-    options = gather_plan.Options(gather_dim, None, bool(return_A), 1.0, None)
-    results = all_gather.by_operator(_name_of(group_name), options, a=A, b=Bs)
+    group: Any = names.Named(_name_of(group_name))
+    results = all_gather_matmul(A, Bs, group, gather_dim=gather_dim, return_gathered=return_A)
     return (results[1], results[0]) if return_A else (None, results)
 
 

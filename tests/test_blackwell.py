@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import distmm
 from distmm.jit import tensor_map
-from distmm.kernels.sm100 import tiles
+from distmm.kernels.arch import sm100_tiles as tiles
 from distmm.registry import REGISTRY
 
 SIDES = st.integers(1, 20_000)

@@ -14,8 +14,8 @@ from support.launching import PROGRAMS, start_unsupervised
 
 import distmm
 from distmm.jit import driver
-from distmm.kernels import gate
-from distmm.kernels.sm100.family import Blackwell
+from distmm.kernels.arch import gate
+from distmm.kernels.arch.sm100 import Blackwell
 from distmm.ops import dispatch
 
 GPU = torch.device("cuda", 0)

@@ -7,7 +7,7 @@ from support.launching import PROGRAMS
 from support.machine import FULL
 from test_machine_code import compile_to  # noqa: F401
 
-from distmm.kernels.sm100.tiles import TILES
+from distmm.kernels.arch.sm100_tiles import TILES
 
 
 @pytest.fixture(scope="module")

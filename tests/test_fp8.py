@@ -7,8 +7,8 @@ import torch
 from support import data
 
 import distmm
-from distmm.kernels.sm90 import tiles
-from distmm.kernels.sm90.family import HOPPER
+from distmm.kernels.arch import sm90_tiles as tiles
+from distmm.kernels.arch.sm90 import HOPPER
 from distmm.ops import matmul as operation
 
 FP8, BF16, FP32 = torch.float8_e4m3fn, torch.bfloat16, torch.float32

@@ -14,11 +14,11 @@ from distmm.comm.workspace import Need, Workspace
 from distmm.jit import driver
 from distmm.kernels import routes
 from distmm.kernels.call import MatmulCall
-from distmm.kernels.fused.gather_schedule import schedule
+from distmm.kernels.pacing import schedule
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
-from distmm.kernels.sm90 import tiles
-from distmm.kernels.sm90.family import HOPPER
-from distmm.ops import shapes
+from distmm.kernels.arch import sm90_tiles as tiles
+from distmm.kernels.arch.sm90 import HOPPER
+from distmm.core import shapes
 from distmm.splits import chunk_counts
 
 RANKS = st.integers(1, 8)

@@ -8,7 +8,7 @@ import pytest
 from support.launching import PROGRAMS, ROOT, environment, run
 
 from distmm.jit import nvrtc
-from distmm.kernels.sm90.tiles import RELAYED, TILES, TILES_8_BIT
+from distmm.kernels.arch.sm90_tiles import RELAYED, TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
 LOCAL = sum(tile.cluster == 1 for tile in TILES) + len(RELAYED)

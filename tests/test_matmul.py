@@ -14,7 +14,7 @@ from support import data
 from support.launching import PROGRAMS, run
 
 import distmm
-from distmm.kernels.sm90 import tiles
+from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.ops import matmul as operation
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -14,10 +14,10 @@ from support.machine import DEVICE, HOPPER
 import distmm
 from distmm.jit import cache, nvrtc
 from distmm.kernels.call import FP8
-from distmm.kernels.families import ARCHITECTURES
-from distmm.kernels.fused.user_writer import UserWriter
+from distmm.kernels.arch import ARCHITECTURES
+from distmm.kernels.user_writer import UserWriter
 from distmm.ops import matmul as operation
-from distmm.ops.writer import code_of
+from distmm.core.writer import code_of
 
 BF16 = torch.bfloat16
 every_architecture = pytest.mark.parametrize(

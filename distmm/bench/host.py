@@ -12,10 +12,10 @@ from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, interleave
 from distmm.jit import nvrtc
+from distmm.kernels.arch.sm90 import HOPPER
+from distmm.kernels.arch.sm90_tiles import TILES
 from distmm.kernels.exchange import protocol_type
-from distmm.kernels.fused.reduction import reduction_build
-from distmm.kernels.sm90.family import HOPPER
-from distmm.kernels.sm90.tiles import TILES
+from distmm.kernels.scatter import reduction_build
 
 _CALLS = 200
 

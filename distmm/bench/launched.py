@@ -14,6 +14,7 @@ from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, gpu_clock, interleave
 from distmm.comm.channel import MpiChannel
+from distmm.comm.group import communicator
 from distmm.comm.topology import node_of
 from distmm.jit import driver
 from distmm.splits import round_up
@@ -67,20 +68,20 @@ def _measure(setup: Setup, shape: Shape) -> Row:
 
 def _bytes_between_nodes(group: distmm.Group) -> int:
     """What distmm has sent so far, from all ranks."""
-    team = group._team
-    near = node_of(team.nodes, group.rank)
-    own = sum(sent for rank, sent in enumerate(team.network.bytes_sent) if rank not in near)
-    return int(sum(team.channel.exchange(own, "the benchmark")))
+    comm = communicator(group)
+    near = node_of(comm.nodes, group.rank)
+    own = sum(sent for rank, sent in enumerate(comm.network.bytes_sent) if rank not in near)
+    return int(sum(comm.channel.exchange(own, "the benchmark")))
 
 
 def _baselines(group: distmm.Group, a: Tensor, b: Tensor) -> dict[str, "partial[Tensor]"]:
-    if not a.is_cuda and isinstance(group._team.channel, MpiChannel):
+    if not a.is_cuda and isinstance(communicator(group).channel, MpiChannel):
         return {"mm + MPI": partial(_mm_and_mpi, a, b)}
     _start_process_group(group)
     if not a.is_cuda:
         return {"mm + gloo": partial(_mm_and_collective, a, b)}
     baselines = {"cuBLAS + NCCL": partial(_mm_and_collective, a, b)}
-    if group._team.unlinked is None and group.size > 1:
+    if communicator(group).unlinked is None and group.size > 1:
         import torch.distributed._symmetric_memory  # registers the operation
 
         name = dist.group.WORLD.group_name  # type: ignore[union-attr]
@@ -106,7 +107,7 @@ def _mm_and_collective(a: Tensor, b: Tensor) -> Tensor:
 def _start_process_group(group: distmm.Group) -> None:
     if dist.is_initialized():
         return
-    store = dist.PrefixStore("baseline", group._team.network.store())
+    store = dist.PrefixStore("baseline", communicator(group).network.store())
     backend = "nccl" if group.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size)
     atexit.register(dist.destroy_process_group)
@@ -114,12 +115,14 @@ def _start_process_group(group: distmm.Group) -> None:
 
 @cache
 def _share_a_gpu(group: distmm.Group) -> bool:
-    uuids = group._team.channel.exchange(driver.gpu(group.device.index).uuid, "the benchmark")
+    uuids = communicator(group).channel.exchange(
+        driver.gpu(group.device.index).uuid, "the benchmark"
+    )
     return len(set(uuids)) < group.size
 
 
 def _slowest_rank(group: distmm.Group, contender: Contender) -> float:
-    channel = group._team.channel
+    channel = communicator(group).channel
     channel.exchange(None, "the benchmark")
     if group.device.type == "cuda":
         # The GPUs start together at a collective, which is queued behind the cache's flush.

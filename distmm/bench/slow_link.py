@@ -10,19 +10,20 @@ import distmm
 from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, gpu_clock, interleave, on_streams
+from distmm.comm.communicator import Settings
 from distmm.comm.control import Header
 from distmm.comm.device_link import DeviceLink
-from distmm.comm.group import Settings
+from distmm.comm.group import communicator
 from distmm.comm.memory import DeviceMemory
 from distmm.comm.workspace import Need
 from distmm.jit import driver
 from distmm.kernels.call import ROWS
-from distmm.kernels.gather import gather_need
+from distmm.kernels.chunks import gather_need
 from distmm.kernels.slots import CELL_BYTES, SlotLayout
 from distmm.splits import round_up
 from distmm.testing.fabric import Pool
 from distmm.testing.partitions import partitions
-from distmm.testing.split import in_process_group
+from distmm.testing.split import SplitGroup
 
 Tensor = torch.Tensor
 
@@ -110,7 +111,7 @@ class _LoneRank:
         landed = torch.empty(sent.shape, dtype=DTYPE, pin_memory=True)
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
-        group = in_process_group(self._pool, self._link, Settings(), stream)
+        group = SplitGroup(self._pool, self._link, Settings(), stream)
         with group, torch.cuda.stream(stream):
             contenders: dict[str, Contender] = {
                 "distmm": partial(fused, group),
@@ -181,12 +182,13 @@ def _gather_alone(setup: Setup, share: float) -> Row:
 
 def _keep_own_slot(group: distmm.Group, address: int) -> None:
     """Move the slot that one of two ranks fills for itself to the GPU, where it would really be."""
-    (plan,) = group._team.plans.values()
-    exchange = plan.kernel._binding.exchange
+    (plan,) = communicator(group).plans.values()
+    kernel = plan.launch.__self__.kernel
+    exchange = kernel._binding.exchange
     slots = [exchange.slots, exchange.slots + exchange.slot_bytes]
     slots[group.rank] = exchange.shards[group.rank].slot = address
     exchange.slots, exchange.slot_bytes = slots[0], slots[1] - slots[0]
-    plan.kernel._describe_slots()
+    kernel._describe_slots()
 
 
 def _two_live(setup: Setup, k: int) -> Row:
@@ -197,7 +199,7 @@ def _two_live(setup: Setup, k: int) -> Row:
     near = TensorMemory(gpu, pinned=False)
     pool = Pool(near, [TensorMemory(gpu, pinned=True)] * 2, None)
     first, second = groups = [
-        in_process_group(pool, DeviceLink(fabric, _TIMEOUT, gpu, sm_count), Settings(), stream)
+        SplitGroup(pool, DeviceLink(fabric, _TIMEOUT, gpu, sm_count), Settings(), stream)
         for fabric, stream in zip(pool.fabrics, streams, strict=True)
     ]
     operands = [shape.operands(device, DTYPE) for _ in groups]

@@ -9,6 +9,7 @@ from rich.table import Table
 import distmm
 from distmm.bench.accuracy import ALLOWANCE, relative_error
 from distmm.cli.options import DTYPES, add_device, positive
+from distmm.comm.group import communicator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         rows = a.split(counts, dim=1)[group.rank]
         exact = (rows.double() @ b.double()).sum(0)
         errors = [relative_error(x, exact) for x in (result, (rows @ b).sum(0))]
-        everyone = group._team.channel.exchange(errors, "distmm demo")
+        everyone = communicator(group).channel.exchange(errors, "distmm demo")
         passed = all(ours <= ALLOWANCE * theirs for ours, theirs in everyone)
 
         if group.rank == 0:

@@ -13,6 +13,7 @@ import distmm
 from distmm.bench.report import versions
 from distmm.cli.options import DTYPES, add_device
 from distmm.comm.devices import describe
+from distmm.comm.group import communicator
 from distmm.comm.topology import node_of
 from distmm.jit import cache, driver
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with distmm.init(device=options.device) as group:
         own = [socket.gethostname(), str(group.device), str(describe(group.device))]
-        everyone = group._team.channel.exchange(own, "distmm info")
+        everyone = communicator(group).channel.exchange(own, "distmm info")
         if group.rank == 0:
             console = Console(highlight=False, markup=False)
             for name, value in {**versions(), "kernel cache": cache.directory()}.items():
@@ -50,15 +51,15 @@ def _gpus() -> Table:
 
 
 def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
-    team = group._team
-    link = team.node_link
+    comm = communicator(group)
+    link = comm.node_link
     table = Table("rank", "host", "device", "kind", "reaches", title="Ranks")
     for rank, facts in enumerate(everyone):
-        if link is None or (team.unlinked and not team.node_by_node):
-            reach = f"all by {team.network.backend}: {team.unlinked}"
+        if link is None or (comm.unlinked and not comm.node_by_node):
+            reach = f"all by {comm.network.backend}: {comm.unlinked}"
         else:
-            node = node_of(team.nodes, rank)
-            others = f", the others by {team.network.backend}" if team.node else ""
+            node = node_of(comm.nodes, rank)
+            others = f", the others by {comm.network.backend}" if comm.node else ""
             reach = f"{', '.join(map(str, node))} by {link.fabric.name}{others}"
         table.add_row(str(rank), *map(str, facts), reach)
     return table

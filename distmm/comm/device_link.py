@@ -6,24 +6,25 @@ from cuda.bindings import driver as cu
 
 from distmm.comm import faults
 from distmm.comm.control import WORD_BYTES, Call, Control, Report, Signature
-from distmm.comm.devices import current_stream, refuse_in_capture
 from distmm.comm.link import Fabric, Link
 from distmm.comm.workspace import Need, Workspace
 from distmm.errors import DistmmError
 from distmm.jit.build import Build, layout_checks
 from distmm.jit.driver import Gpu, capture_id, check
 from distmm.jit.launch import Launch
+from distmm.jit.streams import current_stream, refuse_in_capture
 
 BARRIER, DEPART = (
     Build(
         name=f"distmm_{name}",
+        label=label,
         includes=("comm/call.cuh",),
         entry=f"{name}_kernel",
         parameters=(Call,),
         threads="kWarpSize",
         prelude=layout_checks(Control, Report),
     )
-    for name in ("barrier", "depart")
+    for name, label in (("barrier", "meet"), ("depart", "depart"))
 )
 
 
@@ -70,8 +71,6 @@ class DeviceLink(Link[int]):
 
     def launch(self, launch: Launch, blocks: int, stream: int) -> None:
         """Queue a collective kernel behind the group's last one. The context must be current."""
-        if self.rehearsing:
-            return
         self.fabric.note_launch(stream)
         capture = capture_id(stream)
         event = self._eager_event
@@ -129,3 +128,18 @@ class DeviceLink(Link[int]):
 
     def _pack(self, signature: str) -> "ctypes.Array[ctypes.c_uint8]":
         return Signature.from_buffer_copy(faults.pack(signature, self.fabric.workspace.generation))
+
+
+class DryLink(DeviceLink):
+    """Shares a link's workspace but launches nothing, so a call on it only loads and makes room."""
+
+    dry = True
+
+    def __init__(self, link: DeviceLink) -> None:
+        vars(self).update(vars(link))
+
+    def launch(self, launch: Launch, blocks: int, stream: int) -> None:
+        pass
+
+    def fault(self) -> None:
+        return None

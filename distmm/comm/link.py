@@ -1,8 +1,6 @@
 """Ranks that map each other's memory: what the CPU's and the GPU's protocols have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from distmm.comm.channel import Channel
@@ -23,7 +21,6 @@ class Fabric(ABC, Generic[View]):
     memory: Memory[View]
     workspace: Workspace[View]
     limit: int | None
-    one_thread = False  # whether one may drive all the ranks
 
     @abstractmethod
     def grow(self, link: "Link[View]", signature: str, need: Need) -> None:
@@ -93,20 +90,13 @@ class ProcessFabric(Fabric[View]):
 
 
 class Link(ABC, Generic[View]):
+    dry = False  # whether it launches nothing
+
     def __init__(self, fabric: Fabric[View], timeout: float) -> None:
         self.fabric = fabric
         self.rank = fabric.rank
         self.size = len(fabric.controls)
         self.timeout = timeout
-        self.rehearsing = False
-
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        before, self.rehearsing = self.rehearsing, True
-        try:
-            yield
-        finally:
-            self.rehearsing = before
 
     def reserve(self, signature: str, need: Need) -> Workspace[View]:
         """A workspace that serves the need. Raises `SharingError` on all ranks if there is none."""

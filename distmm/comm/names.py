@@ -4,24 +4,31 @@ A name is a key, then the rank and the size. Ranks share torch's cache of compil
 shards may differ in size, so one rank's graph must not read the same as another's.
 """
 
+import itertools
 import weakref
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-if TYPE_CHECKING:
-    from distmm.comm.group import Group
+from distmm.comm.group import Group, communicator
 
 _OF_TORCH = "torch "
 
+_ordinals = itertools.count()
 _named: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
 # Oldest first. These are kept alive, since their callers need not hold on to them.
 _on: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Group]]" = weakref.WeakKeyDictionary()
 
 
-def compose(key: str, rank: int, size: int) -> str:
-    return f"{key}:{rank}:{size}"
+class Named(NamedTuple):
+    """Stands for a group in a call to an operation, which finds or makes it when it must."""
+
+    name: str
+
+
+def fresh(rank: int, size: int) -> str:
+    return f"distmm{next(_ordinals)}:{rank}:{size}"
 
 
 def place(name: str) -> tuple[int, int]:
@@ -33,21 +40,18 @@ def place(name: str) -> tuple[int, int]:
         raise ValueError(f"group_name must be a Group's name, not {name!r}") from None
 
 
-def enrol(group: "Group") -> None:
+def enrol(group: Group, process_group: dist.ProcessGroup | None = None) -> None:
     _named[group.name] = group
-
-
-def attach(group: "Group", process_group: dist.ProcessGroup) -> None:
-    _on[process_group] = [*_open_on(process_group), group]
+    if process_group is not None:
+        _on[process_group] = [*_open_on(process_group), group]
 
 
 def of_process_group(process_group: dist.ProcessGroup) -> str:
     """Stands for whichever open group on it is the newest at the time of a call."""
-    key = _OF_TORCH + process_group.group_name
-    return compose(key, process_group.rank(), process_group.size())
+    return f"{_OF_TORCH}{process_group.group_name}:{process_group.rank()}:{process_group.size()}"
 
 
-def resolve(name: str) -> "Group | dist.ProcessGroup":
+def resolve(name: str) -> Group | dist.ProcessGroup:
     """The group, or the process group that has yet to get one."""
     if (group := _named.get(name)) is not None:
         return group
@@ -59,5 +63,5 @@ def resolve(name: str) -> "Group | dist.ProcessGroup":
     return groups[-1] if groups else process_group
 
 
-def _open_on(process_group: dist.ProcessGroup) -> list["Group"]:
-    return [group for group in _on.get(process_group, ()) if not group._team.closed]
+def _open_on(process_group: dist.ProcessGroup) -> list[Group]:
+    return [group for group in _on.get(process_group, ()) if not communicator(group).closed]

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from distmm.comm.channel import Channel, StoreChannel
-from distmm.comm.devices import refuse_in_capture
 from distmm.comm.nccl import Nccl
 from distmm.comm.waiting import for_torch
 from distmm.errors import PeerTimeoutError
+from distmm.jit.streams import refuse_in_capture
 
 Tensor = torch.Tensor
 

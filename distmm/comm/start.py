@@ -5,18 +5,19 @@ import numbers
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, astuple
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from distmm.comm import devices, faults, launcher, names, self_checks, topology
+from distmm.comm import devices, faults, launcher, names, topology, verdict
 from distmm.comm.channel import Channel
+from distmm.comm.communicator import Communicator, Settings
 from distmm.comm.device_link import DeviceLink
-from distmm.comm.group import Group, Settings, Team
+from distmm.comm.group import Group
 from distmm.comm.host_link import HostLink
-from distmm.comm.link import ProcessFabric
+from distmm.comm.link import Link, ProcessFabric
 from distmm.comm.memory import DeviceMemory, HostMemory, SharingError
 from distmm.comm.nccl import NCCL_BLOCKS
 from distmm.comm.network import Network
@@ -52,14 +53,19 @@ def init(
     wanted = None if device is None else devices.parse(device)
     channel = launcher.connect(comm, float(timeout))
     try:
-        team = _assemble(channel, wanted, settings)
+        assembled = _assemble(channel, wanted, settings)
     except BaseException:
         channel.leave(wait=False)
         raise
-    group = Group(team, channel.rank, channel.size)
-    if (process_group := launcher.process_group_of(comm)) is not None:
-        names.attach(group, process_group)
+    group = Group(assembled, names.fresh(channel.rank, channel.size))
+    names.enrol(group, launcher.process_group_of(comm))
     return group
+
+
+def group_named(name: str, device: torch.device) -> Group:
+    """If the name is that of a process group with no group yet, this makes one on the device."""
+    found = names.resolve(name)
+    return found if isinstance(found, Group) else init(found, device=device)
 
 
 def check_settings(
@@ -79,7 +85,7 @@ def check_settings(
     return Settings(bool(batch_invariant), bool(strict), limit)
 
 
-def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings) -> Team:
+def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings) -> Communicator:
     hosts = channel.exchange(socket.gethostname(), "init")
     local_rank = launcher.local_rank()
     if local_rank is None:
@@ -92,48 +98,53 @@ def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings)
         raise faults.mismatch(agreed)
     failed_check = None
     if any(facts["checks"] for facts in everyone) and not any(f["unfit"] for f in everyone):
-        failed_check = self_checks.agree(channel, device, warn=not settings.strict)
+        failed_check = verdict.agree(channel, device, warn=not settings.strict)
 
-    def team_of(ranks: Sequence[int], channel: Channel) -> Team:
-        fields = zip(*(everyone[rank]["target"] for rank in ranks), strict=True)
-        target = Device(*(values[0] if len(set(values)) == 1 else "" for values in fields))
+    def backend_of(ranks: Sequence[int]) -> str:
         # NCCL refuses two ranks on one GPU.
         apart = len({everyone[rank]["gpu"] for rank in ranks}) == len(ranks)
-        backend = "nccl" if device.type == "cuda" and apart else "gloo"
-        network = Network(channel, backend, one_host=len({hosts[rank] for rank in ranks}) == 1)
-        team = Team(channel, device, target, settings, network)
-        team.failed_check = failed_check
-        return team
+        return "nccl" if device.type == "cuda" and apart else "gloo"
 
-    team = team_of(range(channel.size), channel)
-    team.nodes = nodes = topology.nodes_of([str(facts["node"]) for facts in everyone])
-    unfit = [f"rank {r}: {facts['unfit']}" for r, facts in enumerate(everyone) if facts["unfit"]]
-    if unfit:
-        team.fall_back(unfit[0], warn=True)
-    elif len(nodes) == 1:
-        if reason := _link(team, spare_sms=0):
-            team.fall_back(reason, warn=True)
-    else:
-        team.fall_back(f"the ranks are on {len(nodes)} nodes", warn=False)
-        if len(nodes) < channel.size:
-            members = topology.node_of(nodes, channel.rank)
-            _link_within_nodes(team, team_of(members, channel.among(members)), members)
-    return team
+    def of(ranks: Sequence[int], channel: Channel, **parts: Any) -> Communicator:
+        fields = zip(*(everyone[rank]["target"] for rank in ranks), strict=True)
+        return Communicator(
+            rank=channel.rank,
+            size=channel.size,
+            device=device,
+            target=Device(*(values[0] if len(set(values)) == 1 else "" for values in fields)),
+            settings=settings,
+            channel=channel,
+            network=Network(channel, backend_of(ranks), len({hosts[r] for r in ranks}) == 1),
+            nodes=topology.nodes_of([str(everyone[rank]["node"]) for rank in ranks]),
+            failed_check=failed_check,
+            **parts,
+        )
 
-
-def _link_within_nodes(team: Team, node: Team, members: Sequence[int]) -> None:
-    """Either every node's ranks are linked, or none are."""
-    try:
-        reason = _link(node, 2 * NCCL_BLOCKS if team.network.backend == "nccl" else 0)
-    except PeerTimeoutError as error:
-        raise faults.renumbered(error, members) from None
-    own = reason and f"on the node of {faults.name_ranks(members)}, its {reason}"
-    if reasons := list(filter(None, team.channel.exchange(own, "init"))):
-        node.close(abandon=False)
-        team.fall_back(str(reasons[0]), warn=True)
-    else:
-        node.settings, node.is_node = replace(node.settings, strict=False), True
-        team.node, team.node_by_node = Group(node, node.channel.rank, node.channel.size), True
+    ranks, limit = range(channel.size), settings.max_workspace_bytes
+    nodes = topology.nodes_of([str(facts["node"]) for facts in everyone])
+    failures = [f"rank {r}: {facts['unfit']}" for r, facts in enumerate(everyone) if facts["unfit"]]
+    link = node = None
+    if not failures and len(nodes) == 1:
+        link, failure = _link(channel, device, limit, spare_sms=0)
+        failures = [failure] if failure else []
+    elif not failures and len(nodes) < channel.size:
+        members = topology.node_of(nodes, channel.rank)
+        among, spare_sms = channel.among(members), 2 * NCCL_BLOCKS * (backend_of(ranks) == "nccl")
+        try:
+            node_link, failure = _link(among, device, limit, spare_sms)
+        except PeerTimeoutError as error:
+            raise faults.renumbered(error, members) from None
+        node = of(members, among, link=node_link)
+        own = failure and f"on the node of {faults.name_ranks(members)}, its {failure}"
+        # Either every node's ranks are linked, or none are.
+        if failures := list(filter(None, channel.exchange(own, "init"))):
+            node.close(abandon=False)
+            node = None
+    apart = f"the ranks are on {len(nodes)} nodes" if len(nodes) > 1 else None
+    comm = of(ranks, channel, link=link, node=node, unlinked=failures[0] if failures else apart)
+    if failures:
+        comm.warn_of_fallback()
+    return comm
 
 
 def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
@@ -152,7 +163,7 @@ def _facts(device: torch.device, settings: Settings) -> dict[str, Any]:
         "target": astuple(devices.describe(device)),
         "gpu": gpu and f"{gpu.uuid} {os.environ.get('NCCL_HOSTID', '')}",
         "unfit": gpu and _unfit(gpu),
-        "checks": bool(self_checks.wanted_on(device)),
+        "checks": bool(verdict.wanted_on(device)),
     }
 
 
@@ -164,16 +175,15 @@ def _unfit(gpu: driver.Gpu) -> str | None:
     return None
 
 
-def _link(team: Team, spare_sms: int) -> str | None:
+def _link(
+    channel: Channel, device: torch.device, limit: int | None, spare_sms: int
+) -> tuple[Link[Any] | None, str | None]:
     """Map the ranks' memory into each other's, or say why that failed."""
-    channel, limit = team.channel, team.settings.max_workspace_bytes
     try:
-        if team.device.type == "cpu":
-            team.link = HostLink(ProcessFabric(channel, HostMemory(), limit), channel.timeout)
-        else:
-            gpu = driver.gpu(team.device.index)
-            fabric = ProcessFabric(channel, DeviceMemory(gpu), limit)
-            team.link = DeviceLink(fabric, channel.timeout, gpu, max(2, gpu.sm_count - spare_sms))
+        if device.type == "cpu":
+            return HostLink(ProcessFabric(channel, HostMemory(), limit), channel.timeout), None
+        gpu = driver.gpu(device.index)
+        fabric = ProcessFabric(channel, DeviceMemory(gpu), limit)
+        return DeviceLink(fabric, channel.timeout, gpu, max(2, gpu.sm_count - spare_sms)), None
     except SharingError as error:
-        return str(error)
-    return None
+        return None, str(error)

@@ -1,1 +1,1 @@
-"""Compiles, caches and launches CUDA kernels. Knows neither torch nor the operations."""
+"""Compiles, caches and launches CUDA kernels. Knows nothing of the operations."""

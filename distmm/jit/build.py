@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,6 +32,7 @@ class Build:
     prelude: str = ""
     defines: tuple[str, ...] = ()  # macros that the headers see
     inlined: str = ""  # the text of headers from outside the tree
+    label: str = field(default="", compare=False)  # names the files of `distmm compile --out`
 
     def source(self) -> str:
         names = [f"p{i}" for i in range(len(self.parameters))]

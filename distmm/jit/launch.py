@@ -1,20 +1,16 @@
 """Loaded kernels, and launches whose parameters are kept between calls."""
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
 
 from cuda.bindings import driver as cu
 
-from distmm.jit import survey
 from distmm.jit.build import Build, Struct
 from distmm.jit.cache import compiled
 from distmm.jit.driver import Gpu, check
+from distmm.jit.streams import refuse_in_capture
 
 _SHARED_LIMIT = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-
-# Raises if the caller is capturing a graph on that GPU. Set by the layer that knows its stream.
-refuse_in_capture: Callable[[int, str], None] = lambda index, what: None  # noqa: E731
 
 
 class Function:
@@ -43,9 +39,6 @@ class Launch:
     def __init__(self, gpu: Gpu, build: Build, *parameters: Struct, cluster: int = 1) -> None:
         """`cluster` is the blocks in each, for a build that leaves that open."""
         assert tuple(map(type, parameters)) == build.parameters
-        if survey.active():
-            survey.note(build)
-            return
         self._function = load(gpu, build)
         self._parameters = parameters
         self._pointers = (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))

@@ -1,5 +1,5 @@
 """The built-in kernels. Importing this package registers them."""
 
-from distmm.kernels import cpu, families, network, portable
+from distmm.kernels import arch, fallback
 
-__all__ = ["cpu", "families", "network", "portable"]
+__all__ = ["arch", "fallback"]

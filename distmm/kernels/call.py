@@ -3,18 +3,39 @@
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
-from distmm.comm.group import Group
+from distmm.comm.communicator import Communicator
+from distmm.comm.group import Group, communicator
 
 BATCH, ROWS, COLS = range(3)
 FP8 = torch.float8_e4m3fn
+
+_Call = TypeVar("_Call", bound="MatmulCall")
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """What products and partials of these operands are summed in."""
     return torch.float32 if dtype == FP8 else torch.promote_types(dtype, torch.float32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def default_out_dtype(operands: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if operands == FP8 else operands
+
+
+def with_batch(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.ndim == 3 else tensor[None]
+
+
+def pop_scales(named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Takes the scales out of a kernel's keywords, which leaves the norm's."""
+    return {name: named.pop(name) for name in ("scale_a", "scale_b") if name in named}
 
 
 @dataclass(frozen=True)
@@ -55,6 +76,21 @@ class MatmulCall:
     def shape(self) -> tuple[int, int, int]:
         return (self.batch, self.m, self.n)
 
+    @property
+    def operation(self) -> str:
+        return "matmul"
+
+    @property
+    def empty(self) -> bool:
+        """Whether there is nothing for a kernel to do."""
+        return not (self.batch and self.m and self.n)
+
+    @property
+    def flags(self) -> list[str]:
+        """What a kernel class must set to be offered this call, since older ones don't expect it."""
+        used = {"takes_fp8": self.dtype == FP8, "takes_writer": self.writer is not None}
+        return [flag for flag in used if used[flag]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceScatterCall(MatmulCall):
@@ -77,6 +113,10 @@ class ReduceScatterCall(MatmulCall):
         return "matmul_reduce_scatter" + "_norm" * bool(self.norm)
 
     @property
+    def comm(self) -> Communicator:
+        return communicator(self.group)
+
+    @property
     def starts(self) -> tuple[int, ...]:
         return tuple(accumulate(self.counts[:-1], initial=0))
 
@@ -93,6 +133,8 @@ class ReduceScatterCall(MatmulCall):
         if bias is None or self.axis != COLS:
             return bias
         return self.shard(bias, self.group.rank)
+
+    piece, piece_shape = shard, shard_shape  # released kernel classes may use these names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,8 +159,28 @@ class AllGatherCall(MatmulCall):
     signature: str
 
     @property
+    def comm(self) -> Communicator:
+        return communicator(self.group)
+
+    @property
     def starts(self) -> tuple[int, ...]:
         return tuple(accumulate(self.counts[:-1], initial=0))
 
+    @property
+    def operation(self) -> str:
+        return "all_gather_matmul"
+
+    @property
+    def empty(self) -> bool:
+        return not (self.batch and self.m and self.k)
+
 
 GroupCall = ReduceScatterCall | AllGatherCall
+
+
+def changed(call: _Call, kind: type[Any] | None = None, /, **changes: Any) -> _Call:
+    """As `dataclasses.replace`, in a tenth of its time. The result may be of another `kind`."""
+    new: _Call = object.__new__(kind or type(call))
+    fields = {name: vars(call)[name] for name in kind.__dataclass_fields__} if kind else vars(call)
+    vars(new).update(fields, **changes)
+    return new

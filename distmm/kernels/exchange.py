@@ -1,7 +1,7 @@
 """The parameters of csrc/comm/exchange.cuh, which every GPU reduction takes."""
 
 from ctypes import c_double, c_int, c_int64, c_uint32, c_uint64
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -9,11 +9,17 @@ from distmm.comm.control import Call
 from distmm.comm.device_link import DeviceLink
 from distmm.comm.faults import MAX_RANKS
 from distmm.comm.workspace import Workspace
-from distmm.jit import survey
 from distmm.jit.build import Struct
-from distmm.kernels.call import COLS, AllReduceCall, ReduceScatterCall, accumulator
-from distmm.kernels.collective import LinkKernel, link_of
-from distmm.kernels.slots import CELL_BYTES, VECTOR_BYTES, SlotLayout, in_one_step
+from distmm.kernels.call import (
+    COLS,
+    AllReduceCall,
+    ReduceScatterCall,
+    accumulator,
+    default_out_dtype,
+    dtype_name,
+)
+from distmm.kernels.slots import CELL_BYTES, VECTOR_BYTES, steps_of
+from distmm.kernels.spec import KernelSpec, LinkKernel
 
 CPP_TYPES = {
     torch.float8_e4m3fn: "e4m3",
@@ -93,28 +99,49 @@ class Exchange(Struct):
     )
 
 
-def protocol_type(
-    name: str, wire: torch.dtype, total: torch.dtype, out: torch.dtype, ranks: int
-) -> str:
-    """`name` is one of csrc/comm/reductions.cuh."""
-    types = ", ".join(CPP_TYPES[dtype.to_real()] for dtype in (wire, total, out))
-    return f"{name}<{types}, {ranks}>"
+class Protocol(NamedTuple):
+    """One of csrc/comm/reductions.cuh. An all-reduce in one step runs the reduce-scatter's."""
 
+    normed: bool
+    steps: int
+    dtypes: tuple[torch.dtype, ...]  # of the operands, the wire and the result
+    ranks: int
 
-def protocol_of(call: ReduceScatterCall) -> str:
-    two_steps = isinstance(call, AllReduceCall) and not in_one_step(call)
-    name = ("Norm" if call.norm else "Sum") + ("OfAll" if two_steps else "OfShard")
-    total = accumulator(call.dtype)
-    return protocol_type(name, call.wire_dtype, total, call.out_dtype, call.group.size)
+    @classmethod
+    def of(cls, call: ReduceScatterCall, steps: int) -> "Protocol":
+        dtypes = call.dtype, call.wire_dtype, call.out_dtype
+        return cls(call.norm is not None, steps, dtypes, len(call.counts))
+
+    @classmethod
+    def each(cls, operation: str, dtype: torch.dtype, ranks: int) -> list["Protocol"]:
+        """All that an operation may take, with the default result and wire dtypes."""
+        dtypes = dtype, default_out_dtype(dtype), default_out_dtype(dtype)
+        steps = (1, 2) if "all_reduce" in operation and ranks > 1 else (1,)
+        return [cls(operation.endswith("_norm"), n, dtypes, ranks) for n in steps]
+
+    @property
+    def cpp(self) -> str:
+        operands, wire, out = self.dtypes
+        name = ("Norm" if self.normed else "Sum") + ("OfShard", "OfAll")[self.steps - 1]
+        types = ", ".join(CPP_TYPES[x.to_real()] for x in (wire, accumulator(operands), out))
+        return f"{name}<{types}, {self.ranks}>"
+
+    @property
+    def label(self) -> str:
+        return "_all" * (self.steps - 1) + "_norm" * self.normed + f"-{dtype_name(self.dtypes[0])}"
 
 
 class ExchangeKernel(LinkKernel):
+    @classmethod
+    def steps(cls, call: ReduceScatterCall) -> int:
+        return cls.forced_steps or steps_of(call)
+
     @classmethod
     def declines(cls, call: ReduceScatterCall) -> str | None:
         resizes = call.wire_dtype.itemsize != call.out_dtype.itemsize
         # The next kernel's norm has other bits, so it takes a batch-invariant call of any M.
         whatever_m = call.norm and call.batch_invariant and len(call.counts) > 1
-        if isinstance(call, AllReduceCall) and resizes and (whatever_m or not in_one_step(call)):
+        if isinstance(call, AllReduceCall) and resizes and (whatever_m or cls.steps(call) > 1):
             return "its two steps need a wire_dtype of the result's size"
         return super().declines(call)
 
@@ -125,15 +152,16 @@ class ExchangeBinding:
     To the kernels a complex number is two reals side by side.
     """
 
-    def __init__(self, call: ReduceScatterCall, exchange: Exchange) -> None:
-        self.link = cast(DeviceLink, link_of(call))
+    def __init__(self, spec: KernelSpec, exchange: Exchange) -> None:
+        call: ReduceScatterCall = spec.call
+        assert spec.layout is not None
+        self.link = cast(DeviceLink, call.comm.link)
         self.parts = parts = 2 if call.dtype.is_complex else 1
         self.shape = (call.batch, call.m, call.n * parts)
-        self.layout = SlotLayout.for_call(call)
+        self.layout = spec.layout
         self.exchange = exchange
         self._signature = call.signature
-        self._need = self.layout.need
-        survey.note(self._need)
+        self._need = spec.need
         self._workspace: Workspace[int] | None = None
         self._aim: object = None
         self._itemsize = call.out_dtype.itemsize

@@ -1,206 +1,244 @@
-"""An all-gather of bytes through the workspace. Every size is a multiple of 16."""
+"""`all_gather_matmul`: the kernel with the policies of csrc/writers/all_gather.cuh."""
 
-import ctypes
-from collections.abc import Callable, Sequence
-from ctypes import c_int, c_int64, c_uint32, c_uint64
-from itertools import accumulate
-from typing import Any
+from collections.abc import Iterator
+from ctypes import c_int, c_int64, c_uint8
+from functools import cache
+from typing import ClassVar, cast
 
 import torch
 
-from distmm.comm import faults
-from distmm.comm.control import Call
 from distmm.comm.device_link import DeviceLink
-from distmm.comm.devices import current_stream
-from distmm.comm.faults import MAX_RANKS
-from distmm.comm.host_link import Flags, HostLink
-from distmm.comm.link import Link
-from distmm.comm.workspace import Need, Workspace
-from distmm.jit import survey
+from distmm.jit import tensor_map
 from distmm.jit.build import Build, Struct
-from distmm.jit.launch import Launch
-from distmm.kernels.slots import FLAG_BYTES, VECTOR_BYTES
+from distmm.jit.streams import current_stream
+from distmm.jit.tensor_map import ALIGNMENT, TensorMap
+from distmm.kernels import gemm
+from distmm.kernels.architecture import Architecture
+from distmm.kernels.call import AllGatherCall, default_out_dtype, dtype_name
+from distmm.kernels.chunks import DeviceGather, Gather, GatherBinding, Transfer, gather_need
+from distmm.kernels.exchange import CPP_TYPES, BandOrder, Coord, TensorSink
+from distmm.kernels.pacing import schedule
+from distmm.kernels.scatter import POLLS
+from distmm.kernels.spec import KernelSpec, LinkKernel
+from distmm.kernels.store import LocalStoreParams
+from distmm.kernels.tensors import Layout, Output, padded_like
+from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
 
 Tensor = torch.Tensor
 
-CHUNK_BYTES = 8192
-# The most chunks that share one wait for their landing.
-LONGEST_BURST = 16
-_WARPS = 12
+# Fewer rows of tiles at a time would read all of b from memory too often.
+LEAST_BAND = 4
+# A little over what a chunk takes to land over an idle link.
+SLACK_CYCLES = 8000
 
 
-class Pass(Struct):
-    cpp = "Pass"
+class ArrivalOrder(Struct):
+    cpp = "ArrivalOrder"
+    _fields_ = (("bands", BandOrder), ("first_row", c_int))
+
+
+class AllGatherParams(Struct):
+    cpp = "AllGatherParams"
     _fields_ = (
-        ("first_step", c_int),
-        ("end_step", c_int),
-        ("first", c_uint32),
-        ("end", c_uint32),
-        ("start", c_uint32),
-        ("due", c_uint32),
+        ("gather", Gather),
+        ("store", LocalStoreParams),
+        ("order", ArrivalOrder),
+        ("shape", gemm.Shape),
+        ("sink", TensorSink),
     )
 
 
-class Gather(Struct):
-    cpp = "Gather"
-    _fields_ = (
-        ("call", Call),
-        ("landings", c_uint64 * MAX_RANKS),
-        ("flags", c_uint64 * MAX_RANKS),
-        ("buffer_bytes", c_int64),
-        ("starts", c_int64 * (MAX_RANKS + 1)),
-        ("own", c_uint64),
-        ("copy", c_uint64),
-        ("batches", c_int),
-        ("passes", Pass * (2 * MAX_RANKS)),
-        ("urgent_passes", c_int),
-        ("all_passes", c_int),
-        ("poll_cycles", c_uint32),
-        ("urgent_burst", c_int),
-        ("paced_burst", c_int),
-        ("slack_cycles", c_uint32),
+@cache
+def _loader(ranks: int) -> type[Struct]:
+    members = (
+        ("a_map", TensorMap),
+        ("b_map", TensorMap),
+        ("gathered_maps", TensorMap * 2),
+        ("a", Layout),
+        ("b", Layout),
+        ("row_bytes", c_int64),
+        ("own_first", c_int),
+        ("own_rows", c_int),
+        ("_padding", c_uint8 * 88),
+    )
+    return type("GatherLoader", (Struct,), {"cpp": f"GatherLoader<{ranks}>", "_fields_": members})
+
+
+@cache
+def all_gather_build(
+    architecture: Architecture, dtype: torch.dtype, out: torch.dtype, ranks: int, tile: Tile
+) -> Build:
+    return gemm.gemm_build(
+        name="distmm_all_gather",
+        label=f"all_gather-{dtype_name(dtype)}-{tile.name}-{ranks}ranks",
+        architecture=architecture,
+        dtype=dtype,
+        tile=tile,
+        header="writers/all_gather.cuh",
+        writer=f"AllGatherStore<{CPP_TYPES[out]}, {ranks}>",
+        peers=1,
+        order=ArrivalOrder,
+        params=AllGatherParams,
+        loader=_loader(ranks),
+        defines=("DISTMM_LOADER_WAITS",),
     )
 
 
-def gather_build(ranks: int) -> Build:
-    return Build(
-        name="distmm_gather",
-        includes=("comm/gather.cuh",),
-        entry=f"gather_kernel<{ranks}>",
-        parameters=(Gather,),
-        threads=f"{_WARPS} * kWarpSize",
-        shared_bytes="sizeof(BlockState)",
-    )
+def _row_bytes(call: AllGatherCall) -> int:
+    return round_up(call.k * call.dtype.itemsize, ALIGNMENT)
 
 
-def gather_need(batches: int, sizes: Sequence[int]) -> Need:
-    """On a GPU, for ranks that have those bytes in each batch."""
-    chunks = batches * ceil_div(max(sizes), CHUNK_BYTES)
-    return Need(chunks * len(sizes) * FLAG_BYTES, batches * sum(sizes))
+def _transfer(call: AllGatherCall) -> Transfer:
+    row_bytes = _row_bytes(call)
+    sizes = tuple(count * row_bytes for count in call.counts)
+    return Transfer(call.comm, call.signature, sizes, call.batch)
 
 
-class GatherBinding:
-    """Keeps a `Gather` pointed at the group's workspace. It starts with no send paced."""
+class FusedAllGather(LinkKernel):
+    architecture: ClassVar[Architecture]
 
-    def __init__(
-        self, link: DeviceLink, signature: str, batches: int, sizes: Sequence[int], gather: Gather
+    @classmethod
+    def declines(cls, call: AllGatherCall) -> str | None:
+        if reason := super().declines(call) or cls.architecture.declines(call):
+            return reason
+        if not call.by_rows:
+            return "it gathers rows that share their b, not K or a batch of b"
+        fabric = cast(DeviceLink, call.comm.link).fabric
+        if fabric.limit is not None:
+            needed = gather_need(call.batch, _transfer(call).sizes).total(fabric.memory.granule)
+            if needed > fabric.limit:
+                return f"it needs a workspace of {needed} bytes, past max_workspace_bytes"
+        return None
+
+    @classmethod
+    def specify(cls, call: AllGatherCall) -> KernelSpec:
+        arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
+        if call.n == 0:  # on this rank; the others still need its rows
+            return KernelSpec(cls, call, parts=(DeviceGather.specify(_transfer(call)),))
+        tile = cls.forced_tile or arch.choose(call, call.out_dtype, link.sm_count, False)
+        build = all_gather_build(arch, call.dtype, call.out_dtype, link.size, tile)
+        need = gather_need(call.batch, _transfer(call).sizes)
+        return KernelSpec(cls, call, build, need, tile, link.sm_count)
+
+    @classmethod
+    def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
+        arch = cls.architecture
+        for tile in filter(arch.spares_registers, arch.tiles(dtype, sends=False)):
+            yield all_gather_build(arch, dtype, default_out_dtype(dtype), ranks, tile)
+
+    def _bind(self, spec: KernelSpec) -> None:
+        call: AllGatherCall = self._call
+        self._pitch = _row_bytes(call) // call.dtype.itemsize
+        if spec.tile is None:
+            return super()._bind(spec)
+        params = AllGatherParams()
+        self._binding = GatherBinding(_transfer(call), spec.need, params.gather)
+        self._link = link = self._binding.link
+        self._tile, self._store, self._sink = spec.tile, params.store, params.sink
+        self._schedule(params)
+        params.shape = gemm.Shape(*call.shape, call.k)
+        self._sink.extent = Coord(*call.shape)
+        self._gemm = gemm.Gemm(link.gpu, spec, params.order, params)
+        self._output = Output(call)
+        loader = self._gemm.loader
+        loader.row_bytes = _row_bytes(call)
+        loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        gathered: Tensor | None,
+        **scales: Tensor,
     ) -> None:
-        self.link, self.gather = link, gather
-        self.need = gather_need(batches, sizes)
-        survey.note(self.need)
-        self._signature = signature
-        self._workspace: Workspace[int] | None = None
-        gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
-        gather.batches = batches
-        self.chunks = batches * ceil_div(sizes[link.rank], CHUNK_BYTES)  # of this rank
-        self._each = self.chunks // (link.sm_count * _WARPS)
-        gather.urgent_burst = max(1, min(self._each, LONGEST_BURST))
-        self.plan([Pass(1, link.size, 0, self.chunks)], [])
+        call = self._call
+        if self._pitch != call.k or not a.is_contiguous() or a.data_ptr() % ALIGNMENT:
+            a = padded_like(a).copy_(a)
+        copy = gathered if gathered is None or self._pitch == call.k else padded_like(gathered)
+        if call.n == 0:
+            self._parts[0](a, copy)
+        else:
+            self._multiply(a, b, bias, out, copy, scales)
+        if gathered is not None and copy is not None and copy is not gathered:
+            gathered.copy_(copy)
 
-    def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass]) -> None:
-        if not self._each:  # with fewer chunks than warps, a pass for each step keeps more busy
-            urgent = [
-                Pass(step, step + 1, wide.first, wide.end)
-                for wide in urgent
-                for step in range(wide.first_step, wide.end_step)
-            ]
-        urgent = [p for p in urgent if p.first_step < p.end_step]
-        gather = self.gather
-        gather.urgent_passes, gather.all_passes = len(urgent), len(urgent) + len(paced)
-        gather.passes[: gather.all_passes] = [*urgent, *paced]
-
-    def reserve(self) -> bool:
-        """Make room for the call. Returns whether the workspace has moved since the last time."""
-        link, gather = self.link, self.gather
-        if link.fabric.workspace is self._workspace:
-            return False
-        workspace = self._workspace = link.reserve(self._signature, self.need)
-        flag_bytes, gather.buffer_bytes = workspace.capacity
-        gather.call = link.call(self._signature)
-        gather.flags[: link.size] = workspace.views
-        gather.landings[: link.size] = [view + flag_bytes for view in workspace.views]
-        return True
-
-
-class DeviceGather:
-    def __init__(
-        self, link: DeviceLink, signature: str, sizes: Sequence[int], batches: int = 1
+    def _multiply(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        copy: Tensor | None,
+        scales: dict[str, Tensor],
     ) -> None:
-        self._binding = GatherBinding(link, signature, batches, sizes, Gather())
-        self._launch = Launch(link.gpu, gather_build(link.size), self._binding.gather)
-        self._chunks = batches * sum(ceil_div(size, CHUNK_BYTES) for size in sizes)
-
-    def __call__(self, own: Tensor, gathered: Tensor | None) -> None:
-        binding, link = self._binding, self._binding.link
-        binding.reserve()
-        binding.gather.own = own.data_ptr()
-        binding.gather.copy = 0 if gathered is None else gathered.data_ptr()
-        stream = current_stream(link.gpu.index)
+        link, kernel, gather = self._link, self._gemm, self._binding.gather
+        stream, cluster = current_stream(link.gpu.index), self._tile.cluster
         with link.gpu.current():
-            link.launch(self._launch, min(self._chunks, link.sms(stream)), stream)
-
-
-class HostGather:
-    """Each rank puts its bytes in its own workspace, from which the others read them."""
-
-    def __init__(self, link: HostLink, signature: str, sizes: Sequence[int]) -> None:
-        self._link, self._signature, self._sizes = link, signature, list(sizes)
-        survey.note(_host_need(sizes))
-
-    def __call__(self, own: Tensor, gathered: Tensor) -> None:
-        link = self._link
-        workspace = link.reserve(self._signature, _host_need(self._sizes))
-        flag_bytes, buffer_bytes = workspace.capacity
-
-        def slot(buffer: int, rank: int) -> Tensor:
-            memory = torch.frombuffer(workspace.views[rank], dtype=torch.uint8)
-            return memory[flag_bytes + buffer * buffer_bytes :][: self._sizes[rank]]
-
-        def send(buffer: int) -> None:
-            slot(buffer, link.rank).copy_(own)
-
-        buffer = link.exchange(self._signature, send)
-        torch.cat([slot(buffer, rank) for rank in range(link.size)], out=gathered)
-
-
-def _host_need(sizes: Sequence[int]) -> Need:
-    return Need(ctypes.sizeof(Flags), max(sizes))
-
-
-def link_gather(
-    link: Link[Any], signature: str, sizes: Sequence[int]
-) -> Callable[[Tensor, Tensor], None]:
-    """In as many parts as `max_workspace_bytes` calls for."""
-    on_gpu = isinstance(link, DeviceLink)
-    kind: Any = DeviceGather if on_gpu else HostGather
-    limit, most = link.fabric.limit, max(sizes)
-    while limit is not None:
-        part = [min(size, most) for size in sizes]
-        needed = (gather_need(1, part) if on_gpu else _host_need(part)).total(
-            link.fabric.memory.granule
-        )
-        if needed <= limit:
-            break
-        if most == VECTOR_BYTES:
-            raise ValueError(
-                f"max_workspace_bytes is {limit}, but this call takes at least {needed}"
+            if self._binding.reserve():
+                self._describe_workspace()
+            # A rank with no rows still needs a descriptor, if only for a fault.
+            _copies = kernel.load_from(a if a.numel() else self._stand_in(a), b)
+            if scales:
+                kernel.scale_by(**scales)
+            kernel.c_tma_ops.maps[0], target = self._output.describe(out)
+            gather.own = a.data_ptr()
+            gather.copy = 0 if copy is None else copy.data_ptr()
+            self._store.bias = 0 if bias is None else bias.data_ptr()
+            sink, strides = self._sink, target.stride()
+            sink.data, sink.row_stride = target.data_ptr(), strides[-2]
+            sink.batch_stride = strides[0] if len(strides) == 3 else 0
+            link.launch(
+                kernel.launch, min(kernel.blocks, link.sms(stream) // cluster * cluster), stream
             )
-        most = round_up(most // 2, VECTOR_BYTES)
-    if most == max(sizes):
-        whole: Callable[[Tensor, Tensor], None] = kind(link, signature, sizes)
-        return whole
-    parts = []
-    for first in range(0, max(sizes), most):
-        part = [max(0, min(size - first, most)) for size in sizes]
-        parts.append((first, part, kind(link, faults.extend(signature, at=first), part)))
+        if target is not out:
+            out.copy_(target)
 
-    def in_parts(own: Tensor, gathered: Tensor) -> None:
-        places = gathered.split(list(sizes))
-        for first, part, gather in parts:
-            landed = own.new_empty(sum(part))
-            gather(own[first : first + most], landed)
-            for place, data in zip(places, landed.split(part), strict=True):
-                place[first : first + most] = data
+    def _stand_in(self, a: Tensor) -> Tensor:
+        return a.new_empty(self._call.batch, 1, self._pitch)[..., : self._call.k]
 
-    return in_parts
+    def _describe_workspace(self) -> None:
+        call, gather = self._call, self._binding.gather
+        sizes = (call.k, call.m, call.batch)
+        strides = (_row_bytes(call), call.m * _row_bytes(call))
+        for buffer in range(2):
+            address = gather.landings[self._link.rank] + buffer * gather.buffer_bytes
+            self._gemm.loader.gathered_maps[buffer] = tensor_map.encode(
+                address, call.dtype.itemsize, sizes, strides, min(self._tile.rows, call.m)
+            )
+
+    def _schedule(self, params: AllGatherParams) -> None:
+        """Order the tiles, and time each send by when the peer's own order will need it."""
+        call, tile, link, gather = self._call, self._tile, self._link, params.gather
+        height = tile.rows * tile.cluster
+        down, across = tile.grid(call.m, call.n)
+        own_units = max(1, call.batch * max(call.counts) // height)
+        band = min(tile.band(link.sm_count), max(LEAST_BAND, 1 << own_units.bit_length() - 1))
+        first_rows = [ceil_div(start, height) % down for start in call.starts]
+        params.order = ArrivalOrder(BandOrder(band), first_rows[link.rank])
+
+        start, end = call.starts[link.rank], call.starts[link.rank] + call.counts[link.rank]
+        shares_a_tile = start < end and any(x % tile.rows and x < call.m for x in (start, end))
+        cycles = self.architecture.least_cycles(call, tile)
+        gather.poll_cycles = min(cycles // POLLS, 2**20)
+
+        row_waves = across / (link.sm_count // tile.cluster)
+        rows = (ceil_div(end, height) - start // height) * call.batch
+
+        def needed(step: int) -> int:
+            """When that peer needs this rank's last rows, if they come at an even pace."""
+            before = (start // height - first_rows[link.rank - step]) % down * call.batch
+            first = int(before // band * band * row_waves)
+            if not first or before + rows > down * call.batch:
+                return 0
+            # Rows are read from the start of their band, or of their wave.
+            last = int((before + rows) * row_waves - max(1, band * row_waves))
+            return max(first, last) * cycles
+
+        blocks = min(link.sm_count, tile.units(*call.shape) * tile.cluster)
+        deadlines = [needed(step) for step in range(link.size)]
+        plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
+        self._binding.plan(plan.urgent, plan.paced)
+        gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst

@@ -1,6 +1,8 @@
 """Points csrc/comm/row_norm.cuh at the caller's tensors, or at copies with aligned rows."""
 
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -19,6 +21,7 @@ class NormBinding:
     def __init__(self, call: ReduceScatterCall, norm: Norm) -> None:
         assert call.norm is not None
         self._norm = norm
+        self._aim: object = None
         self._padded_n = round_up(call.n, VECTOR_BYTES // call.wire_dtype.itemsize)
         norm.eps, norm.centred = call.norm.eps, call.norm.kind == "layer"
         batch, m, _ = (
@@ -37,18 +40,22 @@ class NormBinding:
         norm_bias: Tensor | None,
     ) -> None:
         """`launch(h)` queues the kernel."""
-        norm = self._norm
+        tensors = out, normed, residual, weight, norm_bias
+        aim = [x if x is None else (x.data_ptr(), x.stride()) for x in tensors], weight.dtype
+        if aim == self._aim:
+            return launch(out)
+        norm, self._aim = self._norm, None
         h, y = self._fitted(out), self._fitted(normed)
+        fitted = h, y, *map(self._filled, tensors[2:])
+        _, _, residual, weights, norm_bias = fitted
         norm.normed, norm.normed_strides[:] = y.data_ptr(), _strides(y)
-        norm.residual = norm.bias = 0
+        norm.residual = 0 if residual is None else residual.data_ptr()
         if residual is not None:
-            residual = self._filled(residual)
-            norm.residual, norm.residual_strides[:] = residual.data_ptr(), _strides(residual)
-        weight = self._filled(weight)
-        norm.weight, norm.wide_weights = weight.data_ptr(), weight.dtype != out.dtype
-        if norm_bias is not None:
-            norm_bias = self._filled(norm_bias)
-            norm.bias = norm_bias.data_ptr()
+            norm.residual_strides[:] = _strides(residual)
+        norm.weight, norm.wide_weights = weights.data_ptr(), weight.dtype != out.dtype
+        norm.bias = 0 if norm_bias is None else norm_bias.data_ptr()
+        if all(map(operator.is_, fitted, tensors)):
+            self._aim = aim
         launch(h)
         for given, written in ((out, h), (normed, y)):
             if written is not given:
@@ -61,24 +68,14 @@ class NormBinding:
         offsets = tensor.data_ptr() | n * tensor.itemsize
         for stride in strides:
             offsets |= stride * tensor.itemsize
-        if (
-            n == self._padded_n
-            and step == 1
-            and offsets % VECTOR_BYTES == 0
-            and not tensor.is_neg()
-        ):
+        if n == self._padded_n and step == 1 and offsets % VECTOR_BYTES == 0:
             return tensor
         return tensor.new_empty(*outer, self._padded_n)[..., :n]
 
-    def _filled(self, tensor: Tensor) -> Tensor:
-        fitted = self._fitted(tensor)
+    def _filled(self, tensor: Tensor | None) -> Any:
+        fitted: Any = tensor if tensor is None else self._fitted(tensor)
         return tensor if fitted is tensor else fitted.copy_(tensor)
 
 
 def _strides(rows: Tensor) -> tuple[int, int]:
     return rows.stride(0) if rows.ndim == 3 else 0, rows.stride(-2)
-
-
-def pop_scales(named: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Takes the scales out of a kernel's keywords, which leaves the norm's."""
-    return {name: named.pop(name) for name in ("scale_a", "scale_b") if name in named}

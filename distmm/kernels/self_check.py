@@ -1,9 +1,8 @@
 """The gate's child process: compares an architecture's matmul with cuBLAS, tile by tile.
 
-python -m distmm.kernels.self_check distmm.kernels.sm100.family:Blackwell 0
+python -m distmm.kernels.self_check distmm.kernels.arch.sm100:Blackwell 0
 """
 
-import copy
 import itertools
 import os
 import pkgutil
@@ -12,16 +11,17 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from distmm.errors import DistmmError
 from distmm.jit import cache, driver
-from distmm.kernels import gate
-from distmm.kernels.call import MatmulCall
-from distmm.kernels.fused.family import Architecture, Tile
-from distmm.kernels.fused.matmul import FusedMatmul, matmul_build
+from distmm.kernels.arch import gate
+from distmm.kernels.architecture import Architecture
+from distmm.kernels.call import MatmulCall, dtype_name
+from distmm.kernels.store import FusedMatmul, matmul_build
+from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
 
 Tensor = torch.Tensor
@@ -43,7 +43,7 @@ class Case(NamedTuple):
     tile: Tile
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')} on {self.tile.name} tiles"
+        return f"{dtype_name(self.dtype)} on {self.tile.name} tiles"
 
 
 def cases(architecture: Architecture) -> list[Case]:
@@ -118,9 +118,8 @@ class Checker:
         )
         one = torch.ones(1, device=a.device).as_strided((1, 1), (0, 0))
         scales = {"scale_a": one, "scale_b": one} if case.dtype.itemsize == 1 else {}
-        architecture = copy.copy(self._architecture)
-        vars(architecture)["choose_local"] = lambda *_: case.tile
-        kernel = type("Checked", (FusedMatmul,), {"architecture": architecture})(call)
+        checked: Any = type("Checked", (FusedMatmul,), {"architecture": self._architecture})
+        kernel = checked.forcing(tile=case.tile)(call)
         with self._guard(label):
             kernel(a, b, None, out, **scales)
         return out
@@ -136,6 +135,7 @@ def _stored(matrix: Tensor, dtype: torch.dtype, by_columns: bool) -> Tensor:
 
 
 def main(name: str, index: int) -> int:
+    name = name.replace("sm100.family:", "arch.sm100:")  # as released error messages give it
     architecture: gate.GatedArchitecture = pkgutil.resolve_name(name)()
     torch.cuda.set_device(index)
     gpu = driver.gpu(index)

@@ -51,14 +51,14 @@ class SlotLayout:
         return cls(tuple(boxes))
 
     @classmethod
-    def for_call(cls, call: ReduceScatterCall) -> "SlotLayout":
+    def for_call(cls, call: ReduceScatterCall, steps: int) -> "SlotLayout":
         """To the kernels a complex number is two reals side by side."""
         parts, ranks = 2 if call.dtype.is_complex else 1, len(call.counts)
         shape, size = (call.batch, call.m, call.n * parts), call.wire_dtype.itemsize // parts
         counts = [count * parts for count in call.counts] if call.axis == COLS else call.counts
         if not isinstance(call, AllReduceCall):
             return cls.of(shape, call.axis, counts, size)
-        if in_one_step(call):
+        if steps == 1:
             return cls((_box(shape, ROWS, 0, call.m, size),) * ranks)
         return cls(cls.of(shape, call.axis, counts, size).boxes, steps=2)
 
@@ -76,12 +76,13 @@ class SlotLayout:
         return Need(slots * self.most_cells * FLAG_BYTES, slots * self.slot_bytes)
 
 
-def in_one_step(call: AllReduceCall) -> bool:
-    """Whether every rank sums the whole product: more bytes to move, but one wait fewer."""
+def steps_of(call: ReduceScatterCall) -> int:
+    """In one step, every rank of an all-reduce sums it all: more bytes to move, one wait fewer."""
     ranks = len(call.counts)
-    # Two ranks send as many bytes either way.
-    most = ONE_STEP_BYTES * (8 if ranks == 2 else 1)
-    return ranks == 1 or ranks * math.prod(call.shape) * call.wire_dtype.itemsize <= most
+    if ranks == 1 or not isinstance(call, AllReduceCall):
+        return 1
+    most = ONE_STEP_BYTES * (8 if ranks == 2 else 1)  # two ranks send as many bytes either way
+    return 1 if ranks * math.prod(call.shape) * call.wire_dtype.itemsize <= most else 2
 
 
 def _box(shape: Sequence[int], axis: int, start: int, count: int, size: int) -> Box:

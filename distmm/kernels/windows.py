@@ -1,18 +1,23 @@
 """Runs a reduction in parts, when the whole would pass `max_workspace_bytes`."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from distmm.comm import faults
-from distmm.kernels.arithmetic import window_of, with_batch
-from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall
-from distmm.kernels.collective import link_of
-from distmm.kernels.norm import pop_scales
+from distmm.kernels.call import (
+    COLS,
+    ROWS,
+    AllReduceCall,
+    ReduceScatterCall,
+    changed,
+    pop_scales,
+    with_batch,
+)
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout, Triple
+from distmm.kernels.spec import Collective, KernelSpec
 from distmm.splits import chunk_counts, round_up
 
 Tensor = torch.Tensor
@@ -21,21 +26,25 @@ Tensor = torch.Tensor
 _SPARE_BYTES = 4 << 20
 
 
-class Window(NamedTuple):
-    """A box of the product that runs as a call of its own."""
+def within_limit(spec: KernelSpec) -> KernelSpec:
+    """The spec, or one that runs its kernel on windows: boxes of the product, each as a call."""
+    fabric = spec.call.comm.link.fabric
+    limit, granule = limit_of(spec.call, fabric.limit), fabric.memory.granule
+    if limit is None or spec.need.total(granule) <= limit:
+        return spec
+    origins, parts = zip(*_windows(spec, granule, limit, (0, 0, 0)), strict=True)
+    return KernelSpec(InWindows, spec.call, parts=parts, origins=origins)
 
-    origin: Triple
-    call: ReduceScatterCall
 
-
-def windows(
-    call: ReduceScatterCall, granule: int, limit: int, origin: Triple = (0, 0, 0)
-) -> Iterator[Window]:
+def _windows(
+    spec: KernelSpec, granule: int, limit: int, origin: Triple
+) -> Iterator[tuple[Triple, KernelSpec]]:
     """Halve the call until each part's workspace is within the limit."""
-    needed = SlotLayout.for_call(call).need.total(granule)
+    call, needed = spec.call, spec.need.total(granule)
     if needed <= limit:
         # A rank that retries after an error must not pair its first window with another's second.
-        yield Window(origin, replace(call, signature=faults.extend(call.signature, at=origin)))
+        signature = faults.extend(call.signature, at=origin)
+        yield origin, spec._replace(call=changed(call, signature=signature))
         return
     # BLAS's bits depend on N, so a batch-invariant call keeps its rows whole.
     whole_rows = call.batch_invariant or call.norm
@@ -56,42 +65,54 @@ def windows(
             counts = tuple(max(0, min(s + c, last) - max(s, first)) for s, c in spans)
         batch, m, n = (last - first if i == axis else s for i, s in enumerate(call.shape))
         batch0, row0, col0 = (o + first * (i == axis) for i, o in enumerate(origin))
-        part = replace(call, batch=batch, m=m, n=n, counts=counts)
-        yield from windows(part, granule, limit, (batch0, row0, col0))
+        part = spec.kernel.specify(changed(call, batch=batch, m=m, n=n, counts=counts))
+        yield from _windows(part, granule, limit, (batch0, row0, col0))
 
 
 def limit_of(call: ReduceScatterCall, given: int | None) -> int | None:
     """On a GPU, a reduce-scatter also runs in parts rather than pad many short rows."""
     if call.device.type != "cuda" or call.operation != "matmul_reduce_scatter":
         return given
-    largest = max(math.prod(call.shard_shape(rank)) for rank in range(len(call.counts)))
+    largest = math.prod(call.shape) // call.shape[call.axis] * max(call.counts)
     bound = 2 * len(call.counts) * largest * call.wire_dtype.itemsize + _SPARE_BYTES
-    row = SlotLayout.of((1, 1, call.n), ROWS, [1] * len(call.counts), call.wire_dtype.itemsize)
     if call.batch_invariant:  # it keeps its rows whole
+        row = SlotLayout.of((1, 1, call.n), ROWS, [1] * len(call.counts), call.wire_dtype.itemsize)
         bound = max(bound, row.need.total(1) + _SPARE_BYTES)
     return bound if given is None else min(given, bound)
 
 
-def in_windows(kernel_class: type[Any], call: ReduceScatterCall) -> Callable[..., None]:
-    """The kernel for the call, or a function that runs one for each window."""
-    fabric = link_of(call).fabric
-    limit = limit_of(call, fabric.limit)
-    parts = [] if limit is None else list(windows(call, fabric.memory.granule, limit))
-    if len(parts) <= 1:
-        kernel: Callable[..., None] = kernel_class(call)
-        return kernel
-    kernels = [kernel_class(part.call) for part in parts]
+def window_of(
+    a: Tensor, b: Tensor, scales: dict[str, Tensor], batches: slice, rows: slice, cols: slice
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The operands and scales that make a box of the product."""
 
-    def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Any) -> None:
+    def of_a(x: Tensor) -> Tensor:
+        return with_batch(x)[batches, rows]
+
+    def of_b(x: Tensor) -> Tensor:
+        return x[:, cols] if x.ndim == 2 else x[batches, :, cols]
+
+    parts = {name: of_a(x) if name == "scale_a" else of_b(x) for name, x in scales.items()}
+    return of_a(a), of_b(b), parts
+
+
+class InWindows(Collective):
+    def _bind(self, spec: KernelSpec) -> None:
+        self._windows = [
+            (part.bind(), _slices(origin, part.call.shape), _share(spec.call, origin, part.call))
+            for origin, part in zip(spec.origins, spec.parts, strict=True)
+        ]
+
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Any
+    ) -> None:
         scales = pop_scales(named)
         # The call is made again if the workspace fails to grow, and `out` may be the residual.
         residual = named.get("residual")
         in_place = residual is not None and residual.data_ptr() == out.data_ptr()
         target = torch.empty_like(out) if in_place else out
-        for window, kernel in zip(parts, kernels, strict=True):
-            batches, rows, cols = _slices(window.origin, window.call.shape)
+        for kernel, (batches, rows, cols), own in self._windows:
             a_part, b_part, scale_parts = window_of(a, b, scales, batches, rows, cols)
-            own = _share_of_result(call, window)
             of_norm = {
                 name: x if x is None or x.ndim == 1 else with_batch(x)[own]
                 for name, x in named.items()
@@ -101,15 +122,14 @@ def in_windows(kernel_class: type[Any], call: ReduceScatterCall) -> Callable[...
         if in_place:
             out.copy_(target)
 
-    return run
 
-
-def _share_of_result(call: ReduceScatterCall, window: Window) -> tuple[slice, ...]:
+def _share(call: ReduceScatterCall, origin: Triple, window: ReduceScatterCall) -> tuple[slice, ...]:
+    """Where the window's result lies in this rank's."""
     if isinstance(call, AllReduceCall):
-        return _slices(window.origin, window.call.shape)
-    within, rank = list(window.origin), call.group.rank
+        return _slices(origin, window.shape)
+    within, rank = list(origin), call.group.rank
     within[call.axis] = max(0, within[call.axis] - call.starts[rank])
-    return _slices(within, window.call.shard_shape(rank))
+    return _slices(within, window.shard_shape(rank))
 
 
 def _slices(origin: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:

@@ -8,7 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from distmm.comm import names
-from distmm.ops import all_gather, arrays, gather_plan, routing
+from distmm.core import arrays
+from distmm.ops.all_gather import all_gather_matmul
+from distmm.ops.all_reduce import matmul_all_reduce
+from distmm.ops.reduce_scatter import matmul_reduce_scatter
 from distmm.splits import chunk_counts
 
 Tensor = torch.Tensor
@@ -57,11 +60,14 @@ def gather_and_multiply(
     dim = sharded_dim(x.placements[0], x.ndim)
     assert dim is not None
     counts = chunk_counts(x.shape[dim], mesh.size())
-    results = all_gather.by_operator(
-        group_name,
-        gather_plan.Options(dim, counts, keep_whole, 1.0, None),
-        a=own,
-        b=[_local(layer.weight).T for layer in layers],
+    group: Any = names.Named(group_name)
+    results = all_gather_matmul(
+        own,
+        [_local(layer.weight).T for layer in layers],
+        group,
+        gather_dim=dim,
+        counts=counts,
+        return_gathered=keep_whole,
         bias=[_local(layer.bias) for layer in layers],
     )
     whole = None
@@ -95,10 +101,9 @@ def multiply_and_reduce(
     """A rowwise layer's output, sharded along `dim`, or replicated if that is None."""
     given = {"a": x.to_local(), "b": _local(layer.weight).T, "bias": _local(layer.bias)}
     if dim is None:
-        result = routing.call("matmul_all_reduce", {"group_name": group_name}, given)
+        result = matmul_all_reduce(group=names.Named(group_name), **given)
         return DTensor.from_local(result, x.device_mesh, (Replicate(),), run_check=False)
-    options = {"group_name": group_name, "scatter_dim": dim}
-    result = routing.call("matmul_reduce_scatter", options, given)
+    result = matmul_reduce_scatter(group=names.Named(group_name), scatter_dim=dim, **given)
     return _from_local(result, x.device_mesh, Shard(dim), (*x.shape[:-1], layer.weight.shape[0]))
 
 

@@ -1,13 +1,35 @@
 """`matmul_all_reduce` and `matmul_all_reduce_norm`."""
 
-from functools import partial
 from typing import Any
 
 from distmm.comm.group import Group
-from distmm.ops import arguments, arrays, dispatch, reduction
+from distmm.core import shapes
+from distmm.core.operation import Given
+from distmm.kernels.call import AllReduceCall
+from distmm.ops.norm import NORM, Normed
+from distmm.ops.reduction import ON_GROUP, SUM, Reduction
+from distmm.torch_ops.route import defines
 
 
-@dispatch.explained_by(partial(reduction.explain, False))
+class AllReduce(Reduction):
+    name = "matmul_all_reduce"
+    arguments = ON_GROUP | SUM
+    kind = AllReduceCall
+
+    def share(self, given: Given, rank: int, size: int) -> shapes.Shape:
+        return self.product.shape
+
+    def split(self, group: Group) -> tuple[shapes.Folding, int, shapes.Shape, Given]:
+        folding = self.product.fold()
+        return folding, *shapes.split_of_sum(folding.batch, folding.m, group.size), {}
+
+
+class AllReduceNorm(Normed, AllReduce):
+    name = "matmul_all_reduce_norm"
+    arguments = ON_GROUP | NORM | SUM
+
+
+@defines(AllReduce)
 def matmul_all_reduce(
     a: Any,
     b: Any,
@@ -26,16 +48,9 @@ def matmul_all_reduce(
 
     The arguments are those of `matmul_reduce_scatter`.
     """
-    arguments.check_group(group)
-    options = reduction.Options(False, op, alpha, wire_dtype, out_dtype)
-    if arrays.plain(a, b, bias, out, scale_a, scale_b):
-        return reduction.run(group, options, a, b, bias, out, scale_a, scale_b)
-    return reduction.route(
-        group, options, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b
-    )
 
 
-@dispatch.explained_by(partial(reduction.explain, False))
+@defines(AllReduceNorm)
 def matmul_all_reduce_norm(
     a: Any,
     b: Any,
@@ -59,10 +74,3 @@ def matmul_all_reduce_norm(
 
     The arguments are those of `matmul_reduce_scatter_norm`. `residual` has the product's shape.
     """
-    arguments.check_group(group)
-    options = reduction.Options(
-        False, op, alpha, wire_dtype, out_dtype, None, None, True, norm, eps
-    )
-    return reduction.norm_of(
-        group, options, out, residual, a, b, bias, scale_a, scale_b, weight, norm_bias
-    )

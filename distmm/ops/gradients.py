@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from distmm.comm import names
-from distmm.kernels.call import FP8, accumulator
-from distmm.ops import arrays, shapes
-from distmm.ops.arguments import dtype_name
+from distmm.core import arrays, shapes
+from distmm.kernels.call import FP8, accumulator, dtype_name
 
 Tensor = torch.Tensor
 Named = dict[str, Any]

@@ -1,14 +1,58 @@
 """`matmul_reduce_scatter` and `matmul_reduce_scatter_norm`."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distmm.comm.group import Group
-from distmm.ops import arguments, arrays, dispatch, reduction, shapes
+from distmm.core import shapes
+from distmm.core.arguments import COUNTS, INTEGER, Arguments
+from distmm.core.operation import Given
+from distmm.kernels.call import ReduceScatterCall
+from distmm.ops.norm import NORM, Normed
+from distmm.ops.reduction import ON_GROUP, SUM, Reduction
+from distmm.splits import chunk_counts
+from distmm.torch_ops.route import defines
+
+_SCATTER: Arguments = {"scatter_dim": INTEGER, "counts": COUNTS}
 
 
-@dispatch.explained_by(partial(reduction.explain, True))
+class ReduceScatter(Reduction):
+    name = "matmul_reduce_scatter"
+    arguments = ON_GROUP | _SCATTER | SUM
+    kind = ReduceScatterCall
+
+    def share(self, given: Given, rank: int, size: int) -> shapes.Shape:
+        whole = self.product.shape
+        self.dim, self.counts = shapes.check_split(
+            whole, given["scatter_dim"], given["counts"], size
+        )
+        return (*whole[: self.dim], self.counts[rank], *whole[self.dim + 1 :])
+
+    def split(self, group: Group) -> tuple[shapes.Folding, int, shapes.Shape, Given]:
+        folding = shapes.fold_scattered(self.product.fold(), self.dim, self.counts, group.rank)
+        usual = self.counts == chunk_counts(self.product.shape[self.dim], group.size)
+        agreed = {"scatter_dim": self.dim, "counts": None if usual else list(self.counts)}
+        return folding, folding.axis, folding.counts, agreed
+
+    def smaller(self, given: Given) -> Iterator[Given]:
+        of_rows = self.dim == len(self.product.shape) - 2
+        return super().smaller(given | {"counts": None} if of_rows else given)
+
+
+class ReduceScatterNorm(Normed, ReduceScatter):
+    name = "matmul_reduce_scatter_norm"
+    arguments = ON_GROUP | NORM | _SCATTER | SUM
+
+    def share(self, given: Given, rank: int, size: int) -> shapes.Shape:
+        shape = super().share(given, rank, size)
+        if self.dim == len(shape) - 1:
+            raise ValueError(
+                f"scatter_dim is {given['scatter_dim']}, which is N, but a norm needs whole rows"
+            )
+        return shape
+
+
+@defines(ReduceScatter)
 def matmul_reduce_scatter(
     a: Any,
     b: Any,
@@ -42,17 +86,9 @@ def matmul_reduce_scatter(
         scale_a: What this rank's FP8 `a` is multiplied by: one float32, or one for each row.
         scale_b: The same for `b`: one, or one for each column.
     """
-    arguments.check_group(group)
-    split = None if counts is None else shapes.as_counts(counts)
-    options = reduction.Options(True, op, alpha, wire_dtype, out_dtype, scatter_dim, split)
-    if arrays.plain(a, b, bias, out, scale_a, scale_b):
-        return reduction.run(group, options, a, b, bias, out, scale_a, scale_b)
-    return reduction.route(
-        group, options, a=a, b=b, bias=bias, out=out, scale_a=scale_a, scale_b=scale_b
-    )
 
 
-@dispatch.explained_by(partial(reduction.explain, True))
+@defines(ReduceScatterNorm)
 def matmul_reduce_scatter_norm(
     a: Any,
     b: Any,
@@ -86,11 +122,3 @@ def matmul_reduce_scatter_norm(
         norm_bias: `[N]`, added last.
         out: A pair `(y, h)`. `h` may be `residual` itself.
     """
-    arguments.check_group(group)
-    split = None if counts is None else shapes.as_counts(counts)
-    options = reduction.Options(
-        True, op, alpha, wire_dtype, out_dtype, scatter_dim, split, True, norm, eps
-    )
-    return reduction.norm_of(
-        group, options, out, residual, a, b, bias, scale_a, scale_b, weight, norm_bias
-    )

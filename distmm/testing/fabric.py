@@ -57,7 +57,6 @@ class Pool:
 
 class LocalFabric(Fabric[int]):
     name = "GPU memory (one process)"
-    one_thread = True
 
     def __init__(self, pool: Pool, rank: int) -> None:
         self._pool = pool

@@ -1,14 +1,16 @@
 """Several ranks at once on one GPU."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from distmm.comm import devices
+from distmm.comm import devices, names
 from distmm.comm.channel import LoneChannel
-from distmm.comm.device_link import DeviceLink
+from distmm.comm.communicator import Communicator, Settings
+from distmm.comm.device_link import DeviceLink, DryLink
 from distmm.comm.faults import MAX_RANKS
-from distmm.comm.group import Group, Settings, Team
+from distmm.comm.group import Group
 from distmm.comm.memory import DeviceMemory
 from distmm.comm.network import Network
 from distmm.comm.start import check_settings
@@ -20,8 +22,24 @@ from distmm.testing.partitions import partitions
 class SplitGroup(Group):
     """One rank of `split_gpu`. Make its calls with `stream` current."""
 
-    def __init__(self, team: Team, link: DeviceLink, stream: torch.cuda.Stream) -> None:
-        super().__init__(team, link.rank, link.size)
+    def __init__(
+        self, pool: Pool, link: DeviceLink, settings: Settings, stream: torch.cuda.Stream
+    ) -> None:
+        channel, device = LoneChannel(link.timeout), torch.device("cuda", link.gpu.index)
+        dry = Communicator(
+            rank=link.rank,
+            size=link.size,
+            device=device,
+            target=devices.describe(device),
+            settings=settings,
+            channel=channel,
+            network=Network(channel, "gloo", one_host=True),
+            nodes=(tuple(range(link.size)),),
+            link=DryLink(link),
+            lock=pool.lock,
+        )
+        super().__init__(replace(dry, link=link, dry=dry), names.fresh(link.rank, link.size))
+        names.enrol(self)
         self.stream = stream
         self.sm_count = link.sm_count
 
@@ -59,20 +77,9 @@ def split_gpu(
     memory = DeviceMemory(gpu)
     pool = Pool(memory, [memory] * n, settings.max_workspace_bytes)
     return [
-        in_process_group(pool, DeviceLink(fabric, timeout, gpu, sm_count), settings, stream)
+        SplitGroup(pool, DeviceLink(fabric, timeout, gpu, sm_count), settings, stream)
         for fabric, stream in zip(pool.fabrics, streams, strict=True)
     ]
-
-
-def in_process_group(
-    pool: Pool, link: DeviceLink, settings: Settings, stream: torch.cuda.Stream
-) -> SplitGroup:
-    channel = LoneChannel(link.timeout)
-    device = torch.device("cuda", link.gpu.index)
-    network = Network(channel, "gloo", one_host=True)
-    team = Team(channel, device, devices.describe(device), settings, network, pool.lock)
-    team.link = link
-    return SplitGroup(team, link, stream)
 
 
 def _load_copy_kernels(device: torch.device) -> None:

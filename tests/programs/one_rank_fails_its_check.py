@@ -9,7 +9,7 @@ import torch
 import distmm
 from distmm.comm import devices
 from distmm.jit import driver
-from distmm.kernels import gate
+from distmm.kernels.arch import gate
 
 with distmm.init(device="cpu") as first:
     child = "import time; time.sleep(4); print('it is wrong'); exit(3)" if first.rank else ""

@@ -11,7 +11,7 @@ from support.machine import DEVICE
 import distmm
 from distmm.comm.host_link import HostLink
 from distmm.comm.memory import DeviceMemory, HostMemory, SharingError
-from distmm.ops.across_nodes import AcrossNodes
+from distmm.kernels.fallback.multinode import AcrossNodes
 
 BF16, FP32 = torch.bfloat16, torch.float32
 

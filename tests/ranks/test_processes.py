@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import distmm
 from distmm.comm.memory import DeviceMemory, HostMemory
-from distmm.kernels.cpu import CpuReduceScatter
+from distmm.kernels.fallback.cpu import CpuReduceScatter
 
 MEMORY = DeviceMemory if DEVICE == "cuda" else HostMemory
 

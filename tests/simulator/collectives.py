@@ -8,7 +8,7 @@ import torch
 
 from distmm.kernels import slots
 from distmm.kernels.call import AllGatherCall, AllReduceCall, Norm
-from distmm.kernels.gather import DeviceGather, gather_need
+from distmm.kernels.chunks import DeviceGather, gather_need
 from distmm.kernels.slots import SlotLayout
 
 from .workloads import Output, Product, Ranks, Scatter, integers, kernel_class, stored

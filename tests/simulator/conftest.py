@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.machine import FULL
 
-from distmm.kernels.families import ARCHITECTURES
+from distmm.kernels.arch import ARCHITECTURES
 
 from .compiler import Compiler
 from .workloads import PORTABLE

@@ -10,7 +10,7 @@ from support.launching import ROOT
 
 from distmm.kernels import self_check
 from distmm.kernels.exchange import CPP_TYPES
-from distmm.kernels.sm100.family import BLACKWELL
+from distmm.kernels.arch.sm100 import BLACKWELL
 
 from .compiler import HERE
 from .machine import issued_mmas

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from distmm.kernels import self_check
-from distmm.kernels.sm100 import tiles
-from distmm.kernels.sm100.family import BLACKWELL
+from distmm.kernels.arch import sm100_tiles as tiles
+from distmm.kernels.arch.sm100 import BLACKWELL
 
 from .machine import Machine
 from .workloads import PAIRED, SMALL, Product, check_matmul

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from distmm.kernels.sm100.family import BLACKWELL
+from distmm.kernels.arch.sm100 import BLACKWELL
 
 from .machine import ModelError
 from .test_planted_faults import SEEDS, WRONG_RESULT, fault, race, without

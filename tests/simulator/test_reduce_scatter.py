@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from distmm.kernels.call import BATCH, COLS, ROWS
-from distmm.kernels.sm90.tiles import Tile
+from distmm.kernels.arch.sm90_tiles import Tile
 
 from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter
 

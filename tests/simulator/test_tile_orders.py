@@ -8,10 +8,10 @@ import torch
 
 from distmm.jit.build import Build, Struct
 from distmm.kernels.exchange import BandOrder, Coord, Exchange, ExchangeBinding
-from distmm.kernels.fused.gemm import Shape
-from distmm.kernels.fused.reduction import OwnerOrder
+from distmm.kernels.gemm import Shape
+from distmm.kernels.scatter import OwnerOrder
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS
-from distmm.kernels.sm90.tiles import Tile
+from distmm.kernels.arch.sm90_tiles import Tile
 from distmm.splits import ceil_div
 
 from .workloads import PAIRED, SMALL, Product, Ranks, Scatter

@@ -11,7 +11,7 @@ from support import writers
 import distmm
 from distmm.kernels.call import FP8, ROWS, MatmulCall
 from distmm.kernels.fused import reduction
-from distmm.ops.writer import code_of
+from distmm.core.writer import code_of
 
 from .machine import Machine
 from .workloads import (

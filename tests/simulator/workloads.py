@@ -13,7 +13,7 @@ import torch
 
 from distmm.comm.device_link import DeviceLink
 from distmm.kernels.call import MatmulCall, ReduceScatterCall
-from distmm.kernels.fused.family import Tile
+from distmm.kernels.tile import Tile
 from distmm.kernels.slots import SlotLayout
 from distmm.registry import Device, select
 from distmm.splits import chunk_counts, round_up

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from distmm.kernels.fused.family import Tile
-from distmm.kernels.gate import GatedArchitecture
-from distmm.kernels.sm90.family import Hopper
+from distmm.kernels.tile import Tile
+from distmm.kernels.arch.gate import GatedArchitecture
+from distmm.kernels.arch.sm90 import Hopper
 
 
 class Sound(GatedArchitecture, Hopper):

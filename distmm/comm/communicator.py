@@ -1,0 +1,241 @@
+"""A group's working parts: how its ranks reach each other, and whether one of them has failed."""
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from distmm.comm import faults
+from distmm.comm.channel import Channel
+from distmm.comm.link import Link
+from distmm.comm.memory import SharingError
+from distmm.comm.network import ROLL_CALL, Network
+from distmm.comm.topology import Nodes, node_of
+from distmm.comm.workspace import Need
+from distmm.errors import DistmmError, PeerTimeoutError
+from distmm.registry import Device
+
+_Plan = TypeVar("_Plan")
+
+_KEPT_PLANS = 1024
+_KEPT_SIGNATURES = 4096
+
+_communicators: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `init` that all ranks share."""
+
+    batch_invariant: bool = False
+    strict: bool = False
+    max_workspace_bytes: int | None = None
+
+
+def keep(plans: dict[Hashable, Any], key: Hashable, plan: _Plan) -> _Plan:
+    if len(plans) >= _KEPT_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
+
+
+@dataclass(eq=False, kw_only=True)
+class Communicator:
+    rank: int
+    size: int
+    device: torch.device
+    target: Device  # the fields that all the ranks' devices share
+    settings: Settings
+    channel: Channel
+    network: Network
+    nodes: Nodes
+    link: Link[Any] | None = None
+    unlinked: str | None = None  # why calls can't use the link
+    node: "Communicator | None" = None  # of this rank's node, if there are several
+    failed_check: str | None = None  # why no rank may use a kernel that checks itself
+    # Where one thread drives all ranks: this rank again, on a link that launches nothing.
+    dry: "Communicator | None" = None
+    lock: Any = field(default_factory=threading.RLock)
+
+    def __post_init__(self) -> None:
+        self.node_by_node = self.node is not None
+        self.plans: dict[Hashable, Any] = {}
+        self.closed = self._forked = False
+        self._confirmed: set[str] = set()
+        self._fault: DistmmError | None = None  # set once the caller has been told
+        _communicators.add(self)
+
+    @property
+    def node_link(self) -> Link[Any] | None:
+        """To the ranks of this one's node, which may be all."""
+        return (self.node or self).link
+
+    def fall_back(self, reason: str) -> None:
+        """Stop using the link, as every rank does at this point."""
+        self.unlinked, self.node_by_node = reason, False
+        self.plans.clear()
+
+    def warn_of_fallback(self) -> None:
+        if self.rank == 0 and not self.settings.strict:
+            message = f"distmm falls back to {self.network.backend}, which is slower"
+            warnings.warn(f"{message}: {self.unlinked}", RuntimeWarning, stacklevel=4)
+
+    def check(self) -> None:
+        if self.closed:
+            raise ValueError("the group is closed; make a new one with distmm.init")
+        if self._fault is None and (fault := self._recorded_fault()):
+            self._note(fault)
+        if self._fault is not None:
+            raise self._fault.with_traceback(None)
+
+    def run(self, step: Callable[..., None], *args: Any) -> None:
+        """Take a collective step. After a fault in one, the group refuses all others."""
+        with self.lock:
+            self.check()
+            try:
+                step(*args)
+            except faults.FAULTS as fault:
+                self._note(fault)
+                raise
+
+    def run_on_node(self, key: Hashable, bind: Callable[[], Any], *args: Any) -> None:
+        """Take a step with this rank's node. `bind` makes it, again if the node loses its link."""
+        node = self.node
+        assert node is not None
+        try:
+            node.run(node.plans.get(key) or keep(node.plans, key, bind()), *args)
+        except SharingError as error:
+            node.fall_back(str(error))
+            self.run_on_node(key, bind, *args)
+        except PeerTimeoutError as error:
+            raise self._from_node(error) from None
+
+    def make_room(self, signature: str, need: Need) -> None:
+        """Grow the workspace, this rank's node's if it has one, to serve the need from now on."""
+        owner, link = self.node or self, self.node_link
+        if link is None or owner.unlinked is not None:
+            return
+
+        def reserve() -> None:
+            try:
+                workspace = link.reserve(signature, need)
+            except PeerTimeoutError as error:
+                raise error if owner is self else self._from_node(error) from None
+            # Spare room may have served it, which a later workspace wouldn't keep.
+            workspace.need = Need(*map(max, workspace.need, need))
+
+        try:
+            self.run(reserve)
+        except SharingError as error:
+            owner.fall_back(str(error))
+            if owner is self:  # else the other nodes hear of it at the next new call
+                self.warn_of_fallback()
+
+    def confirm_node_links(self, signature: str) -> None:
+        """If any node lost its link in making room for this call, raise `SharingError` on all."""
+        assert self.node is not None
+        if signature in self._confirmed:
+            return
+        if len(self._confirmed) >= _KEPT_SIGNATURES:
+            self._confirmed.clear()
+        self._confirmed.add(signature)
+        for rank, reason in enumerate(self.channel.exchange(self.node.unlinked, "the call")):
+            if reason:
+                raise SharingError(f"on the node of rank {rank}, its {reason}")
+
+    def barrier(self, signature: str) -> None:
+        """Compare this call with the other ranks', and move no data."""
+        if self.link is not None and self.unlinked is None:
+            self.link.barrier(signature)
+            return
+        signatures = self.channel.exchange(signature, "the call")
+        if ROLL_CALL in signatures:
+            raise PeerTimeoutError(
+                f"an earlier transfer by {self.network.backend} failed on rank "
+                f"{signatures.index(ROLL_CALL)}, so check the network between the ranks"
+            )
+        if any(theirs != signature for theirs in signatures):
+            raise faults.mismatch([str(theirs) for theirs in signatures])
+
+    def synchronize(self) -> None:
+        self.check()
+        try:
+            self._wait_for_stream() if self.link is None else self.link.synchronize()
+        finally:
+            self.check()
+
+    def close(self, abandon: bool) -> None:
+        with self.lock:
+            if self.closed or self._forked:
+                return
+            abandon = abandon or self._fault is not None
+            unreported = None
+            if not abandon and self.unlinked is not None:
+                self._wait_for_stream()
+                unreported = self._recorded_fault()
+            self.closed, self.dry = True, None
+            self.plans.clear()
+            # First, since a stuck transfer would hold up the link's wait for the GPU.
+            self.network.close(abandon or unreported is not None)
+            link, self.link = self.link, None
+            if link is not None:
+                unreported = link.depart(abandon) or unreported
+                link.fabric.unmap()
+            failed = abandon or unreported is not None
+            self.channel.say_goodbye()  # before waiting for the node, whose ranks may wait for this
+            if self.node is not None:
+                try:
+                    self.node.close(failed)
+                except DistmmError as error:
+                    unreported, failed = self._from_node(error), True
+            staying = self.channel.leave(wait=not failed)
+            # Memory that a peer may still write to stays allocated until the process ends.
+            if link is not None and not staying:
+                link.fabric.free()
+        if unreported is not None and not abandon:
+            raise unreported
+        if staying and not failed:
+            raise faults.timed_out(staying, self.channel.timeout, "the closing of the group")
+
+    def disown(self) -> None:
+        """In a forked child, whose calls would write to the memory that its parent's calls use."""
+        self.lock, self._forked = threading.RLock(), True  # another thread may have held the lock
+        self._fault = DistmmError(
+            "this process is a fork of the one that made the group, and can't use it; make the "
+            "call in the parent, or start a new process that calls distmm.init"
+        )
+
+    def _wait_for_stream(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def _note(self, fault: DistmmError) -> None:
+        self._fault = fault
+        if isinstance(fault, PeerTimeoutError) and fault.ranks:
+            self.channel.blame(fault.ranks)
+
+    def _recorded_fault(self) -> DistmmError | None:
+        fault = None if self.link is None else self.link.fault()
+        if fault is not None or self.unlinked is None:
+            return fault
+        if self.node is not None and (fault := self.node._recorded_fault()):
+            return self._from_node(fault)
+        return self.network.fault()
+
+    def _from_node(self, fault: DistmmError) -> DistmmError:
+        if not isinstance(fault, PeerTimeoutError):
+            return fault
+        return faults.renumbered(fault, node_of(self.nodes, self.rank))
+
+
+def _disown_all() -> None:
+    for communicator in _communicators:
+        communicator.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,105 @@
+"""The kinds of argument that operations take, each with the check that it gets by itself."""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from distmm.core.writer import code_of
+
+REAL = (numbers.Real, torch.SymInt, torch.SymFloat)
+
+
+class Array(NamedTuple):
+    required: bool = False
+    many: bool = False  # it may be a list, and the operator takes only a list
+    scale: bool = False  # a number may stand for it
+
+    @property
+    def schema(self) -> str:
+        return "Tensor" + "[]" * self.many + "?" * (not self.required)
+
+
+class Option(NamedTuple):
+    schema: str  # its type in the operator, if the operator takes it
+    convert: Callable[[str, Any], Any]  # checks the value of that name, and returns its usual form
+    freeze: Callable[[Any], Hashable] | None = None  # for a plan's key, if the value can change
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def _counts(name: str, value: Any) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    try:  # `index` would fix a symbolic size at its present value
+        return tuple(
+            [x if isinstance(x, (int, torch.SymInt)) else operator.index(x) for x in value]
+        )
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of integers, not {value!r}") from None
+
+
+def _number(name: str, value: Any) -> float | complex:
+    if isinstance(value, (float, *REAL)):
+        return float(value)
+    if isinstance(value, numbers.Complex):
+        return complex(value)
+    raise not_a_number(name, value)
+
+
+def not_a_number(name: str, value: Any) -> TypeError:
+    wanted = "a real number, or a complex one for complex operands"
+    return TypeError(f"{name} must be {wanted}, not {value!r}")
+
+
+def _not_negative(name: str, value: Any) -> float:
+    if not isinstance(value, (float, *REAL)):
+        raise TypeError(f"{name} must be a real number, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, but is {value}")
+    return float(value)
+
+
+def _dtype(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, torch.dtype):
+        return value
+    try:
+        return torch.from_numpy(np.empty(0, np.dtype(value))).dtype
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a torch or NumPy dtype, not {value!r}") from None
+
+
+def one_of(*choices: str) -> Option:
+    wanted = " or ".join(f'"{choice}"' for choice in choices)
+
+    def convert(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{name} must be {wanted}, not {value!r}")
+        return value
+
+    return Option("str", convert)
+
+
+INTEGER = Option("int", _integer)
+COUNTS = Option("SymInt[]?", _counts, tuple)
+NUMBER = Option("Scalar", _number)
+NOT_NEGATIVE = Option("float", _not_negative)
+DTYPE = Option("ScalarType?", _dtype)
+FLAG = Option("bool", lambda name, value: bool(value))
+WRITER = Option("", lambda name, value: value, code_of)
+GROUP = None  # the operator takes its name, as `group_name`
+
+Arguments = dict[str, Array | Option | None]
+
+OPERANDS: Arguments = {"a": Array(required=True), "b": Array(required=True)}
+EPILOGUE: Arguments = {"alpha": NUMBER, "bias": Array(), "out_dtype": DTYPE}
+SCALES: Arguments = {"scale_a": Array(scale=True), "scale_b": Array(scale=True)}

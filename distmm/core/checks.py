@@ -1,0 +1,127 @@
+"""Checks of how a call's arguments go together."""
+
+from typing import Any
+
+import torch
+
+from distmm.core import arrays
+from distmm.core.arguments import Array, not_a_number
+from distmm.kernels.call import FP8, dtype_name
+
+Tensor = torch.Tensor
+
+# An operand's dtype, and those that its partials and its result may have.
+_RESULT_DTYPES = {
+    **dict.fromkeys(
+        (torch.bfloat16, torch.float16, torch.float32, FP8),
+        (torch.bfloat16, torch.float16, torch.float32),
+    ),
+    torch.float64: (torch.float32, torch.float64),
+    torch.complex64: (torch.complex64,),
+    torch.complex128: (torch.complex64, torch.complex128),
+}
+
+
+def check_arrays(
+    kinds: dict[str, Array], given: dict[str, Any], of_group: torch.device | None
+) -> None:
+    """All are dense tensors on one device: the group's, if it is known."""
+    for name, kind in kinds.items():
+        value = given[name]
+        for item in value if kind.many and isinstance(value, (list, tuple)) else (value,):
+            if item is None and not kind.required:
+                continue
+            if not isinstance(item, Tensor):
+                raise arrays.not_an_array(name, item)
+            _check_place(
+                name, item, of_group or given["a"].device, "the group" if of_group else "a"
+            )
+
+
+def _check_place(name: str, tensor: Tensor, device: torch.device, of: str) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}, but {of} is on {device}")
+
+
+def check_device(a: Tensor) -> None:
+    if not (a.is_cuda or a.is_cpu):
+        raise ValueError(f"a is on device {a.device}, but must be on the CPU or a CUDA GPU")
+
+
+def check_operands(a: Tensor, b: Tensor) -> None:
+    for name, tensor in (("a", a), ("b", b)):
+        if tensor.dtype not in _RESULT_DTYPES:
+            raise TypeError(
+                f"{name} has dtype {dtype_name(tensor.dtype)}, but must be one of "
+                f"{', '.join(map(dtype_name, _RESULT_DTYPES))}"
+            )
+    if a.dtype != b.dtype:
+        raise TypeError(f"a has dtype {dtype_name(a.dtype)}, but b has {dtype_name(b.dtype)}")
+
+
+def check_dtype(
+    name: str, given: torch.dtype | None, operands: torch.dtype, default: torch.dtype
+) -> torch.dtype:
+    if given is not None and given not in _RESULT_DTYPES[operands]:
+        raise TypeError(
+            f"{name} is {dtype_name(given)}, but with {dtype_name(operands)} operands must be "
+            f"one of {', '.join(map(dtype_name, _RESULT_DTYPES[operands]))}"
+        )
+    return default if given is None else given
+
+
+def check_scales(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> None:
+    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
+        if scale is None:
+            continue
+        if a.dtype != FP8:
+            raise TypeError(f"{name} is for {dtype_name(FP8)} operands, not {dtype_name(a.dtype)}")
+        if scale.dtype != torch.float32:
+            raise TypeError(f"{name} has dtype {dtype_name(scale.dtype)}, but must be float32")
+        full = [*a.shape[:-1], 1] if name == "scale_a" else [*b.shape[:-2], 1, *b.shape[-1:]]
+        given = [*scale.shape, 1] if name == "scale_a" and scale.ndim == 1 else list(scale.shape)
+        sides = zip(reversed(given), reversed(full), strict=False)
+        if scale.numel() != 1 and (
+            len(given) > len(full) or any(x not in (1, y) for x, y in sides)
+        ):
+            raise ValueError(
+                f"{name} has shape {list(scale.shape)}, but must have one element or broadcast "
+                f"to {full}"
+            )
+
+
+def check_alpha(alpha: float | complex, dtype: torch.dtype) -> float | complex:
+    if isinstance(alpha, complex) and not dtype.is_complex:
+        raise not_a_number("alpha", alpha)
+    return alpha
+
+
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return narrow in _RESULT_DTYPES and narrow != FP8 and torch.promote_types(narrow, wide) == wide
+
+
+def check_bias(bias: Tensor | None, n: int, out_dtype: torch.dtype) -> None:
+    if bias is None:
+        return
+    if bias.shape != (n,):
+        raise ValueError(f"bias must have shape [N] = [{n}], but has {list(bias.shape)}")
+    if not holds(out_dtype, bias.dtype):
+        raise TypeError(
+            f"bias has dtype {dtype_name(bias.dtype)}, which the result's dtype, "
+            f"{dtype_name(out_dtype)}, can't hold; convert it"
+        )
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if not isinstance(out, Tensor):
+        raise arrays.not_an_array("out", out)
+    _check_place("out", out, device, "a")
+    if out.dtype != dtype:
+        raise TypeError(
+            f"out has dtype {dtype_name(out.dtype)}, but the result has {dtype_name(dtype)}; "
+            "out_dtype chooses another"
+        )
+    if out.shape != shape:
+        raise ValueError(f"out has shape {list(out.shape)}, but the result has {list(shape)}")

@@ -1,0 +1,98 @@
+"""`alpha * a @ b + bias` on one rank, of which every operation has at least one."""
+
+import math
+from typing import Any
+
+import torch
+
+from distmm.core import checks, shapes
+from distmm.core.operation import Given
+from distmm.core.shapes import Folding, Shape
+from distmm.kernels.call import FP8, MatmulCall, default_out_dtype
+from distmm.kernels.spec import Bound
+
+Tensor = torch.Tensor
+
+
+class Product:
+    """Checks one. `a` is the shape that it is to have, if not that of the array given."""
+
+    def __init__(self, given: Given, a: Shape | None = None) -> None:
+        self.device, self.dtype = given["a"].device, given["a"].dtype
+        self.a, self.b = a or tuple(given["a"].shape), tuple(given["b"].shape)
+        checks.check_operands(given["a"], given["b"])
+        self.shape = shapes.product_shape(self.a, self.b)
+        checks.check_scales(given["a"], given["b"], given["scale_a"], given["scale_b"])
+        self.alpha = checks.check_alpha(given["alpha"], self.dtype)
+        default = default_out_dtype(self.dtype)
+        self.out_dtype = checks.check_dtype("out_dtype", given["out_dtype"], self.dtype, default)
+        self.has_bias = given["bias"] is not None
+        checks.check_bias(given["bias"], self.shape[-1], self.out_dtype)
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape) * self.a[-1]
+
+    def fold(self) -> Folding:
+        return shapes.fold_local(self.a, self.b, self.shape)
+
+    def fields(self, folding: Folding) -> dict[str, Any]:
+        """Those of a `MatmulCall` that it settles."""
+        return {
+            "device": self.device,
+            "batch": folding.batch,
+            "m": folding.m,
+            "n": self.shape[-1],
+            "k": self.a[-1],
+            "dtype": self.dtype,
+            "out_dtype": self.out_dtype,
+            "alpha": self.alpha,
+            "has_bias": self.has_bias,
+        }
+
+
+class Feeder:
+    """Hands a kernel its tensors in the forms that docs/kernels.md promises."""
+
+    def __init__(self, call: MatmulCall, folding: Folding, kernel: Bound) -> None:
+        self.kernel, self._folding, self._dtype = kernel, folding, call.out_dtype
+        self._flat, self._scaled = len(folding.product) == 2, call.dtype == FP8
+        # Whether the kernel can take `a`, `b` and a new result as they are.
+        self.direct = self._flat and not self._scaled and not call.has_bias
+
+    def launch(self, given: Given, results: list[Tensor]) -> None:
+        if self.direct and given["out"] is None:
+            self.kernel(given["a"], given["b"], None, results[0])
+        else:
+            self.feed(given, results[0])
+
+    def feed(self, given: Given, out: Tensor, **named: Any) -> None:
+        folding, a, b, bias = self._folding, given["a"], given["b"], given["bias"]
+        if self._scaled:
+            named["scale_a"], named["scale_b"] = folding.fold_scales(given)
+        if not self._flat:
+            a, b = folding.fold_a(a), folding.fold_b(b)
+        target = self.target_for(out)
+        self.kernel(a, b, bias if bias is None else dense(bias, self._dtype), target, **named)
+        if target is not out:
+            self.write_back(out, target)
+
+    def fold(self, result: Tensor) -> Tensor:
+        return result if self._flat else self._folding.fold_result(result)
+
+    def target_for(self, out: Tensor) -> Tensor:
+        """What the kernel is to fill: `out`, a view of it, or a stand-in for `write_back`."""
+        folded = out if self._flat else self._folding.fold_result(out)
+        if folded.stride()[-1] != 1 or folded.is_conj() or folded.is_neg():
+            return folded.new_empty(folded.shape)
+        return folded
+
+    def write_back(self, out: Tensor, target: Tensor) -> None:
+        if target is not out and target.data_ptr() != out.data_ptr():
+            self._folding.unfold_into(out, target)
+
+
+def dense(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    if vector.dtype is dtype and vector.stride()[0] == 1 and not vector.is_conj():
+        return vector
+    return vector.new_empty(vector.shape, dtype=dtype).copy_(vector)

@@ -1,0 +1,91 @@
+"""`Writer`."""
+
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distmm.core import arrays
+from distmm.jit.sources import flatten
+from distmm.kernels.call import WriterCode
+
+_TYPE_NAME = re.compile(r"[A-Za-z_:][\w:<>, +\-]*", re.ASCII)
+
+
+class Writer:
+    """An output writer of your own, for `matmul(..., writer=)`. docs/writers.md is the guide.
+
+    Args:
+        header: The C++ file that defines it. It is read now, with the files that it includes.
+        type_name: The struct, or a template that takes the result's element type.
+        params: A value for each member of its `Params`, by name: an array or None for a pointer,
+            else a number. Each call reads the dict `self.params`; new values compile nothing.
+    """
+
+    def __init__(
+        self,
+        header: str | os.PathLike[str],
+        type_name: str,
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(header, (str, os.PathLike)):
+            raise TypeError(f"header must be a path, not {header!r}")
+        if not isinstance(type_name, str):
+            raise TypeError(f"type_name must be a string, not {type_name!r}")
+        if not _TYPE_NAME.fullmatch(type_name):
+            raise ValueError(f"type_name is {type_name!r}, which is not the name of a C++ type")
+        if not isinstance(params, Mapping | None):
+            raise TypeError(
+                f"params must map the members of {type_name}::Params to their values, "
+                f"but is a {type(params).__name__}"
+            )
+        try:
+            path = Path(header).resolve()
+            self._code = WriterCode(path, type_name, flatten(path))
+        except OSError as error:
+            raise ValueError(f"header must be a file that can be read: {error}") from None
+        self.params = dict(params or {})
+
+    def __repr__(self) -> str:
+        return f"Writer({str(self._code.header)!r}, {self._code.type_name!r}, {self.params!r})"
+
+
+def code_of(writer: Writer | None) -> WriterCode | None:
+    if writer is None:
+        return None
+    if not isinstance(writer, Writer):
+        raise TypeError(f"writer must be a distmm.Writer, not {type(writer).__name__}")
+    names = tuple(writer.params)
+    if names != writer._code.members:
+        for name in names:
+            _check_name(name)
+        writer._code = replace(writer._code, members=names)
+    return writer._code
+
+
+def params_of(writer: Writer, device: torch.device) -> dict[str, Any]:
+    """Its values, with tensors for its arrays."""
+    return {name: _value(name, value, device) for name, value in writer.params.items()}
+
+
+def _check_name(name: Any) -> None:
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise ValueError(f"params has the key {name!r}, which is not the name of a C++ member")
+    if name == "bias":
+        raise ValueError("params can't hold 'bias'; pass it to matmul, which fills that member")
+
+
+def _value(name: str, value: Any, device: torch.device) -> Any:
+    if value is None or isinstance(value, numbers.Real):
+        return value
+    tensor = arrays.view(f"params[{name!r}]", value)
+    if tensor.device != device:
+        raise ValueError(f"params[{name!r}] is on {tensor.device}, but a is on {device}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"params[{name!r}] must be contiguous: the writer gets only its address")
+    return tensor

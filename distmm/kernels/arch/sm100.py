@@ -1,0 +1,36 @@
+"""Blackwell's mainloop and tiles, and its registration."""
+
+from collections.abc import Sequence
+
+import torch
+
+from distmm.kernels.arch import sm100_tiles as tiles
+from distmm.kernels.arch.gate import GatedArchitecture, register_gated
+from distmm.kernels.call import MatmulCall
+from distmm.kernels.exchange import CPP_TYPES
+from distmm.kernels.tile import Tile
+from distmm.splits import ceil_div
+
+
+class Blackwell(GatedArchitecture):
+    name = "Blackwell"
+    arch = "sm_100a"
+    header = "gemm/mainloop_sm100.cuh"
+    dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+
+    def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
+        shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}>"
+        return f"MainloopSm100<{CPP_TYPES[dtype]}, {shape}>"
+
+    def tiles(self, dtype: torch.dtype, sends: bool) -> Sequence[Tile]:
+        return tiles.TILES
+
+    def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
+        return tiles.choose(*call.shape, stored.itemsize, sms)
+
+    def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
+        return ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES) * tiles.step_cycles(tile)
+
+
+BLACKWELL = Blackwell()
+KERNELS = register_gated(BLACKWELL)

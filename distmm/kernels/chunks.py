@@ -1,0 +1,151 @@
+"""The host's side of csrc/comm/gather.cuh, which sends bytes to every rank in chunks."""
+
+from collections.abc import Sequence
+from ctypes import c_int, c_int64, c_uint32, c_uint64
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple, cast
+
+import torch
+
+from distmm.comm.communicator import Communicator
+from distmm.comm.control import Call
+from distmm.comm.device_link import DeviceLink
+from distmm.comm.faults import MAX_RANKS
+from distmm.comm.workspace import Need, Workspace
+from distmm.jit.build import Build, Struct
+from distmm.jit.launch import Launch
+from distmm.jit.streams import current_stream
+from distmm.kernels.slots import FLAG_BYTES
+from distmm.kernels.spec import Kernel, KernelSpec
+from distmm.splits import ceil_div
+
+Tensor = torch.Tensor
+
+CHUNK_BYTES = 8192
+# The most chunks that share one wait for their landing.
+LONGEST_BURST = 16
+_WARPS = 12
+
+
+class Transfer(NamedTuple):
+    """An all-gather of bytes. Through the workspace, every size must be a multiple of 16."""
+
+    comm: Communicator
+    signature: str
+    sizes: tuple[int, ...]  # of each rank, in each batch
+    batches: int = 1
+
+
+class Pass(Struct):
+    cpp = "Pass"
+    _fields_ = (
+        ("first_step", c_int),
+        ("end_step", c_int),
+        ("first", c_uint32),
+        ("end", c_uint32),
+        ("start", c_uint32),
+        ("due", c_uint32),
+    )
+
+
+class Gather(Struct):
+    cpp = "Gather"
+    _fields_ = (
+        ("call", Call),
+        ("landings", c_uint64 * MAX_RANKS),
+        ("flags", c_uint64 * MAX_RANKS),
+        ("buffer_bytes", c_int64),
+        ("starts", c_int64 * (MAX_RANKS + 1)),
+        ("own", c_uint64),
+        ("copy", c_uint64),
+        ("batches", c_int),
+        ("passes", Pass * (2 * MAX_RANKS)),
+        ("urgent_passes", c_int),
+        ("all_passes", c_int),
+        ("poll_cycles", c_uint32),
+        ("urgent_burst", c_int),
+        ("paced_burst", c_int),
+        ("slack_cycles", c_uint32),
+    )
+
+
+@cache
+def gather_build(ranks: int) -> Build:
+    return Build(
+        name="distmm_gather",
+        label=f"gather-{ranks}ranks",
+        includes=("comm/gather.cuh",),
+        entry=f"gather_kernel<{ranks}>",
+        parameters=(Gather,),
+        threads=f"{_WARPS} * kWarpSize",
+        shared_bytes="sizeof(BlockState)",
+    )
+
+
+def gather_need(batches: int, sizes: Sequence[int]) -> Need:
+    """On a GPU, for ranks that have those bytes in each batch."""
+    chunks = batches * ceil_div(max(sizes), CHUNK_BYTES)
+    return Need(chunks * len(sizes) * FLAG_BYTES, batches * sum(sizes))
+
+
+class GatherBinding:
+    """Keeps a `Gather` pointed at the group's workspace."""
+
+    def __init__(self, transfer: Transfer, need: Need, gather: Gather) -> None:
+        comm, self._signature, sizes, batches = transfer
+        self.link = link = cast(DeviceLink, comm.link)
+        self.gather, self.need = gather, need
+        self._workspace: Workspace[int] | None = None
+        gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
+        gather.batches = batches
+        self.chunks = batches * ceil_div(sizes[link.rank], CHUNK_BYTES)  # of this rank
+        self._each = self.chunks // (link.sm_count * _WARPS)
+        gather.urgent_burst = max(1, min(self._each, LONGEST_BURST))
+
+    def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass]) -> None:
+        if not self._each:  # with fewer chunks than warps, a pass for each step keeps more busy
+            urgent = [
+                Pass(step, step + 1, wide.first, wide.end)
+                for wide in urgent
+                for step in range(wide.first_step, wide.end_step)
+            ]
+        urgent = [p for p in urgent if p.first_step < p.end_step]
+        gather = self.gather
+        gather.urgent_passes, gather.all_passes = len(urgent), len(urgent) + len(paced)
+        gather.passes[: gather.all_passes] = [*urgent, *paced]
+
+    def reserve(self) -> bool:
+        """Make room for the call. Returns whether the workspace has moved since the last time."""
+        link, gather = self.link, self.gather
+        if link.fabric.workspace is self._workspace:
+            return False
+        workspace = self._workspace = link.reserve(self._signature, self.need)
+        flag_bytes, gather.buffer_bytes = workspace.capacity
+        gather.call = link.call(self._signature)
+        gather.flags[: link.size] = workspace.views
+        gather.landings[: link.size] = [view + flag_bytes for view in workspace.views]
+        return True
+
+
+class DeviceGather(Kernel):
+    @classmethod
+    def specify(cls, call: Transfer) -> KernelSpec:
+        need = gather_need(call.batches, call.sizes)
+        return KernelSpec(cls, call, gather_build(len(call.sizes)), need)
+
+    def _bind(self, spec: KernelSpec) -> None:
+        call: Transfer = spec.call
+        self._binding = binding = GatherBinding(call, spec.need, Gather())
+        self._launch = Launch(binding.link.gpu, gather_build(len(call.sizes)), binding.gather)
+        self._chunks = call.batches * sum(ceil_div(size, CHUNK_BYTES) for size in call.sizes)
+        binding.plan([Pass(1, len(call.sizes), 0, binding.chunks)], [])
+
+    def __call__(self, own: Tensor, gathered: Tensor | None) -> None:
+        binding, link = self._binding, self._binding.link
+        binding.reserve()
+        binding.gather.own = own.data_ptr()
+        binding.gather.copy = 0 if gathered is None else gathered.data_ptr()
+        stream = current_stream(link.gpu.index)
+        with link.gpu.current():
+            link.launch(self._launch, min(self._chunks, link.sms(stream)), stream)

@@ -1,0 +1,5 @@
+"""The kernels for every call that the fused ones decline."""
+
+from distmm.kernels.fallback import composed, cpu, cublas, multinode
+
+__all__ = ["composed", "cpu", "cublas", "multinode"]

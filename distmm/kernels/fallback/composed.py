@@ -1,0 +1,116 @@
+"""Kernels made of other operations, for any device and any transport."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from distmm.comm import faults
+from distmm.jit.build import Build
+from distmm.kernels import select
+from distmm.kernels.call import (
+    ROWS,
+    AllGatherCall,
+    AllReduceCall,
+    MatmulCall,
+    ReduceScatterCall,
+    changed,
+    with_batch,
+)
+from distmm.kernels.chunks import Transfer, gather_build
+from distmm.kernels.fallback.arithmetic import normalise
+from distmm.kernels.fallback.join import Join
+from distmm.kernels.select import Explanation
+from distmm.kernels.spec import Collective, KernelSpec
+from distmm.registry import register_builtin
+
+Tensor = torch.Tensor
+
+
+@register_builtin("matmul_all_reduce")
+class ReduceScatterThenGather(Collective):
+    @classmethod
+    def amend(cls, choice: Explanation, call: AllReduceCall) -> Explanation:
+        inner = select.explain(changed(call, ReduceScatterCall))
+        return select.with_first_part(choice, inner, call)
+
+    @classmethod
+    def specify(cls, call: AllReduceCall) -> KernelSpec:
+        outer, inner = (call.batch, call.n) if call.axis == ROWS else (1, call.m * call.n)
+        sizes = tuple(count * inner * call.out_dtype.itemsize for count in call.counts)
+        shards = Transfer(call.comm, faults.extend(call.signature, step="gather"), sizes, outer)
+        parts = select.specify(changed(call, ReduceScatterCall)), Join.specify(shards)
+        return KernelSpec(cls, call, parts=parts)
+
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
+    ) -> None:
+        scatter, join = self._parts
+        shard = out.new_empty(self._call.shard_shape(self._call.group.rank))
+        scatter(with_batch(a), b, bias, shard, **scales)
+        join(shard, out)
+
+
+@register_builtin("matmul_reduce_scatter_norm")
+@register_builtin("matmul_all_reduce_norm")
+class ReductionThenNorm(Collective):
+    @classmethod
+    def amend(cls, choice: Explanation, call: ReduceScatterCall) -> Explanation:
+        return select.with_first_part(choice, select.explain(changed(call, norm=None)), call)
+
+    @classmethod
+    def specify(cls, call: ReduceScatterCall) -> KernelSpec:
+        return KernelSpec(cls, call, parts=(select.specify(changed(call, norm=None)),))
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        normed: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        norm_bias: Tensor | None,
+        **scales: Tensor,
+    ) -> None:
+        # `out` may be the residual, which a call that is made again must find unchanged.
+        total = out if residual is None else out.new_empty(out.shape)
+        self._parts[0](a, b, bias, total, **scales)
+        if residual is not None:
+            torch.add(total, residual, out=out)
+        normalise(self._call, out, weight, norm_bias, normed)
+
+
+@register_builtin("all_gather_matmul")
+class GatherThenMatmul(Collective):
+    @classmethod
+    def amend(cls, choice: Explanation, call: AllGatherCall) -> Explanation:
+        comm, local = call.comm, select.explain(changed(call, MatmulCall))
+        link, transport = comm.node_link, comm.network.backend
+        if link is not None and comm.node_by_node:
+            transport = f"{link.fabric.name} within a node, {transport} between nodes"
+        elif link is not None and comm.unlinked is None:
+            transport = link.fabric.name
+        else:
+            local = replace(local, fallback=True)
+        return select.with_first_part(choice, replace(local, transport=transport), call)
+
+    @classmethod
+    def specify(cls, call: AllGatherCall) -> KernelSpec:
+        sizes = tuple(count * call.k * call.dtype.itemsize for count in call.counts)
+        rows = Transfer(call.comm, call.signature, sizes, call.batch)
+        parts = Join.specify(rows), select.specify(changed(call, MatmulCall))
+        return KernelSpec(cls, call, parts=parts)
+
+    @classmethod
+    def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterable[Build]:
+        return [gather_build(ranks)]
+
+    def __call__(self, a: Tensor, *others: Any, gathered: Tensor | None, **scales: Tensor) -> None:
+        join, multiply = self._parts
+        if gathered is None:
+            gathered = a.new_empty(*a.shape[:-2], self._call.m, self._call.k)
+        join(a, gathered)
+        multiply(gathered, *others, **scales)

@@ -1,0 +1,136 @@
+"""The host's side of csrc/gemm/kernel.cuh: its build, its operands and its grid."""
+
+from ctypes import c_float, c_int, c_int64, c_uint8, c_uint64
+from functools import cache
+from typing import Any
+
+import torch
+
+from distmm.jit.build import Build, Struct
+from distmm.jit.driver import Gpu
+from distmm.jit.launch import Launch
+from distmm.jit.tensor_map import TensorMap
+from distmm.kernels.architecture import Architecture
+from distmm.kernels.relay import Relay
+from distmm.kernels.spec import KernelSpec
+from distmm.kernels.tensors import Layout, Operand
+from distmm.kernels.tile import Tile
+
+Tensor = torch.Tensor
+
+
+class TensorLoader(Struct):
+    cpp = "TensorLoader"
+    _fields_ = (
+        ("a_map", TensorMap),
+        ("b_map", TensorMap),
+        ("a_edge_map", TensorMap),
+        ("b_edge_map", TensorMap),
+        ("a", Layout),
+        ("b", Layout),
+        ("a_edge", Layout),
+        ("b_edge", Layout),
+        ("edge_row", c_int),
+        ("edge_col", c_int),
+        ("_padding", c_uint8 * 72),
+    )
+
+
+class Shape(Struct):
+    cpp = "Shape"
+    _fields_ = (("batch", c_int), ("m", c_int), ("n", c_int), ("k", c_int))
+
+
+class Scale(Struct):
+    cpp = "Scale"
+    _fields_ = (("data", c_uint64), ("batch_stride", c_int64), ("stride", c_int64))
+
+    @classmethod
+    def of(cls, scale: Tensor, along: int) -> "Scale":
+        return cls(scale.data_ptr(), scale.stride(0) if scale.ndim == 3 else 0, scale.stride(along))
+
+
+class Scales(Struct):
+    cpp = "Scales"
+    _fields_ = (("a", Scale), ("b", Scale))
+
+
+class Problem(Struct):
+    cpp = "Problem"
+    _fields_ = (("shape", Shape), ("alpha", c_float), ("scales", Scales), ("relay", Relay))
+
+
+@cache
+def c_tma_ops(peers: int) -> type[Struct]:
+    members = {"cpp": f"CTmaOps<{peers}>", "_fields_": (("maps", TensorMap * peers),)}
+    return type(f"CTmaOps{peers}", (Struct,), members)
+
+
+def gemm_build(
+    name: str,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    tile: Tile,
+    header: str,
+    writer: str,
+    peers: int,
+    order: type[Struct],
+    params: type[Struct],
+    loader: type[Struct] = TensorLoader,
+    **others: Any,
+) -> Build:
+    """Joins the kernel to a mainloop and a writer: the only place where they meet."""
+    relays = ", true" if tile.head else ""
+    return Build(
+        name=name,
+        includes=("gemm/kernel.cuh", architecture.header, header),
+        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {writer}{relays}>;",
+        entry="matmul_kernel<Chosen>",
+        parameters=(loader, c_tma_ops(peers), Problem, order, params),
+        threads="Chosen::threads",
+        shared_bytes="sizeof(Chosen::Shared)",
+        cluster=tile.cluster,
+        **others,
+    )
+
+
+class Gemm:
+    """One tile shape's launch for one call."""
+
+    def __init__(self, gpu: Gpu, spec: KernelSpec, order: Struct, params: Struct) -> None:
+        call, build, tile, sms = spec.call, spec.build, spec.tile, spec.sms
+        assert build is not None and tile is not None
+        self.blocks = min(tile.units(*call.shape) * tile.cluster * tile.splits, tile.blocks_on(sms))
+        self.c_tma_ops = build.parameters[1]()
+        self.loader = build.parameters[0]()
+        # The blocks of a cluster count on each other's boxes being whole.
+        edges = isinstance(self.loader, TensorLoader) and tile.cluster == 1
+        self._a = Operand(True, tile.rows, call.m, edges)
+        share = tile.cols // tile.cluster
+        self._b = Operand(False, share, call.n if tile.cluster == 1 else share, edges)
+        if isinstance(self.loader, TensorLoader):
+            self.loader.edge_row, self.loader.edge_col = self._a.edge, self._b.edge
+        self._aim: object = None
+        self._problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
+        self.relay = self._problem.relay
+        parameters = (self.loader, self.c_tma_ops, self._problem, order, params)
+        self.launch = Launch(gpu, build, *parameters, cluster=tile.splits)
+
+    def load_from(self, a: Tensor, b: Tensor) -> object:
+        """Aim the loader. Hold the result until the launch is queued."""
+        aim = (a.data_ptr(), a.stride(), b.data_ptr(), b.stride())
+        if aim == self._aim:
+            return None
+        loader, self._aim = self.loader, None
+        (loader.a_map, loader.a), a_edge, a_copy = self._a.describe(a)
+        (loader.b_map, loader.b), b_edge, b_copy = self._b.describe(b)
+        if a_edge:
+            loader.a_edge_map, loader.a_edge = a_edge
+        if b_edge:
+            loader.b_edge_map, loader.b_edge = b_edge
+        if a_copy is None and b_copy is None:
+            self._aim = aim
+        return a_copy, b_copy
+
+    def scale_by(self, scale_a: Tensor, scale_b: Tensor) -> None:
+        self._problem.scales = Scales(Scale.of(scale_a, -2), Scale.of(scale_b, -1))

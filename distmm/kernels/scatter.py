@@ -1,0 +1,156 @@
+"""The reduce-scatter, the all-reduce and their norms: the kernel with the sending writer."""
+
+from collections.abc import Iterator
+from ctypes import c_int, c_uint32
+from functools import cache, partial
+from typing import ClassVar, cast
+
+import torch
+
+from distmm.comm.device_link import DeviceLink
+from distmm.jit import tensor_map
+from distmm.jit.build import Build, Struct
+from distmm.jit.streams import current_stream
+from distmm.kernels import gemm
+from distmm.kernels.architecture import Architecture
+from distmm.kernels.call import ROWS, ReduceScatterCall, pop_scales
+from distmm.kernels.exchange import (
+    BandOrder,
+    Exchange,
+    ExchangeBinding,
+    ExchangeKernel,
+    Protocol,
+)
+from distmm.kernels.norm import NormBinding
+from distmm.kernels.slots import CELL_ROWS, SlotLayout
+from distmm.kernels.spec import KernelSpec
+from distmm.kernels.tile import Tile
+
+Tensor = torch.Tensor
+
+# A tile's stores are spread over this share of the least time that the next tile can take.
+PACE = 0.95
+# How often, in that time, a warp that waits for a tile looks at its flags.
+POLLS = 8
+# About twice what a store and its flag take to land over an idle link.
+SLACK_CYCLES = 15_000
+
+
+class OwnerOrder(Struct):
+    cpp = "OwnerOrder"
+    _fields_ = (("bands", BandOrder), ("axis", c_int), ("owners", c_int), ("first_batch", c_int))
+
+
+class Pace(Struct):
+    cpp = "Pace"
+    _fields_ = (("span", c_uint32), ("slack", c_uint32), ("finishers", c_int))
+
+
+class ReduceScatterParams(Struct):
+    cpp = "ReduceScatterParams"
+    _fields_ = (("exchange", Exchange), ("pace", Pace))
+
+
+@cache
+def reduction_build(architecture: Architecture, protocol: Protocol, tile: Tile) -> Build:
+    return gemm.gemm_build(
+        name="distmm_reduction",
+        label=f"reduce_scatter{protocol.label}-{tile.name}-{protocol.ranks}ranks",
+        architecture=architecture,
+        dtype=protocol.dtypes[0],
+        tile=tile,
+        header="writers/reduce_scatter.cuh",
+        writer=f"ReduceScatter<{protocol.cpp}>",
+        peers=protocol.ranks,
+        order=OwnerOrder,
+        params=ReduceScatterParams,
+    )
+
+
+class FusedReduction(ExchangeKernel):
+    architecture: ClassVar[Architecture]
+
+    @classmethod
+    def declines(cls, call: ReduceScatterCall) -> str | None:
+        return super().declines(call) or cls.architecture.declines(call)
+
+    @classmethod
+    def specify(cls, call: ReduceScatterCall) -> KernelSpec:
+        arch, sms = cls.architecture, cast(DeviceLink, call.comm.link).sm_count
+        layout = SlotLayout.for_call(call, cls.steps(call))
+        tile = cls.forced_tile or arch.choose_split(call, call.wire_dtype, sms, True)
+        build = reduction_build(arch, Protocol.of(call, layout.steps), tile.compiled)
+        return KernelSpec(cls, call, build, layout.need, tile, sms, layout)
+
+    @classmethod
+    def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
+        arch = cls.architecture
+        for tile in arch.tiles(dtype, sends=True):
+            if arch.spares_registers(tile) or operation == "matmul_reduce_scatter":
+                for protocol in Protocol.each(operation, dtype, ranks):
+                    yield reduction_build(arch, protocol, tile)
+
+    def _bind(self, spec: KernelSpec) -> None:
+        call, params = self._call, ReduceScatterParams()
+        self._binding = binding = ExchangeBinding(spec, params.exchange)
+        link, ranks, sms, tile = binding.link, binding.link.size, spec.sms, spec.tile
+        assert tile is not None
+        self._tile = tile
+
+        band = tile.band(sms)
+        # No row of the last band is normed before the matmul ends, so that band should be a small
+        # share of the rows. It still needs a unit for each owner.
+        if (
+            call.norm
+            and band >= 2 * ranks
+            and call.batch * tile.grid(call.m, call.n)[0] <= 4 * band
+        ):
+            band //= 2
+        order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
+        # A band of units brings this rank about this many rows.
+        rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
+        params.exchange.sum_order.band = rows // CELL_ROWS
+        span = int(PACE * self.architecture.least_cycles(call, tile))
+        params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
+        self._pace, self._turns = params.pace, tile.units(*call.shape) * tile.cluster * tile.splits
+        params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
+
+        self._norm = call.norm and NormBinding(call, params.exchange.norm)
+        self._gemm = gemm.Gemm(link.gpu, spec, order, params)
+
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Tensor
+    ) -> None:
+        if "scale_a" in named:
+            self._gemm.scale_by(**pop_scales(named))
+        if self._norm:
+            self._norm.run(partial(self._launch, a, b, bias), out, **named)
+        else:
+            self._launch(a, b, bias, out)
+
+    def _launch(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        binding, kernel = self._binding, self._gemm
+        link = binding.link
+        stream = current_stream(link.gpu.index)
+        with link.gpu.current():
+            if binding.reserve():
+                self._describe_slots()
+            _copies = kernel.load_from(a, b)
+            binding.aim(bias, out)
+            blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
+            self._pace.finishers = (self._turns - 1) % blocks + 1
+            link.launch(kernel.launch, blocks, stream)
+
+    def _describe_slots(self) -> None:
+        """One descriptor a peer, bounded by its shard. The kernel picks the buffer by its epoch."""
+        itemsize = self._call.wire_dtype.itemsize
+        binding, maps = self._binding, self._gemm.c_tma_ops.maps
+        boxes = binding.layout.boxes
+        for owner in range(len(boxes)):
+            # The kernel prefetches every descriptor, so an empty shard borrows another's.
+            described = owner if boxes[owner].cells else boxes.index(max(boxes))
+            box, shard = boxes[described], binding.exchange.shards[described]
+            batches, rows, _ = box.extent
+            sizes = (box.row_bytes // itemsize, rows, batches * box.panels, 2)
+            strides = (box.row_bytes, rows * box.row_bytes, shard.buffer_bytes)
+            maps[owner] = tensor_map.encode(shard.slot, itemsize, sizes, strides, CELL_ROWS)

@@ -1,0 +1,98 @@
+"""What choosing a kernel gives, and what the built-in kernel classes have in common."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from distmm.comm.workspace import Need
+from distmm.jit.build import Build
+from distmm.kernels.call import GroupCall
+from distmm.kernels.slots import SlotLayout, Triple
+from distmm.kernels.tile import Tile
+
+# A kernel that is ready to run. It takes tensors as docs/kernels.md describes.
+Bound = Callable[..., None]
+
+
+class KernelSpec(NamedTuple):
+    """All that a kernel takes for one call, as plain data. Making one loads nothing."""
+
+    kernel: type[Any]
+    call: Any
+    build: Build | None = None
+    need: Need = Need()  # of the workspace
+    tile: Tile | None = None
+    sms: int = 0  # that the tile was chosen for
+    layout: SlotLayout | None = None  # of a reduction's slots, which settles its protocol
+    parts: tuple["KernelSpec", ...] = ()  # the kernels that this one runs
+    origins: tuple[Triple, ...] = ()  # where each part lies in the product, if it is a window
+
+    def bind(self) -> Bound:
+        """Load the kernel on its device. A constructor of the user's own takes only the call."""
+        takes_spec = self.kernel.__init__ is Kernel.__init__
+        bound: Bound = self.kernel(self.call, self) if takes_spec else self.kernel(self.call)
+        return bound
+
+    def with_parts(self) -> Iterator["KernelSpec"]:
+        yield self
+        for part in self.parts:
+            yield from part.with_parts()
+
+
+class Kernel:
+    """A built-in kernel class: `specify` makes its choices, and `_bind` acts on them."""
+
+    takes_fp8 = True
+    forced_tile: ClassVar[Tile | None] = None
+    forced_steps: ClassVar[int | None] = None  # of an all-reduce
+
+    def __init__(self, call: Any, spec: KernelSpec | None = None) -> None:
+        self._call = call
+        self._bind(spec or self.specify(call))
+
+    def _bind(self, spec: KernelSpec) -> None:
+        self._parts = [part.bind() for part in spec.parts]
+
+    @classmethod
+    def specify(cls, call: Any) -> KernelSpec:
+        return KernelSpec(cls, call)
+
+    @classmethod
+    def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterable[Build]:
+        """All that `specify` may name for any shape, with the default result and wire dtypes."""
+        return ()
+
+    @classmethod
+    def forcing(cls, tile: Tile | None = None, steps: int | None = None) -> type[Any]:
+        """This class with those choices made for it. Tests and the self-check use no other seam."""
+        return type(cls.__name__, (cls,), {"forced_tile": tile, "forced_steps": steps})
+
+
+class Collective(Kernel):
+    """A kernel that compares the ranks' calls as part of its own work, so needs no barrier."""
+
+
+class LinkKernel(Collective):
+    """A kernel that sends through the group's workspace."""
+
+    @classmethod
+    def declines(cls, call: Any) -> str | None:
+        unlinked: str | None = call.comm.unlinked
+        return unlinked
+
+
+class Barrier(Collective):
+    """Compares the ranks' calls, if there is a group, and then runs its part, if it has one."""
+
+    def _bind(self, spec: KernelSpec) -> None:
+        self._comm = comm = self._call.comm if isinstance(self._call, GroupCall) else None
+        # The part is a user's kernel, which may wait for ranks that a dry run never reaches.
+        dry = comm and comm.link and comm.link.dry
+        self._parts = [] if dry else [part.bind() for part in spec.parts]
+
+    def __call__(self, *tensors: Any, **named: Any) -> None:
+        if self._comm is not None:
+            self._comm.barrier(self._call.signature)
+        for part in self._parts:
+            part(*tensors, **named)

@@ -1,0 +1,125 @@
+"""`matmul`: the kernel with the local store."""
+
+import threading
+from collections.abc import Iterator
+from ctypes import c_uint64
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+
+from distmm.jit import driver
+from distmm.jit.build import Build, Struct
+from distmm.jit.streams import current_stream
+from distmm.kernels import gemm
+from distmm.kernels.architecture import Architecture
+from distmm.kernels.call import MatmulCall, default_out_dtype, dtype_name
+from distmm.kernels.exchange import CPP_TYPES, BandOrder
+from distmm.kernels.relay import RelayBinding
+from distmm.kernels.spec import Kernel, KernelSpec
+from distmm.kernels.tensors import Output
+from distmm.kernels.tile import Tile
+from distmm.kernels.user_writer import user_writer
+
+Tensor = torch.Tensor
+
+SHORT_K = 2048
+
+
+class LocalStoreParams(Struct):
+    cpp = "LocalStoreParams"
+    _fields_ = (("bias", c_uint64),)
+
+
+@cache
+def matmul_build(
+    architecture: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile
+) -> Build:
+    return gemm.gemm_build(
+        name="distmm_matmul",
+        label=f"matmul-{dtype_name(dtype)}-{tile.name}",
+        architecture=architecture,
+        dtype=dtype,
+        tile=tile,
+        header="writers/local_store.cuh",
+        writer=f"LocalStore<{CPP_TYPES[out]}>",
+        peers=1,
+        order=BandOrder,
+        params=LocalStoreParams,
+    )
+
+
+class FusedMatmul(Kernel):
+    architecture: ClassVar[Architecture]
+    takes_writer = True
+
+    @classmethod
+    def declines(cls, call: MatmulCall) -> str | None:
+        return cls.architecture.declines(call)
+
+    @classmethod
+    def specify(cls, call: MatmulCall) -> KernelSpec:
+        """For the SMs of the current stream."""
+        arch, gpu = cls.architecture, driver.gpu(call.device.index)
+        sms = gpu.sms_of(current_stream(gpu.index))
+        if call.writer:  # which may have hooks, and more shared memory than a split allows
+            tile = cls.forced_tile or arch.choose(call, call.out_dtype, sms, False)
+            writer = user_writer(call.writer, call.out_dtype, arch.arch)
+            build = writer.build(arch, call.dtype, tile)
+        else:
+            tile = cls.forced_tile or arch.choose_local(call, sms)
+            build = matmul_build(arch, call.dtype, call.out_dtype, tile.compiled)
+        return KernelSpec(cls, call, build, tile=tile, sms=sms)
+
+    @classmethod
+    def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
+        for tile in cls.architecture.local_tiles(dtype):
+            yield matmul_build(cls.architecture, dtype, default_out_dtype(dtype), tile)
+
+    def _bind(self, spec: KernelSpec) -> None:
+        call, arch = self._call, self.architecture.arch
+        self._gpu = driver.gpu(call.device.index)
+        self._writer = call.writer and user_writer(call.writer, call.out_dtype, arch)
+        self._params = self._writer.params_type() if self._writer else LocalStoreParams()
+        self._output = Output(call)
+        self._lock = threading.Lock()  # the parameters are edited in place
+        # By the stream's number of SMs.
+        self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
+        self._add(spec)
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        params: Any = None,
+        **scales: Tensor,
+    ) -> None:
+        gpu = self._gpu
+        stream = current_stream(gpu.index)
+        with self._lock, gpu.current():
+            found = self._gemms.get(gpu.sms_of(stream))
+            kernel, relay = found or self._add(self.specify(self._call))
+            kernel.c_tma_ops.maps[0], target = self._output.describe(out)
+            _copies = kernel.load_from(a, b)
+            _heads = relay and relay.lend(a, stream)
+            if scales:
+                kernel.scale_by(**scales)
+            if self._writer:
+                self._writer.fill(self._params, bias, params)
+            else:
+                self._params.bias = 0 if bias is None else bias.data_ptr()
+            kernel.launch(kernel.blocks, stream)
+        if target is not out:
+            out.copy_(target)
+
+    def _add(self, spec: KernelSpec) -> tuple[gemm.Gemm, RelayBinding | None]:
+        call, tile = self._call, spec.tile
+        assert tile is not None
+        # With a short K the result is most of the traffic, and memory takes long rows of it faster.
+        order = BandOrder(max(1, tile.band(spec.sms) // (2 if call.k <= SHORT_K else 1)))
+        kernel = gemm.Gemm(self._gpu, spec, order, self._params)
+        relay = RelayBinding(call, tile, kernel.blocks, kernel.relay) if tile.head else None
+        self._gemms[spec.sms] = kernel, relay
+        return kernel, relay

@@ -1,0 +1,43 @@
+"""The shape of the work that one block does at a time."""
+
+import math
+from typing import NamedTuple
+
+from distmm.splits import ceil_div
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    cluster: int
+    # Blocks that share one tile's K. The launch sets it, so it makes no other kernel.
+    splits: int = 1
+    # The stages of K that idle blocks sum for each tile of the last wave. One kernel serves any
+    # number but zero.
+    head: int = 0
+
+    @property
+    def name(self) -> str:
+        """Of its kernel."""
+        return f"{self.rows}x{self.cols}x{self.cluster}" + "-relay" * bool(self.head)
+
+    @property
+    def compiled(self) -> "Tile":
+        """Without what a launch sets, so that tiles which share a kernel are equal."""
+        return Tile(self.rows, self.cols, self.cluster, 1, min(self.head, 1))
+
+    def blocks_on(self, sms: int) -> int:
+        """The largest grid of whole clusters."""
+        return sms - sms % (self.cluster * self.splits)
+
+    def grid(self, m: int, n: int) -> tuple[int, int]:
+        """Units down and across. A unit is one tile for each block of a cluster."""
+        return ceil_div(m, self.rows * self.cluster), ceil_div(n, self.cols)
+
+    def units(self, batch: int, m: int, n: int) -> int:
+        return batch * math.prod(self.grid(m, n))
+
+    def band(self, sms: int) -> int:
+        """How many units down make one wave of them about square, as a power of two."""
+        side = math.sqrt(sms * self.rows * self.cols)
+        return 1 << max(0, round(math.log2(side / (self.rows * self.cluster))))

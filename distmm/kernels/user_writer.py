@@ -1,0 +1,197 @@
+"""A user's writer: its build, and its `Params`, whose layout the compiler tells us."""
+
+import ctypes
+import numbers
+import re
+import struct
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from distmm.errors import DistmmError
+from distmm.jit.build import Build, Struct
+from distmm.jit.cache import compiled
+from distmm.kernels import gemm
+from distmm.kernels.architecture import Architecture
+from distmm.kernels.call import WriterCode
+from distmm.kernels.exchange import CPP_TYPES, BandOrder
+from distmm.kernels.tile import Tile
+
+_HEADER = "writers/user_writer.cuh"
+_ADDRESS = struct.Struct("P")
+_BROKEN_RULE = re.compile(r'error: static assertion failed with "writer: (.*)"')
+
+
+class CppType(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    format: str  # for `struct`, if a Python number can stand for one
+
+
+_TYPES = (
+    *(CppType(CPP_TYPES[d], d, "") for d in (torch.float8_e4m3fn, torch.bfloat16, torch.float16)),
+    CppType("float", torch.float32, "=f"),
+    CppType("double", torch.float64, "=d"),
+    CppType("bool", torch.bool, "=?"),
+    CppType("signed char", torch.int8, "=b"),
+    CppType("short", torch.int16, "=h"),
+    CppType("int", torch.int32, "=i"),
+    CppType("long", torch.int64, "=q"),
+    CppType("long long", torch.int64, "=q"),
+    CppType("unsigned char", torch.uint8, "=B"),
+    CppType("unsigned short", torch.uint16, "=H"),
+    CppType("unsigned int", torch.uint32, "=I"),
+    CppType("unsigned long", torch.uint64, "=Q"),
+    CppType("unsigned long long", torch.uint64, "=Q"),
+)
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    size: int
+    pointer: bool
+    type: CppType | None  # of the number, or of what is pointed to
+
+    def write(self, params: Any, value: Any) -> None:
+        if self.pointer:
+            _ADDRESS.pack_into(params, self.offset, self._address_of(value))
+            return
+        assert self.type is not None
+        whole = not self.type.dtype.is_floating_point
+        if not isinstance(value, numbers.Integral if whole else numbers.Real):
+            raise self._wrong("an integer" if whole else "a number", type(value).__name__)
+        try:
+            struct.pack_into(self.type.format, params, self.offset, value)
+        except (struct.error, OverflowError):
+            raise ValueError(
+                f"params[{self.name!r}] is {value}, which a C++ {self.type.name} can't hold"
+            ) from None
+
+    def _address_of(self, value: Any) -> int:
+        if value is None:
+            return 0
+        if not isinstance(value, torch.Tensor):
+            raise self._wrong("an array or None", type(value).__name__)
+        if self.type is not None and value.dtype != self.type.dtype:
+            raise self._wrong(f"an array of {self.type.dtype}", str(value.dtype))
+        return value.data_ptr()
+
+    def _wrong(self, wanted: str, given: str) -> TypeError:
+        declared = (self.type.name if self.type else "") + " pointer" * self.pointer
+        return TypeError(
+            f"params[{self.name!r}] must be {wanted}, not {given}: "
+            f"the writer declares it as {declared.strip()}"
+        )
+
+
+class UserWriter:
+    """One writer for one result dtype. Making it checks the contract and the members' names."""
+
+    def __init__(self, code: WriterCode, out_dtype: torch.dtype, arch: str) -> None:
+        self._code = code
+        self._element = CPP_TYPES[out_dtype]
+        self._type = f"decltype(user_writer::named<{self._element}, {code.type_name}>())"
+        answer = self._ask(arch)
+        size, alignment, bias = (answer(f"distmm_{name}") for name in ("size", "align", "bias"))
+        self._bias = Member("bias", bias, _ADDRESS.size, True, None) if bias < size else None
+        self._members = []
+        for i, name in enumerate(code.members):
+            offset, nbytes, pointer, place = (
+                answer(f"distmm_{fact}{i}") for fact in ("offset", "size", "pointer", "place")
+            )
+            kind = _TYPES[place] if place < len(_TYPES) else None
+            if not (pointer or (kind and kind.format)):
+                raise self._error(
+                    f"must declare {name} as a pointer, an integer, a bool, a float or a double"
+                )
+            self._members.append(Member(name, offset, nbytes, bool(pointer), kind))
+        self._check_all_given(size, alignment)
+        fields = (("_bytes", ctypes.c_uint8 * size),)
+        self.params_type: type[Struct] = type(
+            "UserParams", (Struct,), {"cpp": "Chosen::Writer::Params", "_fields_": fields}
+        )
+
+    def build(self, architecture: Architecture, dtype: torch.dtype, tile: Tile) -> Build:
+        return gemm.gemm_build(
+            name="distmm_user_writer",
+            architecture=architecture,
+            dtype=dtype,
+            tile=tile,
+            header=_HEADER,
+            writer=self._type,
+            peers=1,
+            order=BandOrder,
+            params=self.params_type,
+            inlined=self._code.text,
+        )
+
+    def fill(self, params: Struct, bias: torch.Tensor | None, values: Mapping[str, Any]) -> None:
+        if self._bias is not None:
+            self._bias.write(params, bias)
+        elif bias is not None:
+            raise ValueError(
+                f"bias is given, but the Params of {self._code.type_name} has no pointer bias"
+            )
+        for member in self._members:
+            member.write(params, values[member.name])
+
+    def _ask(self, arch: str) -> Any:
+        """Compile a stub whose constants answer our questions, and return their reader."""
+        lines = [
+            f"using Params = user_writer::Checked<{self._type}, {self._element}>::Params;",
+            'extern "C" {',
+            "__device__ int distmm_size = sizeof(Params), distmm_align = alignof(Params);",
+            "__device__ int distmm_bias = user_writer::bias_offset<Params>();",
+            "}",
+        ]
+        listed = ", ".join(kind.name for kind in _TYPES)
+        for i, name in enumerate(self._code.members):
+            member = f"decltype(Params::{name})"
+            lines += [
+                f"template <class P> concept Has{i} = requires(P p) {{ p.{name}; }};",
+                f'static_assert(Has{i}<Params>, "writer: lacks {name} in its Params");',
+                'extern "C" {',
+                f"__device__ int distmm_offset{i} = __INTADDR__(&((Params*)0)->{name});",
+                f"__device__ int distmm_size{i} = sizeof({member});",
+                f"__device__ int distmm_pointer{i} = user_writer::is_pointer<{member}>;",
+                f"__device__ int distmm_place{i} = user_writer::place_among<{member}, {listed}>();",
+                "}",
+            ]
+        questions = Build(
+            name="distmm_writer_layout",
+            includes=(_HEADER,),
+            inlined=self._code.text,
+            prelude="\n".join(["namespace distmm_layout {", *lines, "}"]),
+            entry="user_writer::do_nothing",
+            parameters=(),
+            threads="1",
+        )
+        try:
+            return compiled(questions, arch).constant
+        except DistmmError as error:
+            first = next((line for line in str(error).splitlines() if "error" in line), "")
+            if broken := _BROKEN_RULE.search(first):
+                raise self._error(broken[1]) from None
+            raise
+
+    def _check_all_given(self, size: int, alignment: int) -> None:
+        """A gap that padding can't explain is a member left out: perhaps a pointer, left null."""
+        given = sorted(filter(None, [*self._members, self._bias]), key=lambda m: m.offset)
+        end = 0
+        for offset, step in [*((m.offset, m.size) for m in given), (size, 0)]:
+            if offset - end >= alignment and size > 1:  # an empty struct has one byte
+                before = [m.name for m in given if m.offset < end]
+                where = f"after {before[-1]}" if before else "at the start"
+                raise self._error(
+                    f"has a member {where} in its Params for which params has no value"
+                )
+            end = offset + step
+
+    def _error(self, fault: str) -> TypeError:
+        return TypeError(f"the writer {self._code.type_name} in {self._code.header} {fault}")
+
+
+user_writer = lru_cache(maxsize=256)(UserWriter)

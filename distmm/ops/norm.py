@@ -1,0 +1,98 @@
+"""The residual and the norm that may follow a reduction."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from distmm.core import checks
+from distmm.core.arguments import NOT_NEGATIVE, Arguments, Array, one_of
+from distmm.core.operation import Given, Launch, Result
+from distmm.core.product import Feeder, dense
+from distmm.kernels.call import Norm, ReduceScatterCall, accumulator, dtype_name
+from distmm.kernels.spec import Bound
+from distmm.ops.reduction import Reduction
+
+Tensor = torch.Tensor
+
+NORM: Arguments = {
+    "weight": Array(required=True),
+    "norm": one_of("rms", "layer"),
+    "eps": NOT_NEGATIVE,
+    "residual": Array(),
+    "norm_bias": Array(),
+}
+
+
+class Normed(Reduction):
+    returns = "(Tensor, Tensor)"
+
+    def __init__(self, given: Given, rank: int, size: int) -> None:
+        super().__init__(given, rank, size)
+        shape, dtype, *_ = self.results[0]
+        if dtype.is_complex:
+            operands = dtype_name(self.product.dtype)
+            raise TypeError(f"a has dtype {operands}, but a norm takes real numbers")
+        wide = accumulator(self.product.dtype)
+        _check("residual", given["residual"], shape, dtype)
+        _check("weight", given["weight"], shape[-1:], wide)
+        _check("norm_bias", given["norm_bias"], shape[-1:], wide)
+        narrow = all(x is None or x.dtype == dtype for x in (given["weight"], given["norm_bias"]))
+        self._weights_dtype = dtype if narrow else wide
+        self.norm = Norm(given["norm"], given["eps"])
+        self.results = [Result(shape, dtype, "y"), Result(shape, dtype, "h", may_be="residual")]
+        present = ", ".join(name for name in ("residual", "norm_bias") if given[name] is not None)
+        self.agreed = {"norm": f"{self.norm.kind} {self.norm.eps:g}", "given": present or None}
+
+    def bind(self, call: ReduceScatterCall, *kernels: Bound) -> Launch:
+        feeder, dtype = Feeder(call, self.folding, *kernels), self._weights_dtype
+
+        def launch(given: Given, results: list[Tensor]) -> None:
+            (y, h), residual, norm_bias = results, given["residual"], given["norm_bias"]
+            weight = dense(given["weight"], dtype)
+            norm_bias = norm_bias if norm_bias is None else dense(norm_bias, dtype)
+            if residual is not None:
+                residual = feeder.fold(
+                    residual if residual.dtype is h.dtype else residual.to(h.dtype)
+                )
+            normed = feeder.target_for(y)
+            feeder.feed(
+                given, h, normed=normed, residual=residual, weight=weight, norm_bias=norm_bias
+            )
+            if normed is not y:
+                feeder.write_back(y, normed)
+
+        return launch
+
+    def smaller(self, given: Given) -> Iterator[Given]:
+        return super().smaller(given | {"residual": None})
+
+    @classmethod
+    def outs(cls, given: Given) -> list[Any]:
+        out = given["out"]
+        if not (isinstance(out, (list, tuple)) and len(out) == 2):
+            raise TypeError(f"out must be a pair (y, h), not {type(out).__name__}")
+        return list(out)
+
+    @classmethod
+    def pack(cls, given: Given, results: list[Any]) -> Any:
+        return tuple(results)
+
+    @classmethod
+    def narrowed(cls, given: Given, dtype: torch.dtype) -> Given:
+        residual, wire_dtype = given["residual"], given["wire_dtype"]
+        if given["out_dtype"] is None and residual is not None and residual.dtype != dtype:
+            # The sum is promoted, as in `a @ b + residual`, but the partials stay narrow.
+            wire_dtype = dtype if wire_dtype is None else wire_dtype
+            given = given | {"out_dtype": torch.float32, "wire_dtype": wire_dtype}
+        return super().narrowed(given, dtype)
+
+
+def _check(name: str, tensor: Tensor | None, shape: tuple[int, ...], widest: torch.dtype) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, but has {list(tensor.shape)}")
+    if tensor is not None and not checks.holds(widest, tensor.dtype):
+        raise TypeError(
+            f"{name} has dtype {dtype_name(tensor.dtype)}, but must have one whose values "
+            f"{dtype_name(widest)} holds; convert it"
+        )

@@ -1,0 +1,1 @@
+"""Makes each operation known to torch: as an operator, to autograd, autocast and the profiler."""

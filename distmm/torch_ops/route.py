@@ -1,0 +1,138 @@
+"""An operation's public function, which takes each call by the shortest way that is right for it.
+
+A plain call goes straight to the run loop. One that needs gradients goes through autograd, and
+one that the compiler or a dispatch mode must see goes through the operator.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from distmm.comm.group import Group, communicator
+from distmm.comm.names import Named
+from distmm.comm.start import group_named
+from distmm.core import arrays, checks
+from distmm.core.operation import Given, Operation
+from distmm.core.plan import key_of, run
+from distmm.registry import OPERATIONS
+from distmm.torch_ops import autograd, operators
+
+Tensor = torch.Tensor
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_autocasting = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_profiling = torch._C._autograd._profiler_enabled
+_tracing = torch._C._is_tracing
+_transforming = torch._C._are_functorch_transforms_active
+
+
+def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
+    """Makes the operation's function and operator from a `def` that is a signature and a docstring."""
+
+    def decorate(declared: _Function) -> _Function:
+        operation.complete(inspect.signature(declared))
+        operators.define(operation)
+        names, defaults, pack = (
+            tuple(operation.signature.parameters),
+            operation.defaults,
+            operation.pack,
+        )
+
+        @functools.wraps(declared)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            declared(*args, **kwargs)  # for Python's own errors
+            given = defaults | kwargs
+            given.update(zip(names, args))  # noqa: B905 (the keyword takes time)
+            watched = is_dynamo_compiling() or _dispatch_modes() or _autocasting() or _profiling()
+            if not (watched or _tracing() or _transforming() or forward_ad._current_level >= 0):
+                key = key_of(operation, given)
+                if key is not None:
+                    return pack(given, run(operation, given, key))
+            return pack(given, _route(operation, given))
+
+        OPERATIONS[function] = operation
+        return cast(_Function, function)
+
+    return decorate
+
+
+def _route(operation: type[Operation], given: Given) -> list[Any]:
+    if operation.collective and not isinstance(given["group"], (Group, Named)):
+        communicator(given["group"])
+    if not isinstance(given["a"], Tensor):
+        return _untraced(_on_other_arrays, operation, given)
+    tensors = arrays.as_tensors(operation.arrays, given)
+    results = _on_tensors(operation, operation.autocast(tensors) if _narrows() else tensors)
+    if given["out"] is not None:
+        for i, out in enumerate(operation.outs(given)):
+            results[i] = results[i] if out is None else out
+    return results
+
+
+def _narrows() -> bool:
+    return is_dynamo_compiling() or _autocasting()
+
+
+def _on_other_arrays(operation: type[Operation], given: Given) -> list[Any]:
+    """NumPy's or CuPy's."""
+    with arrays.stream_of(given["a"]):
+        results = _on_tensors(operation, arrays.as_tensors(operation.arrays, given))
+        outs = [] if given["out"] is None else operation.outs(given)
+        outs += [None] * (len(results) - len(outs))
+        return [arrays.given_back(x, given["a"], out) for x, out in zip(results, outs, strict=True)]
+
+
+def _on_tensors(operation: type[Operation], given: Given) -> list[Any]:
+    tensors = arrays.leaves([given[name] for name in (*operation.arrays, "out")])
+    tracked = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+    compiling = torch.compiler.is_compiling()
+    if not compiling:
+        autograd.refuse_other_derivatives(operation, tensors)
+    for name in ("out", "writer"):
+        if tracked and given.get(name) is not None:
+            raise ValueError(f"{name} can't be used with tensors that require gradients")
+    if given.get("writer") is not None:  # which the operator doesn't take
+        return _untraced(_eagerly, operation, given, False)
+    subclasses = [tensor for tensor in tensors if type(tensor) not in arrays.PLAIN]
+    if compiling or _dispatch_modes() or _tracing() or (tracked and subclasses):
+        return _by_operator(operation, given)
+    if any(map(arrays.wrapped, subclasses)):
+        return _by_operator(operation, given)
+    return _eagerly(operation, given, tracked)
+
+
+def _eagerly(operation: type[Operation], given: Given, tracked: bool) -> list[Any]:
+    if isinstance(given.get("group"), Named):
+        given = given | {"group": group_named(given["group"].name, given["a"].device)}
+    step = autograd.run_tracked if tracked else run
+    if not _profiling():
+        return step(operation, given)
+    inputs = [given[name] for name in operation.arrays]
+    with torch._C._profiler._RecordFunctionFast(f"distmm::{operation.name}", inputs):
+        return step(operation, given)
+
+
+def _by_operator(operation: type[Operation], given: Given) -> list[Any]:
+    # The dispatcher would take a tensor on the meta device as a request for shapes alone.
+    a, group = given["a"], given.get("group")
+    known = group.device if isinstance(group, Group) and a.is_meta else None
+    checks.check_arrays(operation.arrays, given, known)
+    checks.check_device(a)
+    outs = [] if given["out"] is None else operation.outs(given)
+    results = operators.call(operation, operation.for_operator(operation.converted(given)))
+    for result, out in zip(results, outs, strict=False):
+        if out is not None:
+            checks.check_out(out, result.shape, result.dtype, result.device)
+    return [
+        x if out is None else out.copy_(x) for x, out in zip(results, outs, strict=False)
+    ] + results[len(outs) :]
+
+
+def _untraced(function: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    return (torch.compiler.disable(function) if is_dynamo_compiling() else function)(*args)
