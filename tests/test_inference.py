@@ -1,11 +1,9 @@
 """GPT-2 split over the ranks, and what `prepare` makes of its arguments."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
-from support import data
+from support import data, downloads
 from support.launching import launch
 
 import distmm
@@ -13,12 +11,11 @@ from distmm.comm import devices
 from distmm.comm.device_link import BARRIER
 from distmm.jit import launch as jit_launch
 
-MODEL = os.environ.get("DISTMM_TEST_GPT2", "openai-community/gpt2")
-
 
 def generate(ranks, *options):
-    example = ("examples/generate_gpt2.py", "--model", MODEL, "--check", "--tokens", 12)
-    return launch("mpirun", ranks, *example, *options)[1]
+    model, settings = downloads.gpt2()
+    example = ("examples/generate_gpt2.py", "--model", model, "--check", "--tokens", 12)
+    return launch("mpirun", ranks, *example, *options, **settings)[1]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -8,12 +8,12 @@ import shutil
 import sys
 
 import pytest
+from support import downloads
 from support.launching import ROOT, environment, launch, run
 from support.machine import DEVICE, HOPPER
 
 KERNEL = {"cpu": "Cpu", "cuda": "Hopper" if HOPPER else "Portable"}[DEVICE] + "ReduceScatter"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
-LOCAL_ONLY = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +32,11 @@ def repository(tmp_path_factory):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(repository, tmp_path, source):
     site, wanted = tmp_path / "site", f"git+file://{repository}"
+    local_only = downloads.build_options(tmp_path / "backend")
     if source == "wheel":
-        run([*PIP, "wheel", *LOCAL_ONLY, "--wheel-dir", tmp_path, repository])
+        run([*PIP, "wheel", *local_only, "--wheel-dir", tmp_path, repository])
         (wanted,) = tmp_path.glob("distmm-*.whl")
-    run([*PIP, "install", *LOCAL_ONLY, "--target", site, wanted])
+    run([*PIP, "install", *local_only, "--target", site, wanted])
     assert (site / "distmm" / "py.typed").exists() and not (site / "tests").exists()
 
     others = [path for path in environment()["PYTHONPATH"].split(os.pathsep) if path != str(ROOT)]
@@ -109,6 +110,7 @@ def test_a_bad_option_is_one_line():
 
 
 def test_gpt2_projection_matches_one_process():
-    model = os.environ.get("DISTMM_TEST_GPT2", "openai-community/gpt2")
-    _, output = launch("mpirun", 3, "examples/gpt2_mlp.py", "--model", model, "--device", DEVICE)
+    model, settings = downloads.gpt2()
+    example = ("examples/gpt2_mlp.py", "--model", model, "--device", DEVICE)
+    _, output = launch("mpirun", 3, *example, **settings)
     assert len(re.findall(rf"rank \d matches: \d+ tokens by {KERNEL}", output)) == 3

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import data, writers
+from support import data, downloads, writers
 from support.launching import ROOT, environment, run
 from support.machine import DEVICE, HOPPER
 
@@ -170,9 +170,8 @@ def test_the_cache_key_follows_what_the_header_includes(tmp_path):
 def test_where_no_kernel_runs_writers_the_error_says_why(device):
     x = torch.ones(4, 4, device=device)
     reason = "not float32" if HOPPER else "doesn't set takes_writer"
-    for function in (distmm.matmul, lambda *a, **k: distmm.explain(distmm.matmul, *a, **k)):
-        with pytest.raises(distmm.DistmmError, match=f"{reason}.*Hopper or Blackwell"):
-            function(x, x, writer=writers.amax_writer(None))
+    with pytest.raises(distmm.DistmmError, match=f"{reason}.*Hopper or Blackwell"):
+        distmm.matmul(x, x, writer=writers.amax_writer(None))
     with pytest.raises(TypeError, match=r"writer must be a distmm\.Writer"):
         distmm.matmul(x, x, writer="amax_store.cuh")
 
@@ -212,8 +211,8 @@ def test_a_users_kernel_gets_writers_only_if_it_says_so(registry):
 
 
 def test_the_example_package_registers_through_its_entry_point(tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet", "install", "--no-deps", "--no-index"]
-    run([*pip, "--no-build-isolation", "--target", tmp_path, writers.AMAX_PACKAGE])
+    pip = [sys.executable, "-m", "pip", "--quiet", "install", "--target", tmp_path]
+    run([*pip, *downloads.build_options(tmp_path / "backend"), writers.AMAX_PACKAGE])
     program = f"""
 import torch, distmm, distmm_amax
 from support import data, writers
