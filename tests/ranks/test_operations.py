@@ -52,6 +52,7 @@ def test_calls_with_no_synchronisation_between_them(world, name, dtype):
 
 
 @others
+@pytest.mark.sample
 def test_a_late_rank_while_the_others_overwrite_their_inputs(world, name):
     call = case(world, name, sizes(world)[1], 136, 64)
     expected = call.expected()
@@ -121,6 +122,7 @@ def test_fp8_with_each_ranks_own_scales(world, name, per_row):
 
 @pytest.mark.gpu
 @others
+@pytest.mark.sample
 def test_a_graph_replays_on_new_data(new_world, name):
     with new_world() as world:
         for m in sizes(world):
@@ -143,10 +145,11 @@ def test_a_rank_in_another_operation_is_a_mismatch(world, new_world, name):
     with new_world() as fresh:
         usual = case(fresh, name, sizes(world)[1], 136, 40)
         odd = case(fresh, ALL_GATHER if name == ALL_REDUCE else ALL_REDUCE, 16, 64, 8)
-        fresh.run(usual.call), fresh.run(odd.call)
-        results = {}
+        usuals, odds = fresh.run(usual.call), fresh.run(odd.call)
+        # A CPU's call raises, so only `out` shows its result.
+        results = {rank: (odds if rank == 1 else usuals)[rank] for rank in usuals}
         with suppress(distmm.MismatchError):  # a GPU finds it later
-            results = fresh.each(lambda group: (odd if group.rank == 1 else usual).call(group))
+            fresh.each(lambda g: (odd if g.rank == 1 else usual).call(g, results[g.rank]))
         for group in fresh.groups:
             with pytest.raises(distmm.MismatchError, match="differ in call"):
                 group.synchronize()
@@ -154,6 +157,7 @@ def test_a_rank_in_another_operation_is_a_mismatch(world, new_world, name):
 
 
 @others
+@pytest.mark.sample
 def test_a_stalled_rank_is_named(world, new_world, name):
     several(world)
     if world.device.type == "cpu" and name != ALL_GATHER:
@@ -163,17 +167,20 @@ def test_a_stalled_rank_is_named(world, new_world, name):
     world.run(warm.call)
     with new_world(timeout=3) as fresh:
         call, results = case(fresh, name, m, 136, 40), []
-        fresh.run(call.call)
+        outs = fresh.run(call.call)
 
         def step(group):
-            with suppress(distmm.PeerTimeoutError):
-                results.extend(call.call(group) for _ in range(4 * (group.rank != culprit)))
+            if group.rank != culprit:
+                with suppress(distmm.PeerTimeoutError):
+                    call.call(group, outs[group.rank])  # a CPU's raises, so only `out` shows it
+                    results.extend(call.call(group) for _ in range(3))
 
         fresh.each(step)
         for group in fresh.groups:
             if group.rank != culprit:
                 with pytest.raises(distmm.PeerTimeoutError, match=f"^rank {culprit} didn't"):
                     group.synchronize()
+                results.append(outs[group.rank])
         assert all(result.isnan().all() for result in results)
         world.run(warm.call)  # the stalled rank waits here for the others' timeout
         with suppress(distmm.PeerTimeoutError):

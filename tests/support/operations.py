@@ -18,7 +18,7 @@ NAMES += ("matmul_reduce_scatter_norm", "matmul_all_reduce_norm")
 
 class Case(NamedTuple):
     operands: list
-    call: Callable  # on a group; gives the result, or a norm's `h`
+    call: Callable  # on a group, and perhaps `out`; gives the result, or a norm's `h`
     expected: Callable  # for the operands as they are now; gives every rank's
 
     def check(self, results):
@@ -37,8 +37,8 @@ def case(world, name, m, n, k, dtype=torch.bfloat16, seed=0, **options):
             whole = torch.cat([a for a, _ in operands])
             return [data.promised_product(whole, b, **options) for _, b in operands]
 
-        def gather(group):
-            return function(*operands[group.rank], group, counts=counts, **options)
+        def gather(group, out=None):
+            return function(*operands[group.rank], group, counts=counts, out=out, **options)
 
         return Case(operands, gather, products)
 
@@ -52,9 +52,10 @@ def case(world, name, m, n, k, dtype=torch.bfloat16, seed=0, **options):
         )
         return world.shards(total, dim) if "scatter" in name else [total] * world.size
 
-    def reduce(group):
+    def reduce(group, out=None):
         if name.endswith("norm"):
-            return function(*operands[group.rank], group, weight=weight, **options)[1]
-        return function(*operands[group.rank], group, **options)
+            pair = None if out is None else (None, out)
+            return function(*operands[group.rank], group, weight=weight, out=pair, **options)[1]
+        return function(*operands[group.rank], group, out=out, **options)
 
     return Case(operands, reduce, sums)
