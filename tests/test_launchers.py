@@ -8,8 +8,6 @@ from support.launching import OPEN_MPI, PROGRAMS, launch, start_unsupervised
 from support.machine import DEVICE, FULL
 
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
-# For the groups that don't run everything. "blocks" is one layout of nodes.
-CHOSEN = "random or scatters or sum_is or late_rank or 64_calls or graph or stalled"
 
 
 def run_ranks(launcher, ranks, *selection):
@@ -24,15 +22,16 @@ def run_ranks(launcher, ranks, *selection):
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 @pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
 def test_ranks(launcher, ranks):
-    if DEVICE == "cpu" and (FULL or (launcher == "mpirun" and ranks < 4)):
-        selection = ""
+    if DEVICE == "cpu" and (FULL or (launcher, ranks) == ("mpirun", 3)):
+        markers = ""
+    elif DEVICE == "cpu" and (launcher, ranks) == ("mpirun", 2):
+        markers = "sample or not sweep"
     elif DEVICE == "cpu":
-        selection = f"({CHOSEN} or soak) and not nodes" + " or blocks" * (
-            launcher == "mpirun" or ranks == 4
-        )
+        markers = "(sample or soak) and not nodes"
+        markers += " or nodes_in_blocks" * (launcher == "mpirun" or ranks == 4)
     else:  # ranks that share a GPU take turns on it
-        selection = "not nodes" if ranks == 2 else f"({CHOSEN}) and not nodes"
-    assert run_ranks(launcher, ranks, "tests/ranks", "-k", selection) > 50
+        markers = "not nodes" if ranks == 2 else "sample and not nodes"
+    assert run_ranks(launcher, ranks, "tests/ranks", "-m", markers) > 50
 
 
 @pytest.mark.gpu
@@ -69,7 +68,8 @@ def test_srun_is_detected(tmp_path):
 
 @pytest.mark.skipif(not OPEN_MPI or DEVICE == "cuda", reason="for a second MPI beside the first")
 def test_ranks_under_open_mpi():
-    assert run_ranks("openmpi", 3, "tests/ranks", "-k", f"({CHOSEN}) and not nodes or blocks") > 100
+    markers = "sample and not nodes or nodes_in_blocks"
+    assert run_ranks("openmpi", 3, "tests/ranks", "-m", markers) > 100
 
 
 def test_a_failure_on_one_rank_ends_the_job():

@@ -36,6 +36,7 @@ def test_many_tiles_a_block(world, rows):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sample
 def test_random_shapes_strides_and_counts(world, seed):
     rng = random.Random(seed)
     operands = world.random_operands(rng)

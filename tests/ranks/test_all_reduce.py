@@ -33,6 +33,7 @@ def check(world, operands, **options):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sample
 def test_random_shapes_and_strides(world, seed):
     rng = random.Random(seed)
     operands = world.random_operands(rng)
@@ -73,6 +74,7 @@ def test_wire_and_result_dtypes(world, wire, out):
     check(world, world.operands((70, 4096), (4096, 77)), wire_dtype=wire, out_dtype=out)
 
 
+@pytest.mark.sample
 def test_every_rank_has_the_reduce_scatters_bits(world):
     operands = world.operands((120, 520), (520, 136), make=data.normal)
     shards = world.reduce_scatter(operands)

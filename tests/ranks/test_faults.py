@@ -57,6 +57,7 @@ def test_a_rank_that_differs_is_a_mismatch_everywhere(world, new_world, differen
         assert time.monotonic() - start < fresh.groups[0]._team.channel.timeout
 
 
+@pytest.mark.sample
 def test_a_stalled_rank_costs_one_timeout(world, new_world):
     warm_up(world)
     timeout, culprit = 3, world.size - 1

@@ -13,6 +13,8 @@ from distmm.comm.host_link import HostLink
 from distmm.comm.memory import DeviceMemory, HostMemory, SharingError
 from distmm.kernels.fallback.multinode import AcrossNodes
 
+pytestmark = pytest.mark.nodes
+
 BF16, FP32 = torch.bfloat16, torch.float32
 
 LAYOUTS = {
@@ -20,10 +22,13 @@ LAYOUTS = {
     "interleaved": lambda rank, size: rank % 2,
     "uneven": lambda rank, size: rank == 1,
 }
+BLOCKS = pytest.param("blocks", marks=pytest.mark.nodes_in_blocks)
 
 
 # The layouts differ only in logic that the CPU shares, and NCCL takes seconds to start.
-@pytest.fixture(scope="module", params=["blocks"] if DEVICE == "cuda" else LAYOUTS)
+@pytest.fixture(
+    scope="module", params=[BLOCKS] if DEVICE == "cuda" else [BLOCKS, "interleaved", "uneven"]
+)
 def names(request, world):
     if world.size < 3:
         pytest.skip("needs a node of several ranks")

@@ -81,6 +81,7 @@ def test_dtypes(world, function, dtype, options):
 
 @both
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sample
 def test_random_shapes_and_strides_in_place(world, function, seed):
     rng = random.Random(seed)
     operands = world.random_operands(rng)

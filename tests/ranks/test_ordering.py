@@ -17,6 +17,7 @@ def hold_up(group):
         time.sleep(0.05)
 
 
+@pytest.mark.sample
 def test_a_late_rank_while_the_others_overwrite_their_inputs(world):
     operands = world.operands((256, 64), (64, 136))
     copies = [(a.clone(), b.clone()) for a, b in operands]
@@ -33,6 +34,7 @@ def test_a_late_rank_while_the_others_overwrite_their_inputs(world):
     world.expect(world.run(step), operands)
 
 
+@pytest.mark.sample
 def test_64_calls_with_changing_data(world):
     calls = [world.operands((200, 32), (32, 72), seed=seed) for seed in range(64)]
     results = world.run(lambda g: [matmul_reduce_scatter(*ops[g.rank], g) for ops in calls])
@@ -97,6 +99,7 @@ def capture(world, operands):
 
 
 @pytest.mark.gpu
+@pytest.mark.sample
 def test_a_graph_replays_on_new_data_and_outlives_growth(new_world):
     with new_world() as world:
         operands = world.operands((8, 32), (32, 264))

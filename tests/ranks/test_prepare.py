@@ -51,6 +51,7 @@ def test_smaller_calls_load_and_grow_nothing(new_world, name):
 
 
 @pytest.mark.parametrize("name", [operations.ALL_GATHER, "matmul_all_reduce_norm"])
+@pytest.mark.nodes
 def test_across_nodes(world, new_world, monkeypatch, name):
     if len(world.groups) > 1 or world.size not in (3, 4):
         pytest.skip("needs a few processes")
@@ -119,6 +120,7 @@ def capture(world, call):
         (operations.ALL_REDUCE, torch.float32),
     ],
 )
+@pytest.mark.sample
 def test_graphs_at_every_size_replay_in_any_order(world, new_world, name, dtype):
     if world.size not in (2, 4):
         pytest.skip("each number of ranks has kernels of its own to compile")

@@ -26,6 +26,7 @@ def test_many_tiles_a_block_with_any_number_of_steps(world, steps):
 
 @pytest.mark.parametrize("dim", [0, 1, 2, -1, -2, -3])
 @pytest.mark.parametrize("b_shape", [(16, 24), (2, 16, 24)], ids=["shared", "batched"])
+@pytest.mark.sample
 def test_scatters_along_each_dimension(world, dim, b_shape):
     world.check(world.operands((2, 8, 16), b_shape), scatter_dim=dim)
 
@@ -53,6 +54,7 @@ def test_k_differs_between_ranks(world):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sample
 def test_random_shapes_strides_and_splits(world, seed):
     world.check_random_call(seed)
 
@@ -87,6 +89,7 @@ def test_bias_is_added_once(world):
     assert all((result == 1).all() for result in results.values())
 
 
+@pytest.mark.sample
 def test_sum_is_in_fp32_and_rounded_once(world):
     ones = torch.ones(world.size, 1, dtype=BF16, device=world.device)
     operands = [(ones * (1 if rank else 256), ones[:1]) for rank in range(world.size)]
@@ -94,6 +97,7 @@ def test_sum_is_in_fp32_and_rounded_once(world):
     assert {result.item() for result in world.reduce_scatter(operands).values()} == {expected}
 
 
+@pytest.mark.sample
 def test_sum_is_in_rank_order(world):
     partials = [2.0**30, 1.0, -(2.0**30), 1.0, 1.0, 1.0, 1.0, 1.0][: world.size]
     ones = torch.ones(world.size, 1, dtype=BF16, device=world.device)
@@ -103,6 +107,7 @@ def test_sum_is_in_rank_order(world):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.sample
 def test_random_data_is_as_accurate_as_torch_and_repeats(world, dtype):
     operands = world.operands((120, 520), (520, 136), dtype, make=data.normal)
     truth = world.shards(sum(a.double() @ b.double() for a, b in operands))

@@ -9,6 +9,7 @@ import random
 import time
 from functools import partial
 
+import pytest
 import torch
 from support import operations
 from support.operations import ALL_GATHER, NAMES, REDUCE_SCATTER
@@ -17,6 +18,7 @@ CALLS = int(os.environ.get("DISTMM_SOAK_CALLS", "200"))
 SHAPES = [(1, 64, 8), (7, 72, 200), (64, 256, 64), (300, 136, 40), (1030, 520, 72), (0, 8, 8)]
 
 
+@pytest.mark.soak
 def test_soak(new_world):
     rng = random.Random(0)
     with new_world() as world:
