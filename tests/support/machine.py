@@ -6,8 +6,10 @@ import torch
 
 DEVICE = os.environ.get("DISTMM_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
 HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-# Whether Blackwell gets every case and every build, rather than a sample.
+# Whether Blackwell and the sweep get every case and every build, rather than a sample.
 FULL = bool(os.environ.get("DISTMM_TEST_FULL"))
+# The sweep draws its options from it.
+SEED = os.environ.get("DISTMM_TEST_SEED", "0")
 
 
 def share_one_gpu():
