@@ -141,11 +141,15 @@ def _take_output(layer: nn.Linear, x: Tensor) -> Tensor | None:
 
 
 def _conditions(x: Tensor) -> tuple[Any, ...]:
-    """What the module could change between the gather and a layer, and so change the output."""
+    """What the module could change between the gather and a layer, and so change the output.
+
+    A checkpoint shows by its hooks. It runs the layer twice, and both runs must save alike.
+    """
     kind = x.device.type
     unversioned = torch.compiler.is_compiling() or x.is_inference()
     return (
         None if unversioned else x._version,
+        None if unversioned else torch._C._autograd._top_saved_tensors_default_hooks(True),
         torch.is_grad_enabled(),
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
     )

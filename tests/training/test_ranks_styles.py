@@ -253,3 +253,36 @@ def test_an_input_by_keyword_that_is_changed_in_place(mesh):
     ours, counts = run(distmm.nn)
     torch.testing.assert_close(ours, run(parallel)[0])
     assert counts == {GATHER: 1}
+
+
+class Checkpointing(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.up, self.down, self.reentrant = nn.Linear(16, 16), nn.Linear(16, 16), reentrant
+
+    def hidden(self, x):
+        return nn.functional.gelu(self.up(x))
+
+    def forward(self, x):
+        return self.down(checkpoint(self.hidden, x, use_reentrant=self.reentrant))
+
+
+def checkpointing(mesh, styles, reentrant=False):
+    def plan(styles):
+        layouts = {"input_layouts": Shard(0), "desired_input_layouts": Replicate()}
+        return {
+            "0": styles.PrepareModuleInput(**layouts),
+            "0.up": styles.ColwiseParallel(use_local_output=False),
+            "0.down": styles.RowwiseParallel(output_layouts=Shard(0), use_local_output=False),
+        }
+
+    return build(lambda: nn.Sequential(Checkpointing(reentrant)), plan, mesh, styles)
+
+
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("length", [8, 3])
+def test_a_checkpoint_between_the_gather_and_a_layer(mesh, length, reentrant, outer):
+    ours, theirs = (checkpointing(mesh, styles, reentrant) for styles in (distmm.nn, parallel))
+    x, call = rows(mesh, length, 16), partial(checkpoint, ours, use_reentrant=False)
+    assert_alike(step(ours, x, call if outer else ours), step(theirs, x))
