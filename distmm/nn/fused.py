@@ -1,4 +1,4 @@
-"""The fused operations on DTensors and `nn.Linear` layers."""
+"""The fused operations on DTensors, with weights laid out as `nn.Linear` has them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,39 +36,35 @@ def has_sharded_rows(x: Any, mesh: DeviceMesh) -> bool:
     )
 
 
-def is_columnwise(layer: torch.nn.Linear, mesh: DeviceMesh) -> bool:
-    """Whether its parameters are so now. FSDP, for one, swaps them between calls."""
-    return _is(layer.weight, mesh, Shard(0)) and (
-        layer.bias is None or _is(layer.bias, mesh, Shard(0))
-    )
+def is_columnwise(weight: Tensor, bias: Tensor | None, mesh: DeviceMesh) -> bool:
+    return _is(weight, mesh, Shard(0)) and (bias is None or _is(bias, mesh, Shard(0)))
 
 
-def is_rowwise(layer: torch.nn.Linear, x: Tensor, mesh: DeviceMesh) -> bool:
+def is_rowwise(x: Tensor, weight: Tensor, bias: Tensor | None, mesh: DeviceMesh) -> bool:
     return (
         x.ndim >= 2
         and _is(x, mesh, Shard(-1))
-        and _is(layer.weight, mesh, Shard(1))
-        and (layer.bias is None or _is(layer.bias, mesh, Replicate()))
+        and _is(weight, mesh, Shard(1))
+        and (bias is None or _is(bias, mesh, Replicate()))
     )
 
 
 def gather_and_multiply(
-    x: DTensor, layers: Sequence[torch.nn.Linear], group_name: str, keep_whole: bool
-) -> tuple[list[Tensor], DTensor | None]:
-    """This rank's share of each columnwise layer's output on `x`, and `x` replicated."""
+    x: DTensor, parameters: Sequence[tuple[Tensor, Any]], group_name: str, keep_whole: bool
+) -> tuple[list[Tensor], Any]:
+    """This rank's share of the output for each weight and bias, and `x` replicated or None."""
     mesh, own = x.device_mesh, x.to_local()
     dim = sharded_dim(x.placements[0], x.ndim)
     assert dim is not None
     counts = chunk_counts(x.shape[dim], mesh.size())
-    group: Any = names.Named(group_name)
     results = all_gather_matmul(
         own,
-        [_local(layer.weight).T for layer in layers],
-        group,
+        [_local(weight).T for weight, _ in parameters],
+        names.named(group_name),
         gather_dim=dim,
         counts=counts,
         return_gathered=keep_whole,
-        bias=[_local(layer.bias) for layer in layers],
+        bias=[_local(bias) for _, bias in parameters],
     )
     whole = None
     if keep_whole:
@@ -80,31 +76,29 @@ def gather_and_multiply(
     return results, whole
 
 
-def as_columns(own: Tensor, layer: torch.nn.Linear, mesh: DeviceMesh) -> DTensor:
+def as_columns(own: Tensor, weight: Tensor, mesh: DeviceMesh) -> DTensor:
     """A columnwise layer's output, from this rank's share."""
-    return _from_local(own, mesh, Shard(own.ndim - 1), (*own.shape[:-1], layer.weight.shape[0]))
+    return _from_local(own, mesh, Shard(own.ndim - 1), (*own.shape[:-1], weight.shape[0]))
 
 
-def tied(own: Tensor, whole: Tensor) -> Tensor:
-    """`own`, but a backward pass through it also gives `whole` a gradient, of zeros.
+def tied(own: Tensor, whole: Any) -> Tensor:
+    """A copy of `own`. A backward pass through it also gives `whole` a gradient, of zeros.
 
     A compiled graph fails if it gets none for a DTensor that it returned.
     """
-    if not isinstance(whole, DTensor):
-        return own
     return _Tie.apply(own, whole.to_local())  # type: ignore[no-any-return,no-untyped-call]
 
 
 def multiply_and_reduce(
-    x: DTensor, layer: torch.nn.Linear, group_name: str, dim: int | None
+    x: DTensor, weight: Tensor, bias: Tensor | None, group_name: str, dim: int | None
 ) -> DTensor:
     """A rowwise layer's output, sharded along `dim`, or replicated if that is None."""
-    given = {"a": x.to_local(), "b": _local(layer.weight).T, "bias": _local(layer.bias)}
+    operands = x.to_local(), _local(weight).T, names.named(group_name)
     if dim is None:
-        result = matmul_all_reduce(group=names.Named(group_name), **given)
+        result = matmul_all_reduce(*operands, bias=_local(bias))
         return DTensor.from_local(result, x.device_mesh, (Replicate(),), run_check=False)
-    result = matmul_reduce_scatter(group=names.Named(group_name), scatter_dim=dim, **given)
-    return _from_local(result, x.device_mesh, Shard(dim), (*x.shape[:-1], layer.weight.shape[0]))
+    result = matmul_reduce_scatter(*operands, scatter_dim=dim, bias=_local(bias))
+    return _from_local(result, x.device_mesh, Shard(dim), (*x.shape[:-1], weight.shape[0]))
 
 
 class _Replicated(torch.autograd.Function):
@@ -124,7 +118,7 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, whole: Tensor) -> Tensor:
         ctx.shape, ctx.dtype = whole.shape, whole.dtype
-        return own.view_as(own)
+        return own.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -13,6 +13,17 @@ import distmm
 
 collect_ignore_glob = [] if UNDER_TORCHRUN else ["test_ranks_*.py"]
 
+MARKERS = {
+    "compiles": "spends its time in torch's compiler whatever the device, so GPUs leave it out",
+    "grid": "needs a 2 x 2 mesh, so it runs on four ranks only",
+    "empty_shards": "runs on four CPU ranks too, where some of its shards are empty",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
 
 @pytest.fixture(scope="session")
 def job():

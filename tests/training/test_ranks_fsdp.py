@@ -12,6 +12,8 @@ from torch.distributed.tensor import parallel
 import distmm
 from examples.train_llama import WIDTH
 
+pytestmark = pytest.mark.grid
+
 
 @pytest.fixture(scope="module")
 def grid(job):

@@ -71,6 +71,9 @@ def lopsided(length, ranks):
 
 
 DTYPES = pytest.mark.parametrize("dtype", [FP64, C128], ids=str)
+SPLIT_DTYPES = pytest.mark.parametrize(
+    "dtype", [pytest.param(FP64, marks=pytest.mark.empty_shards), C128], ids=str
+)
 # The batch dimensions of a and of b.
 BATCHES = [((), ()), ((2,), ()), ((2,), (2,)), ((), (3,)), ((2, 1), (3,)), ((2,), (1, 1))]
 EVERY_BATCH = pytest.mark.parametrize(("of_a", "of_b"), BATCHES, ids=str)
@@ -87,7 +90,7 @@ def test_matmul(of_a, of_b, dtype):
     assert gradgradcheck(function, inputs, fast_mode=True)
 
 
-@DTYPES
+@SPLIT_DTYPES
 @EVERY_BATCH
 def test_reduce_scatter(group, of_a, of_b, dtype):
     product = (*torch.broadcast_shapes(of_a, of_b), 5, 3)
@@ -113,7 +116,7 @@ def test_all_reduce(group, of_a, of_b, dtype):
     )
 
 
-@DTYPES
+@SPLIT_DTYPES
 @EVERY_BATCH
 def test_all_gather(group, of_a, of_b, dtype):
     whole = (*of_a, 5, 3)
@@ -135,7 +138,7 @@ def test_all_gather(group, of_a, of_b, dtype):
 
 
 @pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
-@pytest.mark.parametrize("norm", ["rms", "layer"])
+@pytest.mark.parametrize("norm", [pytest.param("rms", marks=pytest.mark.empty_shards), "layer"])
 def test_norms(group, norm, used):
     def call(operation, a, b, residual, weight, norm_bias, bias):
         named = {"weight": weight, "norm_bias": norm_bias, "residual": residual, "bias": bias}

@@ -73,6 +73,7 @@ def assert_agree(function, other, tensors):
     torch.testing.assert_close(with_gradients(function, tensors), with_gradients(other, tensors))
 
 
+@pytest.mark.compiles
 def test_dynamic_shapes_compile_once(group):
     eager = partial(everything, group)
     function = compiled(eager, dynamic=True)
@@ -82,6 +83,7 @@ def test_dynamic_shapes_compile_once(group):
             assert_agree(function, eager, inputs(group, rows))
 
 
+@pytest.mark.compiles
 def test_inductor_runs_each_collective_in_its_turn(group):
     """Though a rank ignores its result, or needs it only after a later one's."""
 
