@@ -4,7 +4,6 @@ They use the newest open `Group` on the named process group, and make one if the
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.distributed.distributed_c10d import _resolve_process_group
@@ -22,7 +21,7 @@ def fused_matmul_reduce_scatter(
     """Return this rank's shard of the "sum" or "avg" of `A @ B` over the ranks."""
     if reduce_op not in ("sum", "avg"):
         raise ValueError(f'reduce_op must be "sum" or "avg", not {reduce_op!r}')
-    group: Any = names.Named(_name_of(group_name))
+    group = names.named(_name_of(group_name))
     result: torch.Tensor = matmul_reduce_scatter(A, B, group, op=reduce_op, scatter_dim=scatter_dim)
     return result
 
@@ -38,9 +37,18 @@ def fused_all_gather_matmul(
     """Return the gathered `A`, or None without `return_A`, and its product with each of `Bs`."""
     if not isinstance(Bs, (list, tuple)):
         raise TypeError(f"Bs must be a list of tensors, not {type(Bs).__name__}")
-    group: Any = names.Named(_name_of(group_name))
-    results = all_gather_matmul(A, Bs, group, gather_dim=gather_dim, return_gathered=return_A)
-    return (results[1], results[0]) if return_A else (None, results)
+    # torch lays out its results with a gathered batch or row dimension outermost.
+    ndim, group = getattr(A, "ndim", 0), names.named(_name_of(group_name))
+    inner = gather_dim in (*range(1, ndim - 1), *range(1 - ndim, -1))
+    if moves := inner and all(getattr(B, "ndim", 0) == 2 for B in Bs):
+        A = A.movedim(gather_dim, 0)
+    dim = 0 if moves else gather_dim
+    results = all_gather_matmul(A, Bs, group, gather_dim=dim, return_gathered=return_A)
+    products, whole = results if return_A else (results, None)
+    if moves:
+        products = [product.movedim(0, gather_dim) for product in products]
+        whole = whole.movedim(0, gather_dim) if return_A else None
+    return whole, products
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

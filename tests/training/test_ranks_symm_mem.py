@@ -42,40 +42,54 @@ def test_the_results_are_torchs(name, dim):
         data.assert_same(fused_all_gather_matmul(a, bs, dim, name, return_A=keep), expected)
 
 
+@pytest.mark.parametrize("shape", [(8, 32), (8, 32, 32), (2, 4, 6, 8)], ids=str)
+def test_the_strides_are_torchs(group, name, shape):
+    """A compiled graph takes them from torch's operators on the meta device."""
+
+    def strides(functions, a, dim):
+        b = a.new_ones(6, a.shape[-1]).T
+        tall = b.repeat(group.size, 1) if dim == a.ndim - 1 else b
+        whole, products = functions.fused_all_gather_matmul(a, [tall, tall], dim, name)
+        _, alone = functions.fused_all_gather_matmul(a, [tall], dim, name, return_A=False)
+        shard = functions.fused_matmul_reduce_scatter(a, b, "sum", dim, name)
+        return [(y.shape, y.stride()) for y in (whole, *products, *alone, shard)]
+
+    for a in (integers(*shape), integers(*shape).transpose(0, -2)):
+        for dim in range(a.ndim):
+            expected = strides(torch.ops.symm_mem, a.to("meta"), dim)
+            assert strides(distmm.symm_mem, a, dim) == expected, dim
+
+
 def test_compiled_with_gradients(group, name):
     def function(a, b):
-        shard = fused_matmul_reduce_scatter(a, b, "sum", 0, name)
-        return fused_all_gather_matmul(shard, [b], 0, name)[1]
+        shard = fused_matmul_reduce_scatter(a, b, "sum", 1, name)
+        return fused_all_gather_matmul(shard, [b], 1, name)[1]
 
     def by_group(a, b):
         return distmm.all_gather_matmul(distmm.matmul_reduce_scatter(a, b, group), b, group)
 
-    inputs = [leaf(4, 3, seed=group.rank), leaf(3, 3, seed=group.rank)]
+    inputs = [leaf(2, 4, 3, seed=group.rank), leaf(3, 3, seed=group.rank)]
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(by_group, inputs))
 
 
-def test_the_newest_open_group_is_used_or_one_is_made(job, monkeypatch):
+def test_the_newest_open_group_is_used_or_one_is_made(job):
+    """Ranks that disagree on a shape break the group that they use, and no other."""
     ranks = dist.new_group(backend="gloo")
-    made = []
-    monkeypatch.setattr(
-        "distmm.ops.operators.init",
-        lambda *args, **named: made.append(distmm.init(*args, **named)) or made[-1],
-    )
 
-    def call():
-        fused_matmul_reduce_scatter(integers(4, 3), integers(3, 4), "sum", 0, ranks.group_name)
+    def call(rows=4):
+        a, b = integers(rows, 3), integers(3, 4)
+        return fused_matmul_reduce_scatter(a, b, "sum", 0, ranks.group_name)
 
     with distmm.init(ranks, device=DEVICE) as older:
-        with distmm.init(ranks, device=DEVICE) as newer:
-            call()
-            assert newer._team.plans and not older._team.plans
-        call()
-        assert older._team.plans and not made
-    call()
-    call()
-    (default,) = made
-    default.close()
+        expected = call()
+        for_newer = pytest.raises(distmm.MismatchError)
+        with for_newer, distmm.init(ranks, device=DEVICE) as newer:
+            call(4 + 2 * dist.get_rank())
+            newer.synchronize()
+        data.assert_same(call(), expected)
+        older.synchronize()
+    data.assert_same([call(), call()], [expected] * 2)
 
 
 def test_bad_arguments(name):
