@@ -1,6 +1,7 @@
 """The operators' backward passes. docs/training.md states the rules that they follow."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -15,14 +16,21 @@ Named = dict[str, Any]
 
 
 class Gradient:
-    """One call's backward pass. It holds no tensor: autograd keeps those that `saved` lists."""
+    """One call's backward pass. Autograd keeps the tensors that `saved` lists.
+
+    It is made on every forward call, so it only takes notes there.
+    """
 
     # Whether an output that got no gradient gets zeros, rather than None.
     zeros: ClassVar[bool] = True
+    # Only between a pipeline's pass for the inputs and its pass for the weights: what arrived,
+    # and that gathered.
+    arrived: tuple[Any, ...] = ()
+    whole: Tensor | None = None
 
     def __init__(self, given: Named, output: Any) -> None:
         self.alpha = given["alpha"].conjugate()
-        self.dtype = given["a"].dtype
+        self.dtype, self.a_shape = given["a"].dtype, given["a"].shape
 
     def saved(self, given: Named, output: Any) -> list[Tensor | None]:
         raise NotImplementedError
@@ -32,29 +40,66 @@ class Gradient:
         raise NotImplementedError
 
 
+def set_up(ctx: Any, kind: type[Gradient], given: Named, output: Any) -> None:
+    """For the forward pass of an autograd function. `given` holds every argument by name."""
+    if given["a"].dtype == FP8:
+        name = next(
+            name
+            for name, value in given.items()
+            if any(getattr(leaf, "requires_grad", False) for leaf in arrays.leaves(value))
+        )
+        raise ValueError(
+            f"{name} requires gradients, but a product of {dtype_name(FP8)} operands has none; "
+            "detach it, or call under torch.no_grad()"
+        )
+    ctx.gradient = gradient = kind(given, output)
+    ctx.save_for_backward(*gradient.saved(given, output))
+    ctx.set_materialize_grads(kind.zeros)
+
+
+def backward(ctx: Any, requires: Named, *arriving: Any) -> Named:
+    """The gradients by name. `requires` is `ctx.needs_input_grad` by name, in the same order."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    wanted = {
+        name: arrays.map_leaves(lambda flag: flag and _is_wanted(next(nodes)), flags)
+        for name, flags in requires.items()
+    }
+    gradient = ctx.gradient
+    if wanted != requires and _weights_follow(ctx):
+        gradient.arrived, gradient.whole = arriving, None
+    else:  # torch 2.11's pipelining brings back the sum of what arrived at several results
+        arriving, gradient.arrived = gradient.arrived or arriving, ()
+    found: Named = gradient(defaultdict(bool, wanted), ctx.saved_tensors, *arriving)
+    return found
+
+
+def _is_wanted(node: Any) -> bool:
+    """`needs_input_grad` ignores the `inputs` of the running pass, but the engine doesn't."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined,no-any-return]
+    except RuntimeError:  # a leaf that `autograd.grad` returns
+        return True
+
+
+def _weights_follow(ctx: Any) -> bool:
+    """Whether torch's pipelining notes what arrives, to bring it again for the weights.
+
+    Any other second pass may bring other values, on some ranks or all, and so must gather anew.
+    """
+    with ctx.register_prehook(lambda _: None) as handle:
+        hooks = handle.hooks_dict_ref().values()
+        return any("stage_backward_input" in getattr(hook, "__qualname__", "") for hook in hooks)
+
+
 def register(operator: Any, parameters: tuple[str, ...], kind: type[Gradient]) -> None:
-    def set_up(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        given = dict(zip(parameters, inputs, strict=True))
-        if given["a"].dtype == FP8:
-            name = next(
-                name
-                for name, value in given.items()
-                if any(getattr(leaf, "requires_grad", False) for leaf in arrays.leaves(value))
-            )
-            raise ValueError(
-                f"{name} requires gradients, but a product of {dtype_name(FP8)} operands has none; "
-                "detach it, or call under torch.no_grad()"
-            )
-        ctx.gradient = kind(given, output)
-        ctx.save_for_backward(*ctx.gradient.saved(given, output))
-        ctx.set_materialize_grads(kind.zeros)
+    def of_forward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        set_up(ctx, kind, dict(zip(parameters, inputs, strict=True)), output)
 
-    def backward(ctx: Any, *arriving: Any) -> tuple[Any, ...]:
-        needs = dict(zip(parameters, ctx.needs_input_grad, strict=False))
-        found = ctx.gradient(dict.fromkeys(parameters, False) | needs, ctx.saved_tensors, *arriving)
-        return tuple(found.get(name) for name in needs)
+    def of_backward(ctx: Any, *arriving: Any) -> tuple[Any, ...]:
+        requires = dict(zip(parameters, ctx.needs_input_grad, strict=False))
+        return tuple(map(backward(ctx, requires, *arriving).get, requires))
 
-    operator.register_autograd(backward, setup_context=set_up)
+    operator.register_autograd(of_backward, setup_context=of_forward)
 
 
 class OfMatmul(Gradient):
@@ -62,8 +107,7 @@ class OfMatmul(Gradient):
 
     def __init__(self, given: Named, output: Any) -> None:
         super().__init__(given, output)
-        self.a_shape, self.b_shape = tuple(given["a"].shape), tuple(given["b"].shape)
-        self.transposed = _transposed(given["b"])
+        self.b_shape, self.transposed = given["b"].shape, _transposed(given["b"])
         self.bias_dtype = _dtype_of(given["bias"])
         self.batch_invariant = given.get("batch_invariant", False)
 
@@ -97,16 +141,12 @@ class OfReduction(OfMatmul):
     def __init__(self, given: Named, output: Any) -> None:
         super().__init__(given, output)
         self.group_name = given["group_name"]
-        _, size = names.place(self.group_name)
         if given["op"] == "avg":
-            self.alpha /= size
-        self.split = None
-        if "scatter_dim" in given:
-            product = shapes.product_shape(self.a_shape, self.b_shape)
-            self.split = shapes.check_split(product, given["scatter_dim"], given["counts"], size)
+            self.alpha /= names.place(self.group_name)[1]
+        self.split = (given["scatter_dim"], given["counts"]) if "scatter_dim" in given else None
         self.norm = _OfNorm(given) if "norm" in given else None
         result = output[1] if self.norm else output
-        self.shape, self.device = tuple(result.shape), result.device
+        self.shape, self.device = result.shape, result.device
 
     def saved(self, given: Named, output: Any) -> list[Tensor | None]:
         of_norm = [output[1], given["weight"]] if self.norm else []
@@ -126,17 +166,20 @@ class OfReduction(OfMatmul):
             shard = self.norm(needs, found, *of_norm, *arriving)
         if shard is None:  # the other ranks may have one
             shard = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        if self.split is None:
-            return found | super().__call__(needs, (a, b), shard)
-        keeps_whole = needs["b"] or needs["bias"]
-        if not (needs["a"] or keeps_whole):
+        whole, self.whole = self.whole, None
+        if self.split is None or whole is not None:
+            return found | super().__call__(needs, (a, b), shard if whole is None else whole)
+        if not (needs["a"] or needs["b"] or needs["bias"]):
             return found
-        dim, counts = self.split
+        product = shapes.product_shape(tuple(self.a_shape), tuple(self.b_shape))
+        dim, counts = shapes.check_split(product, *self.split, names.place(self.group_name)[1])
+        keeps_whole = needs["b"] or needs["bias"] or bool(self.arrived)
         shard = shard.to(self.dtype)
         dual = b.mH if needs["a"] else shard.new_empty(self.b_shape[-1], 0)
         results = torch.ops.distmm.all_gather_matmul(
             shard, [dual], self.group_name, dim, counts, keeps_whole, self.alpha
         )
+        self.whole = results[-1] if self.arrived else None
         if needs["a"]:
             found["a"] = results[0].sum_to_size(self.a_shape)
         return found | self.of_weights(needs, a, results[-1])
@@ -179,11 +222,7 @@ class OfGather(Gradient):
     def __init__(self, given: Named, output: Any) -> None:
         super().__init__(given, output)
         self.group_name, self.returns_gathered = given["group_name"], given["return_gathered"]
-        own = tuple(given["a"].shape)
-        self.dim, self.counts = shapes.check_gather(
-            own, given["gather_dim"], given["counts"], *names.place(self.group_name)
-        )
-        self.shape = (*own[: self.dim], sum(self.counts), *own[self.dim + 1 :])
+        self.split = given["gather_dim"], given["counts"]
         self.bias_dtypes = [bias.dtype for bias in given["bias"] or ()]
 
     def saved(self, given: Named, output: Any) -> list[Tensor | None]:
@@ -192,6 +231,9 @@ class OfGather(Gradient):
 
     def __call__(self, needs: Named, saved: Sequence[Any], *arriving: Any) -> Named:
         (a, *weights), (results,) = saved, arriving
+        own = tuple(self.a_shape)
+        self.dim, self.counts = shapes.check_gather(own, *self.split, *names.place(self.group_name))
+        self.shape = (*own[: self.dim], sum(self.counts), *own[self.dim + 1 :])
         if any(needs["b"]) and not self.returns_gathered:
             nothing = a.new_empty(self.shape[-1], 0)
             _, a = torch.ops.distmm.all_gather_matmul(

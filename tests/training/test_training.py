@@ -7,9 +7,9 @@ from support.launching import launch
 from support.machine import DEVICE
 
 
-def run_ranks(ranks, files, selection):
+def run_ranks(ranks, files, markers):
     paths = [f"tests/training/test_ranks_{name}.py" for name in files]
-    flags = ["-q", "-p", "no:cacheprovider", "-k", selection]
+    flags = ["-q", "-p", "no:cacheprovider", "-m", markers]
     _, output = launch("torchrun", ranks, "-m", "pytest", *flags, *paths)
     counts = [int(count) for count in re.findall(r"(\d+) passed", output)]
     assert len(counts) == ranks and len(set(counts)) == 1, output
@@ -17,17 +17,15 @@ def run_ranks(ranks, files, selection):
 
 
 def test_two_ranks():
-    # These spend their time in torch's compiler, whatever the device.
-    selection = "not (dynamic or inductor or uneven_length_next)" if DEVICE == "cuda" else ""
-    files = ["gradients", "operators", "styles", "symm_mem", "llama"]
-    assert run_ranks(2, files, selection) > 100
+    markers = "not compiles" if DEVICE == "cuda" else ""
+    files = ["gradients", "pipelines", "operators", "styles", "symm_mem", "llama"]
+    assert run_ranks(2, files, markers) > 100
 
 
 def test_four_ranks():
     """Here some shards are empty. Ranks that share a GPU take turns on it, and so do less."""
-    scattered = "(test_reduce_scatter or test_all_gather) and float64"
-    selection = "fsdp" if DEVICE == "cuda" else f"fsdp or ({scattered}) or (test_norms and rms)"
-    assert run_ranks(4, ["fsdp", "gradients"], selection) >= 2
+    markers = "grid" if DEVICE == "cuda" else "grid or empty_shards"
+    assert run_ranks(4, ["fsdp", "gradients"], markers) >= 2
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="test_two_ranks trains it without a second NCCL start")
