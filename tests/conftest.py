@@ -1,9 +1,11 @@
 import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import settings
+from support.forcing import forcing
 from support.launching import LAUNCHED
 from support.machine import DEVICE, HOPPER
 
@@ -27,6 +29,13 @@ def pytest_runtest_logreport(report):
 @pytest.fixture
 def device():
     return torch.device(DEVICE)
+
+
+@pytest.fixture
+def force():
+    """`force(tile=..., steps=...)` holds until the next one, or the end of the test."""
+    with ExitStack() as stack:
+        yield lambda **choices: stack.enter_context(forcing(**choices))
 
 
 @pytest.fixture

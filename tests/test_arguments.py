@@ -138,5 +138,5 @@ def test_split_gpu(kind, n):
 
 
 def test_explain_takes_only_operations():
-    with pytest.raises(TypeError, match=r"function must be one of distmm\.matmul"):
+    with pytest.raises(TypeError, match=r"function must be one of .*distmm\.matmul,"):
         distmm.explain(torch.mm, ones(4, 6), ones(6, 8))

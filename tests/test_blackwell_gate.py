@@ -14,9 +14,9 @@ from support.launching import PROGRAMS, start_unsupervised
 
 import distmm
 from distmm.jit import driver
+from distmm.kernels import select
 from distmm.kernels.arch import gate
 from distmm.kernels.arch.sm100 import Blackwell
-from distmm.ops import dispatch
 
 GPU = torch.device("cuda", 0)
 CALL = distmm.MatmulCall(
@@ -122,8 +122,9 @@ def test_a_matmul_without_a_group_is_gated_with_one_warning(machine, monkeypatch
     machine.child = WRONG
     b200 = distmm.Device("gpu", "cuda", "sm_100a")
     monkeypatch.setattr(distmm.select("matmul", b200), "architecture", Blackwell())
+    monkeypatch.setattr(select, "describe", lambda device: b200)
     with pytest.warns(RuntimeWarning, match="it is wrong.*`distmm info`") as caught:
-        first, second = (dispatch.choose("matmul", b200, CALL) for _ in range(2))
+        first, second = (select.explain(CALL) for _ in range(2))
     assert len(caught) == 1 and first == second
     assert first.fallback and first.kernel.__name__ == "PortableMatmul"
     assert "BlackwellMatmul declined: the Blackwell kernel didn't pass" in str(first)

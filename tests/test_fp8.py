@@ -9,7 +9,6 @@ from support import data
 import distmm
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch.sm90 import HOPPER
-from distmm.ops import matmul as operation
 
 FP8, BF16, FP32 = torch.float8_e4m3fn, torch.bfloat16, torch.float32
 
@@ -60,7 +59,7 @@ def test_batch_invariance(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", HOPPER.local_tiles(FP8), ids=lambda tile: tile.name)
-def test_every_tile_with_no_copy(device, monkeypatch, tile):
+def test_every_tile_with_no_copy(device, force, tile):
     m, n = 2440, 4360
     scales = scale((m, 1), 3, device), scale((1, n), 4, device)
     bias, out = (
@@ -69,8 +68,7 @@ def test_every_tile_with_no_copy(device, monkeypatch, tile):
     )
     for steps in range(1, 10):
         split = tile._replace(splits=min(tiles.most_splits(tile), max(1, steps - 6)))
-        monkeypatch.setattr(tiles, "choose", lambda *_, split=split: split)
-        monkeypatch.setattr(operation, "_plans", {})
+        force(tile=split)
         k = 128 * steps - 5
         a, b = (integers((rows, k + 5), rows, device)[:, :k] for rows in (m, n))
         check(a, b.T, *scales, bias=bias if steps % 2 else None)

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from distmm.comm.topology import nodes_of
 from distmm.comm.workspace import Need, Workspace
+from distmm.core import shapes
 from distmm.jit import driver
-from distmm.kernels import routes
-from distmm.kernels.call import MatmulCall
-from distmm.kernels.pacing import schedule
-from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch.sm90 import HOPPER
-from distmm.core import shapes
+from distmm.kernels.call import MatmulCall
+from distmm.kernels.fallback import stretches
+from distmm.kernels.pacing import schedule
+from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
 from distmm.splits import chunk_counts
 
 RANKS = st.integers(1, 8)
@@ -51,10 +51,11 @@ def test_a_folded_product_unfolds_to_each_ranks_shard(data):
     dim = data.draw(st.integers(0, product.ndim - 1))
     counts = data.draw(splits(product.shape[dim]))
     for rank, expected in enumerate(product.split(counts, dim)):
-        folding = shapes.fold_scattered(tuple(a.shape), tuple(b.shape), dim, counts, rank)
+        local = shapes.fold_local(a.shape, b.shape, product.shape)
+        folding = shapes.fold_scattered(local, dim, counts, rank)
         folded = (folding.fold_a(a) @ folding.fold_b(b)).view(folding.batch, folding.m, n)
-        result = torch.full(folding.result, torch.nan, dtype=torch.float64)
-        assert folding.fold_result(result, rank).numel() == expected.numel()
+        result = torch.full(expected.shape, torch.nan, dtype=torch.float64)
+        assert folding.fold_result(result).numel() == expected.numel()
         folding.unfold_into(result, folded.split(folding.counts, folding.axis)[rank])
         assert torch.equal(result, expected)
 
@@ -164,7 +165,7 @@ def test_nodes_cover_the_ranks_and_fit_the_kernel(names):
 def test_each_node_sums_each_element_once(ranks, pipelined):
     names, counts = zip(*ranks, strict=True)
     nodes = nodes_of(names)
-    steps = routes.steps(nodes, counts, pipelined)
+    steps = stretches.steps(nodes, counts, pipelined)
     for node in nodes:
         held = [[x for rank in node for x in shares[rank]] for shares in steps]
         assert sorted(itertools.chain(*held)) == list(range(sum(counts)))
@@ -174,4 +175,4 @@ def test_each_node_sums_each_element_once(ranks, pipelined):
 
 def test_with_the_usual_numbering_the_last_step_sends_nothing():
     counts = [5] * 12
-    assert routes.steps(nodes_of("aaaabbbbcccc"), counts, True)[-1] == routes.spans(counts)
+    assert stretches.steps(nodes_of("aaaabbbbcccc"), counts, True)[-1] == stretches.spans(counts)

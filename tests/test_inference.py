@@ -7,9 +7,9 @@ from support import data, downloads
 from support.launching import launch
 
 import distmm
-from distmm.comm import devices
 from distmm.comm.device_link import BARRIER
 from distmm.jit import launch as jit_launch
+from distmm.jit import streams
 
 
 def generate(ranks, *options):
@@ -102,7 +102,7 @@ def test_no_kernel_is_loaded_inside_a_capture(monkeypatch):
     class Gpu:
         index = 0
 
-    monkeypatch.setattr(devices, "capturing", lambda index: True)
+    monkeypatch.setattr(streams, "capturing", lambda index: True)
     with pytest.raises(ValueError, match=r"compiled or loaded.*group\.prepare"):
         jit_launch.load(Gpu(), BARRIER)
 

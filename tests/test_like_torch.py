@@ -5,6 +5,7 @@ tests/ranks/test_ranks_like_torch.py has what takes several ranks.
 
 import inspect
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -95,8 +96,9 @@ def bad_arguments():
             continue
         if operation in NORMS and "out" in changes and index < len(cases):
             change = _with_out_as_h(change)
-        # With gradients any `out` is refused, and fake tensors have no addresses to overlap.
-        for mode in ["gradients"] * ("out" not in changes) + ["fake"] * ("overlaps" not in message):
+        # With gradients any `out` is refused. Overlaps and limits are found when a graph runs.
+        traced = not re.search("overlap|too large", message)
+        for mode in ["gradients"] * ("out" not in changes) + ["fake"] * traced:
             yield pytest.param(operation, change, mode, id=f"{operation}-{mode}-{message}")
 
 

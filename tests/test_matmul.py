@@ -15,7 +15,6 @@ from support.launching import PROGRAMS, run
 
 import distmm
 from distmm.kernels.arch import sm90_tiles as tiles
-from distmm.ops import matmul as operation
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -166,9 +165,8 @@ def test_cupy_threads_on_their_own_default_streams():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", tiles.TILES, ids=str)
-def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
-    monkeypatch.setattr(tiles, "choose", lambda *_: tile)
-    monkeypatch.setattr(operation, "_plans", {})
+def test_every_tile_in_every_layout_with_no_copy(device, force, tile):
+    force(tile=tile)
     bias = data.integers((4360,), BF16, 3).to(device)
     for steps in range(1, 10):
         a, b = operands((2440, 64 * steps - 8), (64 * steps - 8, 4360), device)
@@ -183,11 +181,10 @@ def test_every_tile_in_every_layout_with_no_copy(device, monkeypatch, tile):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", [t for t in tiles.TILES if tiles.most_splits(t) > 1], ids=str)
-def test_every_split_of_k(device, monkeypatch, tile):
+def test_every_split_of_k(device, force, tile):
     """With few tiles, and with many for each cluster."""
     for splits in range(2, tiles.most_splits(tile) + 1):
-        monkeypatch.setattr(tiles, "choose", lambda *_, s=splits: tile._replace(splits=s))
-        monkeypatch.setattr(operation, "_plans", {})
+        force(tile=tile._replace(splits=splits))
         for m, n, k in ((3, 200, 128 * splits - 120), (41, 520, 3000), (1100, 2008, 1160)):
             a, b = operands((m, k), (k, n), device)
             b = data.laid_out(b, "transposed" if splits % 2 else "dense", device)
@@ -209,7 +206,7 @@ def test_a_split_of_k_gives_the_same_bits_every_time_and_in_a_graph(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "cols"), [(BF16, 192), (BF16, 256), (FP16, 256)], ids=str)
-def test_a_relay_changes_no_bit(device, monkeypatch, dtype, cols):
+def test_a_relay_changes_no_bit(device, force, dtype, cols):
     """With one head for each idle block and with many, and beside another stream's kernel."""
     sms = torch.cuda.get_device_properties(device).multi_processor_count
     for units, head in ((sms + 5, 8), (3 * sms + sms * 2 // 3, 5), (3 * sms - 1, 1)):
@@ -217,8 +214,7 @@ def test_a_relay_changes_no_bit(device, monkeypatch, dtype, cols):
         run = functools.partial(distmm.matmul, a, b.T, strict=True)
         results = []
         for tile in (tiles.Tile(128, cols, 1), tiles.Tile(128, cols, 1, head=head)):
-            monkeypatch.setattr(tiles, "choose", lambda *_, tile=tile: tile)
-            monkeypatch.setattr(operation, "_plans", {})
+            force(tile=tile)
             results += [run() for _ in range(3)]
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.zeros(1 << 28, device=device).cumsum(0)
@@ -227,10 +223,9 @@ def test_a_relay_changes_no_bit(device, monkeypatch, dtype, cols):
 
 
 @pytest.mark.gpu
-def test_a_relay_gives_way_to_a_graph_and_to_a_full_gpu(device, monkeypatch):
+def test_a_relay_gives_way_to_a_graph_and_to_a_full_gpu(device, force):
     a, b = operands((5000, 2304), (2304, 7168), device, BF16, data.normal)
-    monkeypatch.setattr(tiles, "choose", lambda *_: tiles.Tile(128, 256, 1, head=9))
-    monkeypatch.setattr(operation, "_plans", {})
+    force(tile=tiles.Tile(128, 256, 1, head=9))
     first = distmm.matmul(a, b)
     replayed, starved = torch.zeros(2, *first.shape, dtype=BF16, device=device)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

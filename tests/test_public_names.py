@@ -9,7 +9,8 @@ import distmm
 
 LISTED = Path(__file__).with_suffix(".txt")
 UNDOCUMENTED = re.compile(
-    r"Call\.(signature|network_dtype|by_rows|operation|shape|starts|piece|shard|own_bias)"
+    r"Call\.(signature|network_dtype|by_rows|operation|shape|starts|piece|shard|own_bias|empty"
+    r"|flags|comm)"
 )
 
 

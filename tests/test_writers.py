@@ -12,12 +12,11 @@ from support.launching import ROOT, environment, run
 from support.machine import DEVICE, HOPPER
 
 import distmm
-from distmm.jit import cache, nvrtc
-from distmm.kernels.call import FP8
-from distmm.kernels.arch import ARCHITECTURES
-from distmm.kernels.user_writer import UserWriter
-from distmm.ops import matmul as operation
 from distmm.core.writer import code_of
+from distmm.jit import cache, nvrtc
+from distmm.kernels.arch import ARCHITECTURES
+from distmm.kernels.call import FP8
+from distmm.kernels.user_writer import UserWriter
 
 BF16 = torch.bfloat16
 every_architecture = pytest.mark.parametrize(
@@ -235,9 +234,8 @@ CASES += [(FP8, max(SM90.tiles(FP8, False)))] * (FP8 in SM90.dtypes)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tile"), CASES, ids=str)
-def test_the_example_gives_the_same_with_every_tile(device, monkeypatch, dtype, tile):
-    monkeypatch.setattr(SM90, "choose", lambda *arguments: tile)
-    monkeypatch.setattr(operation, "_plans", {})
+def test_the_example_gives_the_same_with_every_tile(device, force, dtype, tile):
+    force(tile=tile)
     a, b = (data.integers(s, dtype, 1).to(device) for s in ((2, 1450, 80), (2, 80, 2184)))
     bias = data.integers((2184,), BF16, 2).to(device)
     scales = {"scale_a": 2.0, "scale_b": 0.25} if dtype == FP8 else {}

@@ -1,40 +1,38 @@
-"""Time on the host: of a call too small to hold it up, and of a compile."""
+"""Time on the host: of calls too small to hold it up, and of a compile."""
 
+import itertools
 import secrets
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 import distmm
-from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, interleave
 from distmm.jit import nvrtc
-from distmm.kernels.arch.sm90 import HOPPER
-from distmm.kernels.arch.sm90_tiles import TILES
-from distmm.kernels.exchange import protocol_type
-from distmm.kernels.scatter import reduction_build
+from distmm.kernels.arch.sm90 import KERNELS
+from distmm.registry import OPERATIONS
 
-_CALLS = 200
+_CALLS = 100
+_KINDS = _REPEATED, _TRACKED, _NEW = "a repeated call", "a call with gradients", "a new M"
+# cuBLAS keeps its choice for each shape, so each case has an N of its own.
+_widths = itertools.count(256, 64)
 
 
 def cases(setup: Setup) -> list[Case]:
-    calls = [partial(_measure, setup, name) for name in ("matmul", "matmul_reduce_scatter")]
-    return [*calls, _compile]
+    return [*(partial(_measure, setup, f, kind) for kind in _KINDS for f in OPERATIONS), _compile]
 
 
 def _compile() -> Row:
-    dtype = torch.bfloat16
-    protocol = protocol_type("NormOfAll", dtype, torch.float32, dtype, 2)  # it has the most code
-    build = reduction_build(HOPPER, dtype, protocol, 2, TILES[0])
+    name = "matmul_all_reduce_norm"
+    _, build, *_ = KERNELS[name].builds(name, torch.bfloat16, 2)  # it has the most code
     build = replace(build, name=f"cold_{secrets.token_hex(8)}")  # NVRTC has a cache of its own
     start = time.perf_counter()
     nvrtc.compile_source(build.name, build.source(), "sm_90a")
-    return Row(
-        "cold compile", "matmul_all_reduce_norm", {}, {"seconds": time.perf_counter() - start}
-    )
+    return Row("cold compile", name, {}, {"seconds": time.perf_counter() - start})
 
 
 def _clock(contender: Contender) -> float:
@@ -45,10 +43,23 @@ def _clock(contender: Contender) -> float:
     return (time.perf_counter() - start) / _CALLS * 1e6
 
 
-def _measure(setup: Setup, name: str) -> Row:
-    a, b = Shape(64, 256, 256).operands(setup.group.device, torch.bfloat16)
-    ours = partial(getattr(distmm, name), a, b, *([] if name == "matmul" else [setup.group]))
-    require_agreement(ours(), a @ b, name)
-    times = interleave({"distmm": ours, "torch.mm": partial(torch.mm, a, b)}, setup.rounds, _clock)
+def _measure(setup: Setup, function: Any, kind: str) -> Row:
+    group, name = setup.group, function.__name__
+    shape = Shape((setup.rounds + 2) * _CALLS if kind == _NEW else 64, next(_widths), 256)
+    a, b = (
+        x.requires_grad_(kind == _TRACKED) for x in shape.operands(group.device, torch.bfloat16)
+    )
+    others = (b,) if function is distmm.matmul else (b, group)
+    named = {"weight": a.new_ones(shape.n)} if name.endswith("_norm") else {}
+    group.prepare(function, a, *others, **named)
+    order = torch.randperm(shape.m, generator=torch.Generator().manual_seed(0)).tolist()
+    ours, torchs = (
+        itertools.cycle([a[: m + 1] for m in order] if kind == _NEW else [a]) for _ in range(2)
+    )
+    contenders: dict[str, Contender] = {
+        "distmm": lambda: function(next(ours), *others, **named),
+        "torch.mm": lambda: torch.mm(next(torchs), b),
+    }
+    times = interleave(contenders, setup.rounds, _clock)
     ratios = {"time over torch.mm": times["distmm"].median / times["torch.mm"].median}
-    return Row("host time of a repeated call", name, times, ratios)
+    return Row(f"host time of {kind}", name, times, ratios)

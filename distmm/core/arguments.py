@@ -11,7 +11,8 @@ import torch
 
 from distmm.core.writer import code_of
 
-REAL = (numbers.Real, torch.SymInt, torch.SymFloat)
+_REAL = (float, numbers.Real, torch.SymInt, torch.SymFloat)
+_WHOLE: Any = (int, torch.SymInt)
 
 
 class Array(NamedTuple):
@@ -41,15 +42,13 @@ def _counts(name: str, value: Any) -> tuple[int, ...] | None:
     if value is None:
         return None
     try:  # `index` would fix a symbolic size at its present value
-        return tuple(
-            [x if isinstance(x, (int, torch.SymInt)) else operator.index(x) for x in value]
-        )
+        return tuple([x if isinstance(x, _WHOLE) else operator.index(x) for x in value])
     except TypeError:
         raise TypeError(f"{name} must be a sequence of integers, not {value!r}") from None
 
 
 def _number(name: str, value: Any) -> float | complex:
-    if isinstance(value, (float, *REAL)):
+    if isinstance(value, _REAL):
         return float(value)
     if isinstance(value, numbers.Complex):
         return complex(value)
@@ -62,7 +61,7 @@ def not_a_number(name: str, value: Any) -> TypeError:
 
 
 def _not_negative(name: str, value: Any) -> float:
-    if not isinstance(value, (float, *REAL)):
+    if not isinstance(value, _REAL):
         raise TypeError(f"{name} must be a real number, not {value!r}")
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but is {value}")

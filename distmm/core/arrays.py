@@ -61,7 +61,9 @@ def as_tensors(kinds: Mapping[str, Any], given: Named) -> Named:
     library, tensors = _library("a", given["a"]), dict(given)
     for name in (*kinds, "out"):
         value = given[name]
-        if value is None or (library == "torch" and type(value) in PLAIN):
+        if library == "torch" and type(value) in PLAIN:
+            continue
+        if value is None and (name == "out" or not kinds[name].required):
             continue
         if isinstance(value, (list, tuple)) and (name == "out" or kinds[name].many):
             tensors[name] = [_convert(name, x, kinds, library, tensors) for x in value]
@@ -71,8 +73,10 @@ def as_tensors(kinds: Mapping[str, Any], given: Named) -> Named:
 
 
 def _convert(name: str, array: Any, kinds: Mapping[str, Any], library: str, so_far: Named) -> Any:
-    if array is None or (library == "torch" and dispatchable(array)):
+    if dispatchable(array) and library == "torch":
         return array
+    if array is None and (name == "out" or not kinds[name].required):
+        return None
     if isinstance(array, numbers.Real) and name in kinds and kinds[name].scale:
         return torch.full((), float(array), dtype=torch.float32, device=so_far["a"].device)
     if (found := _library(name, array)) != library:

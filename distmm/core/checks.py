@@ -33,9 +33,10 @@ def check_arrays(
                 continue
             if not isinstance(item, Tensor):
                 raise arrays.not_an_array(name, item)
-            _check_place(
-                name, item, of_group or given["a"].device, "the group" if of_group else "a"
-            )
+            if name == "a" and of_group:
+                _check_place(name, item, of_group, "the group")
+            else:
+                _check_place(name, item, given["a"].device, "a")
 
 
 def _check_place(name: str, tensor: Tensor, device: torch.device, of: str) -> None:

@@ -140,7 +140,7 @@ class Operation:
         comm = communicator(given["group"]) if cls.collective else None
         if comm is not None:
             comm.check()
-        checks.check_arrays(cls.arrays, given, comm and comm.device)
+        checks.check_arrays(cls.arrays, given, comm.device if comm else None)
         checks.check_device(given["a"])
         return cls(cls.converted(given), *((comm.rank, comm.size) if comm else (0, 1)))
 

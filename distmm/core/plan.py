@@ -47,7 +47,7 @@ class Plan:
 
 
 def key_of(operation: "type[Operation]", given: "Given") -> Any:
-    """All that a call's plan depends on, or None unless a kernel can take the arrays as they are."""
+    """All that a call's plan depends on, or None if a kernel can't take its arrays as they are."""
     key = [operation, REGISTRY.version, operation.options_in(given)]
     try:
         for array in operation.arrays_in(given):

@@ -87,7 +87,7 @@ class MatmulCall:
 
     @property
     def flags(self) -> list[str]:
-        """What a kernel class must set to be offered this call, since older ones don't expect it."""
+        """What a kernel class must set to be offered this call, which older ones don't expect."""
         used = {"takes_fp8": self.dtype == FP8, "takes_writer": self.writer is not None}
         return [flag for flag in used if used[flag]]
 

@@ -134,7 +134,7 @@ class Protocol(NamedTuple):
 class ExchangeKernel(LinkKernel):
     @classmethod
     def steps(cls, call: ReduceScatterCall) -> int:
-        return cls.forced_steps or steps_of(call)
+        return (len(call.counts) > 1 and cls.forced_steps) or steps_of(call)
 
     @classmethod
     def declines(cls, call: ReduceScatterCall) -> str | None:

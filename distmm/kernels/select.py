@@ -1,6 +1,7 @@
 """Choosing a call's kernel from the registry, and saying why."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from distmm.comm import faults
 from distmm.comm.devices import describe
@@ -21,7 +22,7 @@ class Explanation:
 
     operation: str
     device: Device
-    kernel: KernelClass | None  # None if every kernel declines, so that the call would raise
+    kernel: Any  # its class; None if every kernel declines, so that the call would raise
     transport: str
     declined: tuple[tuple[KernelClass, str], ...]  # the more specific kernels, with their reasons
     fallback: bool  # whether `strict` refuses the call

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from distmm.comm import faults
+from distmm.comm import faults, names
 from distmm.comm.group import Group, communicator
 from distmm.core import arrays, shapes
 from distmm.core.arguments import COUNTS, EPILOGUE, FLAG, GROUP, INTEGER, OPERANDS, SCALES, Array
@@ -17,7 +17,8 @@ from distmm.kernels.call import FP8, AllGatherCall, MatmulCall, dtype_name
 from distmm.kernels.chunks import Transfer
 from distmm.kernels.fallback.join import Join
 from distmm.kernels.spec import Bound, KernelSpec
-from distmm.ops.gradients import OfGather
+from distmm.ops.gradients import of_b, over_rows, transposed
+from distmm.torch_ops.autograd import Gradient
 from distmm.torch_ops.route import defines
 
 Tensor = torch.Tensor
@@ -37,6 +38,78 @@ def _each_weight(given: Given) -> list[Given]:
     if not several:
         return [given]
     return [given | {name: given[name][i] for name in listed} for i in range(len(b))]
+
+
+class OfGather(Gradient):
+    """All that reaches the gathered `a` is joined along K, for one reduce-scatter."""
+
+    def __init__(self, given: Given, results: list[Tensor]) -> None:
+        super().__init__(given, results)
+        self.group_name, self.returns_gathered = given["group"], given["return_gathered"]
+        self.split = given["gather_dim"], given["counts"]
+        self.bias_dtypes = [bias.dtype for bias in given["bias"] or ()]
+
+    def saved(self, given: Given, results: list[Tensor]) -> list[Tensor | None]:
+        a = results[-1] if self.returns_gathered else given["a"]
+        return [a if any(b.requires_grad for b in given["b"]) else None, *given["b"]]
+
+    def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
+        (a, *weights), results = saved, arriving
+        own = tuple(self.a_shape)
+        self.dim, self.counts = shapes.check_gather(own, *self.split, *names.place(self.group_name))
+        self.shape = (*own[: self.dim], sum(self.counts), *own[self.dim + 1 :])
+        if any(needs["b"]) and not self.returns_gathered:
+            nothing = a.new_empty(self.shape[-1], 0)
+            _, a = torch.ops.distmm.all_gather_matmul(
+                a, [nothing], self.group_name, self.dim, self.counts, True
+            )
+        found: Given = {"b": [None] * len(weights), "bias": [None] * len(self.bias_dtypes) or None}
+        terms = []
+        for i, (b, result) in enumerate(zip(weights, results, strict=False)):
+            if result is None:
+                continue
+            terms.append((result.to(self.dtype), b.mH))
+            if needs["b"][i]:
+                found["b"][i] = of_b(a, terms[-1][0], tuple(b.shape), transposed(b), self.alpha)
+            if self.bias_dtypes and needs["bias"][i]:
+                found["bias"][i] = over_rows(result, self.bias_dtypes[i])
+        if needs["a"]:
+            of_gathered = results[-1] if self.returns_gathered else None
+            found["a"] = self._of_a(terms, of_gathered, weights[0])
+        return found
+
+    def _of_a(
+        self, terms: list[tuple[Tensor, Tensor]], of_gathered: Tensor | None, like: Tensor
+    ) -> Tensor:
+        alpha, k = self.alpha, self.shape[-1]
+        if of_gathered is not None:
+            terms = [(g, b * alpha if alpha != 1 else b) for g, b in terms]
+            terms.append((of_gathered, torch.eye(k, dtype=like.dtype, device=like.device)))
+            alpha = 1.0
+        if not terms:  # the other ranks may have some
+            terms = [(like.new_empty(*self.shape[:-1], 0), like.new_empty(0, k))]
+        gs, bs = zip(*(self._unbroadcast(*term) for term in terms), strict=True)
+        g, b = gs[0], bs[0]
+        if len(terms) > 1:
+            batch = torch.broadcast_shapes(*(b.shape[:-2] for b in bs))
+            g, b = torch.cat(gs, -1), torch.cat([b.expand(*batch, -1, -1) for b in bs], -2)
+        of_a: Tensor = torch.ops.distmm.matmul_reduce_scatter(
+            g, b, self.group_name, self.dim, self.counts, "sum", alpha
+        )
+        return of_a
+
+    def _unbroadcast(self, g: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Moves the dimensions along which `a` was broadcast into K, so `g @ b` sums over them."""
+        if g.shape[:-1] == self.shape[:-1]:
+            return g, b
+        *batch, m, n = g.shape
+        padded = (1,) * (g.ndim - len(self.shape)) + self.shape
+        summed = [i for i, size in enumerate(batch) if padded[i] != size]
+        kept = [i for i in range(len(batch)) if i not in summed]
+        depth = math.prod([batch[i] for i in summed]) * n
+        g = g.permute(*kept, -2, *summed, -1).reshape(*self.shape[:-2], m, depth)
+        b = b.expand(*batch, -1, -1).permute(*kept, *summed, -2, -1)
+        return g, b.reshape(*self.shape[:-2], depth, self.shape[-1])
 
 
 class AllGather(Operation):

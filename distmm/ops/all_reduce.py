@@ -6,15 +6,15 @@ from distmm.comm.group import Group
 from distmm.core import shapes
 from distmm.core.operation import Given
 from distmm.kernels.call import AllReduceCall
-from distmm.ops.norm import NORM, Normed
-from distmm.ops.reduction import ON_GROUP, SUM, Reduction
+from distmm.ops.norm import NORM, Normed, OfNormed
+from distmm.ops.reduction import ON_GROUP, SUM, OfReduction, Reduction
 from distmm.torch_ops.route import defines
 
 
 class AllReduce(Reduction):
     name = "matmul_all_reduce"
     arguments = ON_GROUP | SUM
-    kind = AllReduceCall
+    gradient, kind = OfReduction, AllReduceCall
 
     def share(self, given: Given, rank: int, size: int) -> shapes.Shape:
         return self.product.shape
@@ -27,6 +27,7 @@ class AllReduce(Reduction):
 class AllReduceNorm(Normed, AllReduce):
     name = "matmul_all_reduce_norm"
     arguments = ON_GROUP | NORM | SUM
+    gradient = OfNormed
 
 
 @defines(AllReduce)

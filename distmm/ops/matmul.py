@@ -8,7 +8,7 @@ from distmm.core.product import Feeder, Product
 from distmm.core.writer import Writer, code_of, params_of
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.spec import Bound
-from distmm.ops.gradients import OfMatmul
+from distmm.ops.gradients import OfProduct
 from distmm.torch_ops.route import defines
 
 
@@ -17,7 +17,7 @@ class Matmul(Operation):
     arguments = (
         OPERANDS | EPILOGUE | SCALES | {"batch_invariant": FLAG, "strict": FLAG, "writer": WRITER}
     )
-    gradient = OfMatmul
+    gradient = OfProduct
 
     def __init__(self, given: Given, rank: int, size: int) -> None:
         self._product = product = Product(given)

@@ -1,6 +1,6 @@
 """The residual and the norm that may follow a reduction."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from distmm.core.operation import Given, Launch, Result
 from distmm.core.product import Feeder, dense
 from distmm.kernels.call import Norm, ReduceScatterCall, accumulator, dtype_name
 from distmm.kernels.spec import Bound
-from distmm.ops.reduction import Reduction
+from distmm.ops.gradients import dtype_of, over_rows
+from distmm.ops.reduction import OfReduction, Reduction
 
 Tensor = torch.Tensor
 
@@ -22,6 +23,38 @@ NORM: Arguments = {
     "residual": Array(),
     "norm_bias": Array(),
 }
+
+
+class OfNormed(OfReduction):
+    def __init__(self, given: Given, results: list[Tensor]) -> None:
+        super().__init__(given, results)
+        self._centred, self._eps = given["norm"] == "layer", given["eps"]
+        self._dtypes = dtype_of(given["norm_bias"]), dtype_of(given["residual"])
+
+    def saved(self, given: Given, results: list[Tensor]) -> list[Tensor | None]:
+        return [*super().saved(given, results), results[1], given["weight"]]
+
+    def has_second_derivative(self, needs: Given) -> bool:
+        return False
+
+    def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
+        (*operands, h, weight), (of_y, of_h) = saved, arriving
+        found, (bias_dtype, residual_dtype) = {}, self._dtypes
+        if of_y is not None:
+            x, of_y = h.to(accumulator(self.dtype)), of_y.to(accumulator(self.dtype))
+            x = x - x.mean(-1, keepdim=True) if self._centred else x
+            scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + self._eps)
+            unit, of_unit = x * scale, of_y * weight
+            if needs["weight"]:
+                found["weight"] = over_rows(of_y * unit, weight.dtype)
+            if needs["norm_bias"]:
+                found["norm_bias"] = over_rows(of_y, bias_dtype)
+            of_x = of_unit - unit * (of_unit * unit).mean(-1, keepdim=True)
+            of_x = of_x - of_unit.mean(-1, keepdim=True) if self._centred else of_x
+            of_h = (of_x * scale if of_h is None else torch.addcmul(of_h, of_x, scale)).to(h.dtype)
+        if needs["residual"] and of_h is not None:
+            found["residual"] = of_h.to(residual_dtype)
+        return found | super().__call__(needs, operands, of_h)
 
 
 class Normed(Reduction):

@@ -3,23 +3,60 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
+from distmm.comm import names
 from distmm.comm.group import Group
 from distmm.core import shapes
 from distmm.core.arguments import COUNTS, INTEGER, Arguments
 from distmm.core.operation import Given
 from distmm.kernels.call import ReduceScatterCall
-from distmm.ops.norm import NORM, Normed
-from distmm.ops.reduction import ON_GROUP, SUM, Reduction
+from distmm.ops.norm import NORM, Normed, OfNormed
+from distmm.ops.reduction import ON_GROUP, SUM, OfReduction, Reduction
 from distmm.splits import chunk_counts
 from distmm.torch_ops.route import defines
 
 _SCATTER: Arguments = {"scatter_dim": INTEGER, "counts": COUNTS}
 
 
+class OfScatter(OfReduction):
+    """One `all_gather_matmul` gathers the shards' gradients and gives that of `a`."""
+
+    def __init__(self, given: Given, results: list[torch.Tensor]) -> None:
+        super().__init__(given, results)
+        self._split = given["scatter_dim"], given["counts"]
+        self._whole: torch.Tensor | None = None  # `arrived`, gathered
+
+    def has_second_derivative(self, needs: Given) -> bool:
+        return not needs["bias"]
+
+    def of_sum(self, needs: Given, saved: Sequence[Any], arrived: torch.Tensor) -> Given:
+        (a, b), whole, self._whole = saved, self._whole, None
+        if whole is not None and not self.arrived:
+            return super().of_sum(needs, saved, whole)
+        if not (needs["a"] or needs["b"] or needs["bias"]):
+            return {}
+        product = shapes.product_shape(tuple(self.a_shape), tuple(self.b_shape))
+        dim, counts = shapes.check_split(product, *self._split, names.place(self.group_name)[1])
+        keeps_whole = needs["b"] or needs["bias"] or bool(self.arrived)
+        shard = arrived.to(self.dtype)
+        dual = b.mH if needs["a"] else shard.new_empty(self.b_shape[-1], 0)
+        results = torch.ops.distmm.all_gather_matmul(
+            shard, [dual], self.group_name, dim, counts, keeps_whole, self.alpha
+        )
+        self._whole = results[-1] if self.arrived else None
+        found = {"a": results[0].sum_to_size(self.a_shape)} if needs["a"] else {}
+        return found | self.of_weights(needs, a, results[-1])
+
+
+class OfScatterNorm(OfNormed, OfScatter):
+    pass
+
+
 class ReduceScatter(Reduction):
     name = "matmul_reduce_scatter"
     arguments = ON_GROUP | _SCATTER | SUM
-    kind = ReduceScatterCall
+    gradient, kind = OfScatter, ReduceScatterCall
 
     def share(self, given: Given, rank: int, size: int) -> shapes.Shape:
         whole = self.product.shape
@@ -42,6 +79,7 @@ class ReduceScatter(Reduction):
 class ReduceScatterNorm(Normed, ReduceScatter):
     name = "matmul_reduce_scatter_norm"
     arguments = ON_GROUP | NORM | _SCATTER | SUM
+    gradient = OfScatterNorm
 
     def share(self, given: Given, rank: int, size: int) -> shapes.Shape:
         shape = super().share(given, rank, size)

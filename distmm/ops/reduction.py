@@ -1,8 +1,11 @@
 """What the reduce-scatter and the all-reduce share."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from distmm.comm import faults
+import torch
+
+from distmm.comm import faults, names
 from distmm.comm.group import Group, communicator
 from distmm.core import checks, shapes
 from distmm.core.arguments import DTYPE, EPILOGUE, GROUP, OPERANDS, SCALES, one_of
@@ -10,14 +13,45 @@ from distmm.core.operation import Given, Launch, Operation, Result
 from distmm.core.product import Feeder, Product
 from distmm.kernels.call import Norm, ReduceScatterCall, accumulator, dtype_name
 from distmm.kernels.spec import Bound
-from distmm.ops.gradients import OfReduction
+from distmm.ops.gradients import OfProduct
 
 ON_GROUP = OPERANDS | {"group": GROUP}
 SUM = {"op": one_of("sum", "avg")} | EPILOGUE | {"wire_dtype": DTYPE} | SCALES
 
 
+class OfReduction(OfProduct):
+    zeros = False
+
+    def __init__(self, given: Given, results: list[torch.Tensor]) -> None:
+        super().__init__(given, results)
+        self.group_name, self.shape, self.device = (
+            given["group"],
+            results[0].shape,
+            given["a"].device,
+        )
+        if given["op"] == "avg":
+            self.alpha /= names.place(self.group_name)[1]
+
+    def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
+        if torch.is_grad_enabled() and not self.has_second_derivative(needs):
+            raise NotImplementedError(
+                "create_graph is set, but an all-reduce, a norm and a reduction's bias have no "
+                "second derivatives"
+            )
+        (own,) = arriving
+        if own is None:  # the other ranks may have one
+            own = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        return self.of_sum(needs, saved, own)
+
+    def has_second_derivative(self, needs: Given) -> bool:
+        """A gradient that is the same on every rank would need a sum that autograd can't see."""
+        return False
+
+    def of_sum(self, needs: Given, saved: Sequence[Any], arrived: torch.Tensor) -> Given:
+        return super().__call__(needs, saved, arrived)
+
+
 class Reduction(Operation):
-    gradient = OfReduction
     kind: ClassVar[type[ReduceScatterCall]]
     norm: Norm | None = None
 

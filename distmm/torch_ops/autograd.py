@@ -1,14 +1,85 @@
 """Joins an operation's `Gradient` to autograd, for eager calls and for its operator."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, ClassVar
 
 import torch
 from torch.autograd import forward_ad
 
+from distmm.core import arrays
 from distmm.core.operation import Given, Operation
-from distmm.ops import gradients
+from distmm.core.plan import run
+from distmm.kernels.call import FP8, dtype_name
 
 Tensor = torch.Tensor
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class Gradient:
+    """One call's backward pass. docs/training.md states the rules that all of them follow.
+
+    It is made on every forward call, so it only takes notes there. `given` is in the operator's
+    form, with the group's name for the group.
+    """
+
+    zeros: ClassVar[bool] = False  # whether a result that got no gradient gets zeros, or None
+    # What arrived in a pipeline's pass for the inputs, until its pass for the weights.
+    arrived: Sequence[Any] = ()
+
+    def __init__(self, given: Given, results: list[Tensor]) -> None:
+        self.alpha = given["alpha"].conjugate()
+        self.dtype, self.a_shape = given["a"].dtype, given["a"].shape
+
+    def saved(self, given: Given, results: list[Tensor]) -> list[Tensor | None]:
+        raise NotImplementedError
+
+    def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
+        """The gradients of the arguments that `needs` marks, by name."""
+        raise NotImplementedError
+
+
+def register(operator: Any, operation: type[Operation], parameters: list[str]) -> None:
+    def of_forward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _set_up(ctx, operation, dict(zip(parameters, inputs, strict=True)), arrays.leaves(output))
+
+    def of_backward(ctx: Any, *arriving: Any) -> tuple[Any, ...]:
+        requires = dict(zip(parameters, ctx.needs_input_grad, strict=False))
+        found = _backward(ctx, requires, arriving[0] if type(arriving[0]) is list else arriving)
+        return tuple(map(found.get, requires))
+
+    operator.register_autograd(of_backward, setup_context=of_forward)
+
+
+def run_tracked(operation: type[Operation], given: Given) -> list[Tensor]:
+    """As the operator, in a third of its time."""
+    given = operation.for_operator(operation.converted(given))
+    tensors = arrays.leaves(operation.arrays_in(given))
+    return list(Distmm.apply(operation, given, *tensors))  # type: ignore[no-untyped-call]
+
+
+class Distmm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: type[Operation], given: Given, *_: Tensor) -> Any:
+        results = run(operation, given)
+        if operation.collective:
+            given["group"] = given["group"].name
+        _set_up(ctx, operation, given, results)
+        ctx.requires = {
+            name: arrays.map_leaves(_requires_grad, given[name])
+            for name in operation.arrays
+            if given[name] is not None
+        }
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *arriving: Any) -> Any:
+        found, each = _backward(ctx, ctx.requires, arriving), []
+        for name, flags in ctx.requires.items():
+            each += found[name] if type(flags) is list else [found.get(name)]
+        return None, None, *each
 
 
 def refuse_other_derivatives(operation: type[Operation], tensors: list[Tensor]) -> None:
@@ -27,12 +98,49 @@ def refuse_other_derivatives(operation: type[Operation], tensors: list[Tensor]) 
         )
 
 
-def register(operator: Any, operation: type[Operation], parameters: list[str]) -> None:
-    names = tuple("group_name" if name == "group" else name for name in parameters)
-    gradients.register(operator, names, operation.gradient)
+def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Tensor]) -> None:
+    if given["a"].dtype == FP8:
+        name = next(
+            x for x, array in arrays.labelled(operation.arrays, given) if array.requires_grad
+        )
+        raise ValueError(
+            f"{name} requires gradients, but a product of {dtype_name(FP8)} operands has none; "
+            "detach it, or call under torch.no_grad()"
+        )
+    ctx.gradient = gradient = operation.gradient(given, results)
+    ctx.save_for_backward(*gradient.saved(given, results))
+    ctx.set_materialize_grads(gradient.zeros)
 
 
-def run_tracked(operation: type[Operation], given: Given) -> list[Tensor]:
-    from distmm.torch_ops import operators
+def _backward(ctx: Any, requires: Given, arriving: Sequence[Any]) -> Given:
+    """`requires` is `ctx.needs_input_grad` by name, in the same order."""
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    wanted = {
+        name: arrays.map_leaves(lambda flag: flag and _is_wanted(next(nodes)), flags)
+        for name, flags in requires.items()
+    }
+    gradient = ctx.gradient
+    if wanted != requires and _weights_follow(ctx):
+        gradient.arrived = arriving
+    else:  # torch 2.11's pipelining brings back the sum of what arrived at several results
+        arriving, gradient.arrived = gradient.arrived or arriving, ()
+    found: Given = gradient(defaultdict(bool, wanted), ctx.saved_tensors, *arriving)
+    return found
 
-    return operators.call(operation, operation.for_operator(operation.converted(given)))
+
+def _is_wanted(node: Any) -> bool:
+    """`needs_input_grad` ignores the `inputs` of the running pass, but the engine doesn't."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined,no-any-return]
+    except RuntimeError:  # a leaf that `autograd.grad` returns
+        return True
+
+
+def _weights_follow(ctx: Any) -> bool:
+    """Whether torch's pipelining notes what arrives, to bring it again for the weights.
+
+    Any other second pass may bring other values, on some ranks or all, and so must gather anew.
+    """
+    with ctx.register_prehook(lambda _: None) as handle:
+        hooks = handle.hooks_dict_ref().values()
+        return any("stage_backward_input" in getattr(hook, "__qualname__", "") for hook in hooks)

@@ -33,16 +33,13 @@ _transforming = torch._C._are_functorch_transforms_active
 
 
 def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
-    """Makes the operation's function and operator from a `def` that is a signature and a docstring."""
+    """Makes the function and the operator from a `def` that is a signature and a docstring."""
 
     def decorate(declared: _Function) -> _Function:
         operation.complete(inspect.signature(declared))
         operators.define(operation)
-        names, defaults, pack = (
-            tuple(operation.signature.parameters),
-            operation.defaults,
-            operation.pack,
-        )
+        names, defaults = tuple(operation.signature.parameters), operation.defaults
+        pack = operation.pack
 
         @functools.wraps(declared)
         def function(*args: Any, **kwargs: Any) -> Any:
@@ -90,7 +87,7 @@ def _on_other_arrays(operation: type[Operation], given: Given) -> list[Any]:
 
 def _on_tensors(operation: type[Operation], given: Given) -> list[Any]:
     tensors = arrays.leaves([given[name] for name in (*operation.arrays, "out")])
-    tracked = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     compiling = torch.compiler.is_compiling()
     if not compiling:
         autograd.refuse_other_derivatives(operation, tensors)

@@ -12,10 +12,10 @@ every_build = precompile._builds
 
 def sample(*arguments):
     by_writer = defaultdict(list)
-    for name, build in dict(every_build(*arguments)).items():
-        writer, tiled = re.subn(r"-\d+x\d+x\d+", "", name)
+    for build in dict.fromkeys(every_build(*arguments)):
+        writer, tiled = re.subn(r"-\d+x\d+x\d+", "", build.label)
         if tiled:
-            by_writer[writer].append((name, build))
+            by_writer[writer].append(build)
     for turn, builds in enumerate(by_writer.values()):
         yield builds[(turn + turn // len(builds)) % len(builds)]
 

@@ -7,18 +7,15 @@ import torch
 from support import data
 
 import distmm
-from distmm.kernels import slots
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 @pytest.fixture(params=["one step", "two steps"])
-def world(request, world, monkeypatch):
+def world(request, world, force):
     if request.param == "two steps" and world.device.type == "cpu":
         pytest.skip("the CPU has one form")
-    monkeypatch.setattr(slots, "ONE_STEP_BYTES", 2**40 if request.param == "one step" else 0)
-    for group in world.groups:
-        monkeypatch.setattr(group._team, "plans", {})
+    force(steps=1 if request.param == "one step" else 2)
     return world
 
 

@@ -8,6 +8,7 @@ import torch
 
 import distmm
 from distmm import matmul_reduce_scatter
+from distmm.comm.group import communicator
 
 DIFFERENCES = {
     "shape": {"m": 72},
@@ -54,7 +55,7 @@ def test_a_rank_that_differs_is_a_mismatch_everywhere(world, new_world, differen
             assert calls[0].startswith("  rank 0") and calls[1].startswith("  rank 1:")
             with pytest.raises(distmm.MismatchError):
                 call(fresh, group)
-        assert time.monotonic() - start < fresh.groups[0]._team.channel.timeout
+        assert time.monotonic() - start < communicator(fresh.groups[0]).channel.timeout
 
 
 @pytest.mark.sample

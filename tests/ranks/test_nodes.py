@@ -9,6 +9,7 @@ from support import data, operations
 from support.machine import DEVICE
 
 import distmm
+from distmm.comm.group import communicator
 from distmm.comm.host_link import HostLink
 from distmm.comm.memory import DeviceMemory, HostMemory, SharingError
 from distmm.kernels.fallback.multinode import AcrossNodes
@@ -82,9 +83,9 @@ def test_fp8_scales_follow_their_rows(nodes):
 def test_a_gathered_row_enters_a_node_once(nodes, names):
     group, (m, k) = nodes.groups[0], (1000, 40)
     far = [rank for rank, name in enumerate(names) if name != names[group.rank]]
-    before = sum(group._team.network.bytes_sent[rank] for rank in far)
+    before = sum(communicator(group).network.bytes_sent[rank] for rank in far)
     nodes.run(operations.case(nodes, operations.ALL_GATHER, m, 8, k).call)
-    own = sum(group._team.network.bytes_sent[rank] for rank in far) - before
+    own = sum(communicator(group).network.bytes_sent[rank] for rank in far) - before
     assert sum(nodes.from_every_rank(own)) == m * k * 2
 
 
@@ -93,11 +94,11 @@ def test_an_element_leaves_a_node_once_in_fp32_or_the_named_dtype(nodes, names):
     operands = nodes.operands((m, 8), (8, n))
     far = [rank for rank, name in enumerate(names) if name != names[group.rank]]
     for wire_dtype, itemsize in ((None, 4), (BF16, 2)):
-        before = sum(group._team.network.bytes_sent[rank] for rank in far)
+        before = sum(communicator(group).network.bytes_sent[rank] for rank in far)
         nodes.check(operands, wire_dtype=wire_dtype)
-        own = sum(group._team.network.bytes_sent[rank] for rank in far) - before
+        own = sum(communicator(group).network.bytes_sent[rank] for rank in far) - before
         # Two nodes: each element crosses once, from the one that doesn't own it.
-        assert sum(group._team.channel.exchange(own, "the test")) == m * n * itemsize
+        assert sum(communicator(group).channel.exchange(own, "the test")) == m * n * itemsize
 
 
 def test_a_nodes_sum_is_not_rounded(nodes):
@@ -109,7 +110,7 @@ def test_bits_repeat_and_do_not_depend_on_the_owner(nodes):
     operands = nodes.operands((1, 64), (64, 40), make=data.normal)
     same_rows = [(a.expand(600, 64), b) for a, b in operands]
     (result,) = nodes.reduce_scatter(same_rows, out_dtype=FP32).values()
-    rows = nodes.groups[0]._team.channel.exchange(result[0].tolist(), "the test")
+    rows = communicator(nodes.groups[0]).channel.exchange(result[0].tolist(), "the test")
     assert all(row == rows[0] for row in rows)
 
 
@@ -179,7 +180,7 @@ def test_a_rank_that_stalls_inside_a_call_is_named_on_every_node(
     world, names, new_world, monkeypatch
 ):
     def stall(*arguments):
-        released.append(world.groups[0]._team.channel.exchange(None, "the test"))
+        released.append(communicator(world.groups[0]).channel.exchange(None, "the test"))
         raise KeyError
 
     released = []
@@ -194,7 +195,7 @@ def test_a_rank_that_stalls_inside_a_call_is_named_on_every_node(
             assert result.isnan().all()
             fresh.reduce_scatter(operands)
     if not released:
-        world.groups[0]._team.channel.exchange(None, "the test")
+        communicator(world.groups[0]).channel.exchange(None, "the test")
     assert torch.ones(3, device=world.device).sum() == 3
 
 

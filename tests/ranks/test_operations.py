@@ -9,20 +9,15 @@ from support import data
 from support.operations import ALL_GATHER, ALL_REDUCE, NAMES, case
 
 import distmm
-from distmm.kernels import slots
 
 others = pytest.mark.parametrize("name", NAMES[1:])
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
 
-@pytest.fixture(autouse=True)
-def _two_steps_at_modest_sizes(monkeypatch):
-    monkeypatch.setattr(slots, "ONE_STEP_BYTES", 1 << 17)
-
-
 def sizes(world):
     """On a GPU, one for an all-reduce in one step and one for two."""
-    return (7, 4100 if world.device.type == "cuda" else 70)
+    large = 31000 if world.size == 2 else 4100
+    return (7, large if world.device.type == "cuda" else 70)
 
 
 def several(world):

@@ -8,6 +8,7 @@ from support import data, operations
 from support.machine import DEVICE
 
 import distmm
+from distmm.comm.group import communicator
 from distmm.comm.memory import DeviceMemory, HostMemory
 from distmm.jit import launch
 
@@ -30,7 +31,7 @@ def prepare(world, name, m, n, k, dtype=BF16):
 
 def state(world):
     group = world.groups[0]
-    link = (group._team.node or group)._team.link
+    link = communicator(group).node_link
     return launch.load.cache_info().misses, link.fabric.workspace.generation
 
 

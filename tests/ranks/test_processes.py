@@ -19,6 +19,7 @@ from support.worlds import World
 from torch.distributed.device_mesh import init_device_mesh
 
 import distmm
+from distmm.comm.group import communicator
 from distmm.comm.memory import DeviceMemory, HostMemory
 from distmm.kernels.fallback.cpu import CpuReduceScatter
 
@@ -136,7 +137,7 @@ def test_rounds_of_init_and_close_leak_nothing(world):
         for _ in range(count):
             with distmm.init(device=DEVICE) as group:
                 check(group)
-                fabric = group._team.link.fabric
+                fabric = communicator(group).link.fabric
                 addresses = [*fabric.controls, *fabric.workspace.views] if DEVICE == "cuda" else []
                 assert all(map(is_mapped, addresses))
             assert not any(map(is_mapped, addresses))
@@ -163,10 +164,10 @@ def test_a_workspace_that_one_rank_captured_is_kept_by_all(rank):
     with distmm.init(device=DEVICE) as group:
         check(group)
         first = group.workspace_bytes
-        group._team.link.fabric.workspace.captured = rank == 0
+        communicator(group).link.fabric.workspace.captured = rank == 0
         world = World([group])
         world.check(world.operands((4096, 8), (8, 256)))
-        assert group.workspace_bytes == first + group._team.link.fabric.workspace.nbytes
+        assert group.workspace_bytes == first + communicator(group).link.fabric.workspace.nbytes
 
 
 def test_a_retry_in_the_middle_of_a_call_in_shards_is_a_mismatch(rank, monkeypatch):
@@ -192,11 +193,14 @@ def test_a_call_repeats_outside_inference_mode_and_in_a_new_workspace():
         with torch.inference_mode():
             check(group)
         check(group, seed=1)
-        old = list(group._team.link.fabric.workspace.views)
+        old = list(communicator(group).link.fabric.workspace.views)
         world = World([group])
         world.check(world.operands((4096, 8), (8, 256)))
         assert all(view.closed for view in old)
         for seed in (2, 3):
             check(group, seed)
-        views = [*group._team.link.fabric.workspace.views, *group._team.link.fabric.controls]
+        views = [
+            *communicator(group).link.fabric.workspace.views,
+            *communicator(group).link.fabric.controls,
+        ]
     assert all(view.closed for view in views)

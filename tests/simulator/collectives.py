@@ -1,17 +1,15 @@
 """The all-reduce, the norms and the all-gather on modelled GPUs."""
 
 from dataclasses import dataclass, fields, replace
-from types import SimpleNamespace
-from unittest import mock
 
 import torch
 
-from distmm.kernels import slots
+from distmm.comm.group import communicator
 from distmm.kernels.call import AllGatherCall, AllReduceCall, Norm
-from distmm.kernels.chunks import DeviceGather, gather_need
+from distmm.kernels.chunks import DeviceGather, Transfer, gather_need
 from distmm.kernels.slots import SlotLayout
 
-from .workloads import Output, Product, Ranks, Scatter, integers, kernel_class, stored
+from .workloads import Output, Product, Ranks, Scatter, integers, stored
 
 
 class Normed(Output):
@@ -48,23 +46,14 @@ class Collectives(Ranks):
                 ]
                 need = gather_need(call.product.batch, sizes)
             else:
-                with self._form(call):
-                    need = SlotLayout.for_call(self._reduction(call, 0)).need
+                need = SlotLayout.for_call(self._reduction(call, 0), call.steps).need
             self.links[0].reserve("", need)
 
     def queue(self, call, ranks=None):
         ranks = range(len(self.gpus)) if ranks is None else ranks
         if isinstance(call, AllGather):
             return self._gather(call, ranks)
-        with self._form(call):
-            return self._reduce(call, ranks)
-
-    def _form(self, reduction):
-        return mock.patch.object(slots, "ONE_STEP_BYTES", 2**40 * (reduction.steps == 1))
-
-    def _kernel(self, operation, rank, call):
-        with kernel_class(self._compiler, operation, self._kernels[rank]) as kernel:
-            return kernel(call)
+        return self._reduce(call, ranks)
 
     def _reduction(self, reduction, rank):
         call = self.call(reduction.scatter, rank)
@@ -104,7 +93,7 @@ class Collectives(Ranks):
             else:
                 out = Output(share(total), dtype, rng.random() < 0.7)
             outputs.append(out)
-            self._kernel(call.operation, rank, call)(
+            self.kernel(call, reduction.steps)(call)(
                 *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
                 bias.to(dtype) if product.bias else None,
                 out.tensor,
@@ -124,19 +113,19 @@ class Collectives(Ranks):
                 kept = outputs[-1].tensor.view(whole.shape)
             if not fused:
                 sizes = [count * product.k * own.itemsize for count in gather.counts]
-                DeviceGather(self.links[rank], signature, sizes, product.batch)(own, kept)
+                comm = communicator(self.groups[rank])
+                DeviceGather(Transfer(comm, signature, sizes, product.batch))(own, kept)
                 continue
             b, bias = product.operands(rng, product.k)[1], integers(rng, product.n) * product.bias
             outputs.append(Output(whole @ b + bias, product.out_dtype))
-            team = SimpleNamespace(link=self.links[rank], unlinked=None)
             call = AllGatherCall(
                 **product.call_fields(rank, product.k),
-                group=SimpleNamespace(rank=rank, size=len(self.gpus), _team=team),
+                group=self.groups[rank],
                 counts=gather.counts,
                 by_rows=True,
                 signature=signature,
             )
-            self._kernel("all_gather_matmul", rank, call)(
+            self.kernel(call)(call)(
                 own,
                 stored(b, product.dtype, rng.random() < 0.5),
                 bias.to(product.out_dtype) if product.bias else None,

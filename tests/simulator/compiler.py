@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from distmm.jit.build import Build, include_directory
-from distmm.kernels.architecture import Architecture
 from distmm.kernels.arch.sm90 import HOPPER
+from distmm.kernels.architecture import Architecture
 
 HERE = Path(__file__).parent
 

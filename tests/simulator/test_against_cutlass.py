@@ -9,8 +9,8 @@ import torch
 from support.launching import ROOT
 
 from distmm.kernels import self_check
-from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.arch.sm100 import BLACKWELL
+from distmm.kernels.exchange import CPP_TYPES
 
 from .compiler import HERE
 from .machine import issued_mmas

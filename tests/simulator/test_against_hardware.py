@@ -43,10 +43,10 @@ def test_the_model_and_the_gpu_give_the_same_bits(compiler, tile, dtype, out_dty
         arguments = [stored(a, dtype, seed % 2), stored(b, dtype, seed // 2)]
         arguments += [integers(rng, product.n).to(out_dtype), Output(a @ b, out_dtype).tensor]
         copies, untouched = list(map(on_gpu, arguments)), all_bytes(arguments[-1]).clone()
-        with kernel_class(compiler, "matmul", tile) as kernel:
-            kernel(call)(*copies, **{name: on_gpu(scale) for name, scale in scales.items()})
-            from_gpu = all_bytes(copies[-1]).cpu()
-            with Machine(compiler, seed, [2], eager=True):
-                kernel(call)(*arguments, **scales)
+        kernel = kernel_class(compiler, "matmul", tile)
+        kernel(call)(*copies, **{name: on_gpu(scale) for name, scale in scales.items()})
+        from_gpu = all_bytes(copies[-1]).cpu()
+        with Machine(compiler, seed, [2], eager=True):
+            kernel(call)(*arguments, **scales)
         assert torch.equal(all_bytes(arguments[-1]), from_gpu)
         assert not torch.equal(untouched, from_gpu)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from distmm.errors import MismatchError, PeerTimeoutError
+from distmm.kernels import pacing
 from distmm.kernels.call import BATCH, ROWS
-from distmm.kernels.fused import gather_schedule
 from distmm.splits import chunk_counts
 
 from .collectives import AllGather, Collectives, Reduction
@@ -84,7 +84,7 @@ def test_operations_follow_each_other_while_one_rank_lags(compiler):
 def test_all_gather_in_paced_passes(compiler, monkeypatch, move_cycles):
     """Slower senders get wider passes, and more of the first one is urgent."""
     for name, cycles in (("MOVE", move_cycles), ("STORE", 1), ("LANDING", 1)):
-        monkeypatch.setattr(gather_schedule, f"{name}_CYCLES", cycles)
+        monkeypatch.setattr(pacing, f"{name}_CYCLES", cycles)
     with Collectives(compiler, move_cycles, [SMALL] * 4, [1] * 4) as group:
         group.check(AllGather(Product(1, 1024, 8, 200), (256,) * 4))
 

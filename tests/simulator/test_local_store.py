@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 
-from distmm.kernels.relay import RelayBinding
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch.sm90 import HOPPER
+from distmm.kernels.relay import RelayBinding
 
 from .workloads import PAIRED, RELAYED, SMALL, Product, check_matmul
 

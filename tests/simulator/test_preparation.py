@@ -7,10 +7,11 @@ import torch
 from cuda.bindings import driver as cu
 
 import distmm
-from distmm.comm.group import Settings
+from distmm.comm.communicator import Settings
+from distmm.comm.group import Group, communicator
+from distmm.core import prepare
 from distmm.jit import driver, launch
-from distmm.ops import preparation
-from distmm.testing.split import in_process_group
+from distmm.testing.split import SplitGroup
 
 from .workloads import PORTABLE, Ranks
 
@@ -34,15 +35,14 @@ def group(compiler, loaded):
     with ranks, pytest.MonkeyPatch.context() as patch:
         target = distmm.Device("gpu", "cuda", compiler.architecture.arch)
         patch.setattr("distmm.comm.devices.describe", lambda device: target)
-        patch.setattr("distmm.comm.group.capturing", lambda index: False)
         patch.setattr(compiler.architecture, "declines", lambda call: None)
         patch.setattr(launch, "load", load)
         patch.setattr(cu, "cuLaunchKernel", None)
         patch.setattr(driver, "gpu", lambda index: ranks.gpus[0])
-        patch.setattr(preparation, "_load", lambda gpu, builds: loaded.update(builds))
-        patch.setattr(preparation, "_DENSE_ROWS", 256)
-        made = in_process_group(ranks.pool, ranks.links[0], Settings(), None)
-        made._team.device = torch.device("cpu")
+        patch.setattr(prepare, "_load", lambda gpu, builds: loaded.update(builds))
+        patch.setattr(prepare, "_DENSE_ROWS", 256)
+        made = SplitGroup(ranks.pool, ranks.links[0], Settings(), None)
+        communicator(made).device = communicator(made).dry.device = torch.device("cpu")
         yield made
 
 
@@ -52,7 +52,7 @@ def group(compiler, loaded):
 )
 def test_every_smaller_m_finds_its_kernel_and_its_room(group, loaded, name):
     """At N = 520 the all-reduce's one step ends at M = 504, where it takes the most room."""
-    function, link = getattr(distmm, name), group._team.link
+    function, link = getattr(distmm, name), communicator(group).link
     a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((700, 64), (64, 520)))
 
     def arguments(m):
@@ -67,9 +67,9 @@ def test_every_smaller_m_finds_its_kernel_and_its_room(group, loaded, name):
     assert len(prepared) > 1 and group.workspace_bytes == needed
 
     loaded.clear()
-    group._team.plans.clear()
-    with link.rehearsal():
-        for m in range(1, 701):
-            rows, options = arguments(m)
-            function(rows, b, group, **options)
+    dry = Group(communicator(group).dry)
+    communicator(dry).plans.clear()
+    for m in range(1, 701):
+        rows, options = arguments(m)
+        function(rows, b, dry, **options)
     assert loaded == prepared and link.fabric.workspace is workspace

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from distmm.kernels.call import BATCH, COLS, ROWS
 from distmm.kernels.arch.sm90_tiles import Tile
+from distmm.kernels.call import BATCH, COLS, ROWS
 
 from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter
 

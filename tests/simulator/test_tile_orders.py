@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from distmm.jit.build import Build, Struct
+from distmm.kernels.arch.sm90_tiles import Tile
 from distmm.kernels.exchange import BandOrder, Coord, Exchange, ExchangeBinding
 from distmm.kernels.gemm import Shape
 from distmm.kernels.scatter import OwnerOrder
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS
-from distmm.kernels.arch.sm90_tiles import Tile
 from distmm.splits import ceil_div
 
 from .workloads import PAIRED, SMALL, Product, Ranks, Scatter
@@ -67,7 +67,7 @@ def test_each_tile_once_and_each_cell_to_its_owners(compiler, order_type, tile, 
         cells, indices = torch.zeros(2, ranks, *cell_grid, dtype=torch.int64)
         with Ranks(compiler, seed, [tile] * ranks, [blocks] * ranks) as group:
             call = group.call(Scatter(Product(*shape, k=1), axis, counts), rank=0)
-            binding = ExchangeBinding(call, Exchange())
+            binding = ExchangeBinding(group.kernel(call).specify(call), Exchange())
             binding.reserve()
             addresses = (tensor.data_ptr() for tensor in (tiles, cells, indices))
             log = WalkLog(*addresses, Coord(*tile_grid), Coord(*cell_grid))

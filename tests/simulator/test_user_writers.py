@@ -9,9 +9,9 @@ import torch
 from support import writers
 
 import distmm
-from distmm.kernels.call import FP8, ROWS, MatmulCall
-from distmm.kernels.fused import reduction
 from distmm.core.writer import code_of
+from distmm.kernels import scatter
+from distmm.kernels.call import FP8, ROWS, MatmulCall
 
 from .machine import Machine
 from .workloads import (
@@ -29,7 +29,8 @@ from .workloads import (
 
 def multiply(compiler, tile, product, writer, a, b, out, bias=None, **scales):
     call = MatmulCall(**product.call_fields(0, product.k), writer=code_of(writer))
-    with Machine(compiler, 0, [2], eager=True), kernel_class(compiler, "matmul", tile) as kernel:
+    with Machine(compiler, 0, [2], eager=True):
+        kernel = kernel_class(compiler, "matmul", tile)
         operands = stored(a, product.dtype, False), stored(b, product.dtype, True)
         kernel(call)(*operands, bias, out, params=writer.params, **scales)
 
@@ -86,13 +87,13 @@ def test_the_reduce_scatter_writer_works_from_outside_the_tree(compiler, tmp_pat
     headers = shutil.copytree(compiler.headers, tmp_path / "csrc")
     (tmp_path / "private").mkdir()
     moved = shutil.move(headers / "writers" / "reduce_scatter.cuh", tmp_path / "private")
-    text, stock = code_of(distmm.Writer(moved, "ReduceScatter")).text, reduction.reduction_build
+    text, stock = code_of(distmm.Writer(moved, "ReduceScatter")).text, scatter.reduction_build
 
     def from_outside(*arguments):
         build = stock(*arguments)
         kept = tuple(name for name in build.includes if name != "writers/reduce_scatter.cuh")
         return replace(build, includes=kept, inlined=text)
 
-    monkeypatch.setattr(reduction, "reduction_build", from_outside)
+    monkeypatch.setattr(scatter, "reduction_build", from_outside)
     with Ranks(replace(compiler, headers=headers), 0, [SMALL] * 2, [2, 2]) as ranks:
         ranks.check(Scatter(Product(1, 150, 72, 40, bias=True), ROWS))

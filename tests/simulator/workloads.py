@@ -2,19 +2,18 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 
 from distmm.comm.device_link import DeviceLink
+from distmm.comm.group import Group
 from distmm.kernels.call import MatmulCall, ReduceScatterCall
-from distmm.kernels.tile import Tile
 from distmm.kernels.slots import SlotLayout
+from distmm.kernels.tile import Tile
 from distmm.registry import Device, select
 from distmm.splits import chunk_counts, round_up
 from distmm.testing.fabric import Pool
@@ -31,12 +30,10 @@ PORTABLE = None
 _UNTOUCHED = 12288
 
 
-@contextmanager
-def kernel_class(compiler: Compiler, operation: str, tile: Tile | None) -> Iterator[type]:
+def kernel_class(compiler: Compiler, operation: str, tile: Tile | None, steps: int = 0) -> Any:
     """The class for the compiler's architecture with this tile, or else the portable one."""
-    choices = dict.fromkeys(("choose", "choose_split", "choose_local"), lambda *_: tile)
-    with mock.patch.multiple(compiler.architecture, **choices):
-        yield select(operation, Device("gpu", "cuda", compiler.architecture.arch if tile else ""))
+    device = Device("gpu", "cuda", compiler.architecture.arch if tile else "")
+    return select(operation, device).forcing(tile, steps)
 
 
 def integers(rng: random.Random, *shape: int) -> Tensor:
@@ -133,9 +130,8 @@ def check_matmul(
     scales = product.scales(rng)
     exact = math.prod(scales.values(), start=product.alpha * (a @ b))
     out = Output(exact + bias, product.out_dtype, aligned)
-    machine = Machine(compiler, seed, [sms], eager=True)
-    with machine, kernel_class(compiler, "matmul", tile) as kernel:
-        kernel(MatmulCall(**product.call_fields(0, product.k)))(
+    with Machine(compiler, seed, [sms], eager=True):
+        kernel_class(compiler, "matmul", tile)(MatmulCall(**product.call_fields(0, product.k)))(
             stored(a, product.dtype, by_columns[0]),
             stored(b, product.dtype, by_columns[1]),
             bias.to(product.out_dtype) if product.bias else None,
@@ -177,13 +173,20 @@ class Ranks(Machine):
             DeviceLink(fabric, self._timeout, gpu, gpu.sm_count)
             for fabric, gpu in zip(self.pool.fabrics, self.gpus, strict=True)
         ]
+        self.groups = [
+            Group(SimpleNamespace(rank=link.rank, size=link.size, link=link, unlinked=None))
+            for link in self.links
+        ]
         return self
+
+    def kernel(self, call: Any, steps: int = 0) -> Any:
+        return kernel_class(self._compiler, call.operation, self._kernels[call.group.rank], steps)
 
     def reserve(self, *scatters: Scatter) -> None:
         """Grow the workspace now, so that no later call waits for the GPUs."""
         for scatter in scatters:
             call = self.call(scatter, 0)
-            self.links[0].reserve(call.signature, SlotLayout.for_call(call).need)
+            self.links[0].reserve(call.signature, SlotLayout.for_call(call, 1).need)
 
     def queue(self, scatter: Scatter, ranks: Sequence[int] | None = None) -> list[Output]:
         """Make the call on those ranks; by default, on all."""
@@ -199,15 +202,14 @@ class Ranks(Machine):
         total = sum(partials) / (len(calls) if scatter.average else 1) + bias
         outputs = []
         for rank in range(len(calls)) if ranks is None else ranks:
-            call, tile = calls[rank], self._kernels[rank]
+            call = calls[rank]
             outputs.append(Output(call.shard(total, rank), product.out_dtype, rng.random() < 0.7))
-            with kernel_class(self._compiler, "matmul_reduce_scatter", tile) as kernel:
-                kernel(call)(
-                    *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
-                    bias.to(product.out_dtype) if product.bias else None,
-                    outputs[-1].tensor,
-                    **scales[rank],
-                )
+            self.kernel(call)(call)(
+                *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
+                bias.to(product.out_dtype) if product.bias else None,
+                outputs[-1].tensor,
+                **scales[rank],
+            )
         return outputs
 
     def check(self, *scatters: Scatter) -> None:
@@ -223,10 +225,9 @@ class Ranks(Machine):
     def call(self, scatter: Scatter, rank: int) -> ReduceScatterCall:
         product, size = scatter.product, len(self.gpus)
         counts = scatter.counts or chunk_counts(product.shape[scatter.axis], size)
-        team = SimpleNamespace(link=self.links[rank], unlinked=None)
         return ReduceScatterCall(
             **product.call_fields(rank, scatter.ks[rank] if scatter.ks else product.k),
-            group=SimpleNamespace(rank=rank, size=size, _team=team),
+            group=self.groups[rank],
             axis=scatter.axis,
             counts=counts,
             average=scatter.average,

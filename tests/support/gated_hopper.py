@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from distmm.kernels.tile import Tile
 from distmm.kernels.arch.gate import GatedArchitecture
 from distmm.kernels.arch.sm90 import Hopper
+from distmm.kernels.tile import Tile
 
 
 class Sound(GatedArchitecture, Hopper):

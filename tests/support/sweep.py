@@ -244,7 +244,7 @@ def _run(world, case, calls):
 
 @cache
 def _load_copy_kernels(device):
-    """A rank whose piece is the first with elements, or with odd strides, is the first to copy."""
+    """A rank whose shard is the first with elements, or with odd strides, is the first to copy."""
     for source, target in product([*RESULTS, torch.uint8], repeat=2):
         if source == target or not ({source, target} & {FP8, torch.uint8} or source.is_complex):
             x, y = (torch.zeros(32, 32, dtype=dtype, device=device) for dtype in (source, target))
@@ -270,34 +270,34 @@ def _check_sum(world, case):
     else:
         shared = {"op": case.op, "wire_dtype": case.wire_dtype}
         total = data.promised_sum(operands, **options, **shared)
-    pieces = [total] * world.size
+    shards = [total] * world.size
     if case.operation in SCATTERS:
         shared |= {"scatter_dim": case.dim, "counts": case.counts}
-        pieces = total.split(case.counts or _chunks(total.shape[case.dim], world.size), case.dim)
+        shards = total.split(case.counts or _chunks(total.shape[case.dim], world.size), case.dim)
     calls = [call | shared for call in calls]
     if case.operation in NORMS:
-        return _check_norm(world, case, arrays, calls, pieces)
+        return _check_norm(world, case, arrays, calls, shards)
 
-    for call, piece in zip(calls, pieces, strict=True):
-        call["out"] = arrays.blank("out", piece) if case.out else None
+    for call, shard in zip(calls, shards, strict=True):
+        call["out"] = arrays.blank("out", shard) if case.out else None
     for rank, result in _run(world, case, calls).items():
-        _check_result(result, pieces[rank], calls[rank]["out"])
+        _check_result(result, shards[rank], calls[rank]["out"])
 
 
-def _check_norm(world, case, arrays, calls, pieces):
+def _check_norm(world, case, arrays, calls, shards):
     dtype = case.wide if case.wide_weights else case.result_dtype
     weight = arrays.normal("weight", (case.n,), dtype)
     norm_bias = arrays.normal("norm_bias", (case.n,), dtype) if case.norm_bias else None
     sums = []
-    for call, piece in zip(calls, pieces, strict=True):
-        residual = case.residual and arrays.normal("residual", piece.shape, piece.dtype)
-        sums.append(piece if residual is None else piece + residual)
+    for call, shard in zip(calls, shards, strict=True):
+        residual = case.residual and arrays.normal("residual", shard.shape, shard.dtype)
+        sums.append(shard if residual is None else shard + residual)
         call |= {"weight": weight, "norm_bias": norm_bias, "residual": residual, "out": None}
         call |= {"norm": case.norm, "eps": case.eps}
         if case.residual == "in place":
-            call["out"] = arrays.blank("y", piece), residual
+            call["out"] = arrays.blank("y", shard), residual
         elif case.out:
-            call["out"] = arrays.blank("y", piece), arrays.blank("h", piece)
+            call["out"] = arrays.blank("y", shard), arrays.blank("h", shard)
     for rank, (y, h) in _run(world, case, calls).items():
         y_out, h_out = calls[rank]["out"] or (None, None)
         _check_result(h, sums[rank], h_out)

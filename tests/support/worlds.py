@@ -9,6 +9,7 @@ from cuda.bindings import driver as cu
 
 import distmm
 from distmm.comm.control import Control
+from distmm.comm.group import communicator
 from distmm.jit.driver import check
 from support import data
 from support.machine import DEVICE
@@ -95,11 +96,11 @@ class World:
 
     def from_every_rank(self, value):
         """One from each process."""
-        return self.groups[0]._team.channel.exchange(value, "the test")
+        return communicator(self.groups[0]).channel.exchange(value, "the test")
 
     def epoch(self):
         """How many times the ranks have met."""
-        link = self.groups[0]._team.link
+        link = communicator(self.groups[0]).link
         if self.device.type == "cpu":
             return link._epoch
         word = link.fabric.memory.read(link.fabric.controls[link.rank], Control.epoch.offset, 8)
