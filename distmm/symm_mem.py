@@ -47,7 +47,7 @@ def fused_all_gather_matmul(
     products, whole = results if return_A else (results, None)
     if moves:
         products = [product.movedim(0, gather_dim) for product in products]
-        whole = whole.movedim(0, gather_dim) if return_A else None
+        whole = whole.movedim(0, gather_dim) if whole is not None else None
     return whole, products
 
 

@@ -46,9 +46,8 @@ def _clock(contender: Contender) -> float:
 def _measure(setup: Setup, function: Any, kind: str) -> Row:
     group, name = setup.group, function.__name__
     shape = Shape((setup.rounds + 2) * _CALLS if kind == _NEW else 64, next(_widths), 256)
-    a, b = (
-        x.requires_grad_(kind == _TRACKED) for x in shape.operands(group.device, torch.bfloat16)
-    )
+    operands = shape.operands(group.device, torch.bfloat16)
+    a, b = (x.requires_grad_(kind == _TRACKED) for x in operands)
     others = (b,) if function is distmm.matmul else (b, group)
     named = {"weight": a.new_ones(shape.n)} if name.endswith("_norm") else {}
     group.prepare(function, a, *others, **named)

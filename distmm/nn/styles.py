@@ -92,9 +92,10 @@ class PrepareModuleInput(parallel.PrepareModuleInput):
 
         def prepare(called: nn.Module, inputs: Any, keywords: Any = None) -> Any:
             # torch passes the mesh on unread, so the module can go in its place. It may be a copy.
+            mesh = called, role
             if keywords is None:
-                return self._prepare_input_fn(inputs, (called, role))
-            return self._prepare_input_kwarg_fn(inputs, keywords, (called, role))
+                return self._prepare_input_fn(inputs, mesh)  # type: ignore[no-untyped-call]
+            return self._prepare_input_kwarg_fn(inputs, keywords, mesh)  # type: ignore[no-untyped-call]
 
         module.register_forward_pre_hook(prepare, with_kwargs=self.with_kwargs)
         return module
@@ -247,7 +248,7 @@ def _as_dtensor(x: Tensor, mesh: DeviceMesh, layouts: Any) -> DTensor:
 
 def _take_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """The caller may overwrite it. So it is given out once, or by a compiled graph as a copy."""
-    state, ready = getattr(x, _READY, (None, ()))
+    state, ready = getattr(x, _READY, (None, []))
     for i, (its_weight, its_bias, their_state, output) in enumerate(ready):
         if its_weight is weight and its_bias is bias:
             unchanged = state == _state(x) and their_state == _state(weight, bias)

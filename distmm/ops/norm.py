@@ -30,12 +30,10 @@ class OfNormed(OfReduction):
         super().__init__(given, results)
         self._centred, self._eps = given["norm"] == "layer", given["eps"]
         self._dtypes = dtype_of(given["norm_bias"]), dtype_of(given["residual"])
+        self.has_second_derivative = False
 
     def saved(self, given: Given, results: list[Tensor]) -> list[Tensor | None]:
         return [*super().saved(given, results), results[1], given["weight"]]
-
-    def has_second_derivative(self, needs: Given) -> bool:
-        return False
 
     def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
         (*operands, h, weight), (of_y, of_h) = saved, arriving

@@ -26,9 +26,7 @@ class OfScatter(OfReduction):
         super().__init__(given, results)
         self._split = given["scatter_dim"], given["counts"]
         self._whole: torch.Tensor | None = None  # `arrived`, gathered
-
-    def has_second_derivative(self, needs: Given) -> bool:
-        return not needs["bias"]
+        self.has_second_derivative = given["bias"] is None or not given["bias"].requires_grad
 
     def of_sum(self, needs: Given, saved: Sequence[Any], arrived: torch.Tensor) -> Given:
         (a, b), whole, self._whole = saved, self._whole, None

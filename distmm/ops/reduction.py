@@ -21,19 +21,18 @@ SUM = {"op": one_of("sum", "avg")} | EPILOGUE | {"wire_dtype": DTYPE} | SCALES
 
 class OfReduction(OfProduct):
     zeros = False
+    # A gradient that is the same on every rank would need a sum that autograd can't see.
+    has_second_derivative = False
 
     def __init__(self, given: Given, results: list[torch.Tensor]) -> None:
         super().__init__(given, results)
-        self.group_name, self.shape, self.device = (
-            given["group"],
-            results[0].shape,
-            given["a"].device,
-        )
+        self.group_name = given["group"]
+        self.shape, self.device = results[0].shape, results[0].device
         if given["op"] == "avg":
             self.alpha /= names.place(self.group_name)[1]
 
     def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
-        if torch.is_grad_enabled() and not self.has_second_derivative(needs):
+        if torch.is_grad_enabled() and not self.has_second_derivative:
             raise NotImplementedError(
                 "create_graph is set, but an all-reduce, a norm and a reduction's bias have no "
                 "second derivatives"
@@ -42,10 +41,6 @@ class OfReduction(OfProduct):
         if own is None:  # the other ranks may have one
             own = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return self.of_sum(needs, saved, own)
-
-    def has_second_derivative(self, needs: Given) -> bool:
-        """A gradient that is the same on every rank would need a sum that autograd can't see."""
-        return False
 
     def of_sum(self, needs: Given, saved: Sequence[Any], arrived: torch.Tensor) -> Given:
         return super().__call__(needs, saved, arrived)

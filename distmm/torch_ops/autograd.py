@@ -76,7 +76,8 @@ class Distmm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *arriving: Any) -> Any:
-        found, each = _backward(ctx, ctx.requires, arriving), []
+        found = _backward(ctx, ctx.requires, arriving)
+        each: list[Any] = []
         for name, flags in ctx.requires.items():
             each += found[name] if type(flags) is list else [found.get(name)]
         return None, None, *each
@@ -100,9 +101,7 @@ def refuse_other_derivatives(operation: type[Operation], tensors: list[Tensor]) 
 
 def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Tensor]) -> None:
     if given["a"].dtype == FP8:
-        name = next(
-            x for x, array in arrays.labelled(operation.arrays, given) if array.requires_grad
-        )
+        name = next(n for n, x in arrays.labelled(operation.arrays, given) if x.requires_grad)
         raise ValueError(
             f"{name} requires gradients, but a product of {dtype_name(FP8)} operands has none; "
             "detach it, or call under torch.no_grad()"
@@ -131,7 +130,7 @@ def _backward(ctx: Any, requires: Given, arriving: Sequence[Any]) -> Given:
 def _is_wanted(node: Any) -> bool:
     """`needs_input_grad` ignores the `inputs` of the running pass, but the engine doesn't."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined,no-any-return]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # a leaf that `autograd.grad` returns
         return True
 

@@ -49,7 +49,7 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
             watched = is_dynamo_compiling() or _dispatch_modes() or _autocasting() or _profiling()
             if not (watched or _tracing() or _transforming() or forward_ad._current_level >= 0):
                 key = key_of(operation, given)
-                if key is not None:
+                if key is not None and type(given.get("group")) is not Named:
                     return pack(given, run(operation, given, key))
             return pack(given, _route(operation, given))
 

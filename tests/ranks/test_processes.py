@@ -199,8 +199,6 @@ def test_a_call_repeats_outside_inference_mode_and_in_a_new_workspace():
         assert all(view.closed for view in old)
         for seed in (2, 3):
             check(group, seed)
-        views = [
-            *communicator(group).link.fabric.workspace.views,
-            *communicator(group).link.fabric.controls,
-        ]
+        fabric = communicator(group).link.fabric
+        views = [*fabric.workspace.views, *fabric.controls]
     assert all(view.closed for view in views)

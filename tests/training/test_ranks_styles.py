@@ -468,9 +468,9 @@ def test_one_rank_alone_may_log_outputs_and_count_flops(mesh, training):
     model, x, alone = stack(mesh, distmm.nn), rows(mesh, 2, 3, 6), mesh.get_rank() == 0
     for module in model.modules() if alone else ():
         module.register_forward_hook(lambda *_: None)
-    with torch.set_grad_enabled(training), Collectives() as seen:
-        with FlopCounterMode(display=False) if alone and training else nullcontext():
-            y = model(x)
+    counter = FlopCounterMode(display=False) if alone and training else nullcontext()
+    with torch.set_grad_enabled(training), Collectives() as seen, counter:
+        y = model(x)
     assert seen.counts == {GATHER: 2, SCATTER: 1}
     torch.testing.assert_close(y, stack(mesh, parallel)(x))
 
