@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch.autograd import forward_ad
 
-from distmm.core import arrays
+from distmm.core.arrays import leaves, map_leaves
 from distmm.core.operation import Given, Operation
 from distmm.core.plan import run
 from distmm.kernels.call import FP8, dtype_name
@@ -43,7 +43,7 @@ class Gradient:
 
 def register(operator: Any, operation: type[Operation], parameters: list[str]) -> None:
     def of_forward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _set_up(ctx, operation, dict(zip(parameters, inputs, strict=True)), arrays.leaves(output))
+        _set_up(ctx, operation, dict(zip(parameters, inputs, strict=True)), leaves(output))
 
     def of_backward(ctx: Any, *arriving: Any) -> tuple[Any, ...]:
         requires = dict(zip(parameters, ctx.needs_input_grad, strict=False))
@@ -56,7 +56,7 @@ def register(operator: Any, operation: type[Operation], parameters: list[str]) -
 def run_tracked(operation: type[Operation], given: Given) -> list[Tensor]:
     """As the operator, in a third of its time."""
     given = operation.for_operator(operation.converted(given))
-    tensors = arrays.leaves(operation.arrays_in(given))
+    tensors = leaves(operation.arrays_in(given))
     return list(Distmm.apply(operation, given, *tensors))  # type: ignore[no-untyped-call]
 
 
@@ -68,7 +68,7 @@ class Distmm(torch.autograd.Function):
             given["group"] = given["group"].name
         _set_up(ctx, operation, given, results)
         ctx.requires = {
-            name: arrays.map_leaves(_requires_grad, given[name])
+            name: map_leaves(_requires_grad, given[name])
             for name in operation.arrays
             if given[name] is not None
         }
@@ -101,7 +101,7 @@ def refuse_other_derivatives(operation: type[Operation], tensors: list[Tensor]) 
 
 def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Tensor]) -> None:
     if given["a"].dtype == FP8:
-        name = next(n for n, x in arrays.labelled(operation.arrays, given) if x.requires_grad)
+        name = next(x for x in operation.arrays if any(map(_requires_grad, leaves(given[x]))))
         raise ValueError(
             f"{name} requires gradients, but a product of {dtype_name(FP8)} operands has none; "
             "detach it, or call under torch.no_grad()"
@@ -115,7 +115,7 @@ def _backward(ctx: Any, requires: Given, arriving: Sequence[Any]) -> Given:
     """`requires` is `ctx.needs_input_grad` by name, in the same order."""
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     wanted = {
-        name: arrays.map_leaves(lambda flag: flag and _is_wanted(next(nodes)), flags)
+        name: map_leaves(lambda flag: flag and _is_wanted(next(nodes)), flags)
         for name, flags in requires.items()
     }
     gradient = ctx.gradient
