@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import lru_cache
 
 from cuda.bindings import driver as cu
 
@@ -25,6 +26,13 @@ _TYPES = {
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
 }
+_MODES = (
+    cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+    cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+    cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+)
+_wide, _narrow = lru_cache(4096)(cu.cuuint64_t), lru_cache(cu.cuuint32_t)
 
 
 def encode(
@@ -35,23 +43,20 @@ def encode(
     `sizes` run from the contiguous dimension outwards. `strides` are in bytes, and leave that
     dimension out. The GPU's context must be current.
     """
-    box = [SWIZZLE_BYTES // itemsize, box_lines] + [1] * (len(sizes) - 2)
+    ones = [_narrow(1)] * len(sizes)
     encoded = check(
         cu.cuTensorMapEncodeTiled(
             _TYPES[itemsize],
             len(sizes),
             address,
-            [cu.cuuint64_t(size) for size in sizes],
-            [cu.cuuint64_t(stride) for stride in strides],
-            [cu.cuuint32_t(side) for side in box],
-            [cu.cuuint32_t(1)] * len(sizes),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            [*map(_wide, sizes)],
+            [*map(_wide, strides)],
+            [_narrow(SWIZZLE_BYTES // itemsize), _narrow(box_lines), *ones[2:]],
+            ones,
+            *_MODES,
         )
     )
-    words = TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+    words = TensorMap.from_buffer_copy(TensorMap.from_address(encoded.getPtr()))
     if words[1] & _FAULTY_BIT:
         last = sum((n - 1) * step for n, step in zip(sizes, (itemsize, *strides), strict=True))
         if last + itemsize < _SMALL_BYTES and version() <= _LAST_FAULTY_DRIVER:

@@ -21,7 +21,7 @@ from distmm.kernels.pacing import schedule
 from distmm.kernels.scatter import POLLS
 from distmm.kernels.spec import KernelSpec, LinkKernel
 from distmm.kernels.store import LocalStoreParams
-from distmm.kernels.tensors import Layout, Output, padded_like
+from distmm.kernels.tensors import Layout, describe_output, padded_like
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
 
@@ -140,7 +140,6 @@ class FusedAllGather(LinkKernel):
         params.shape = gemm.Shape(*call.shape, call.k)
         self._sink.extent = Coord(*call.shape)
         self._gemm = gemm.Gemm(link.gpu, spec, params.order, params)
-        self._output = Output(call)
         loader = self._gemm.loader
         loader.row_bytes = _row_bytes(call)
         loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
@@ -183,7 +182,7 @@ class FusedAllGather(LinkKernel):
             _copies = kernel.load_from(a if a.numel() else self._stand_in(a), b)
             if scales:
                 kernel.scale_by(**scales)
-            kernel.c_tma_ops.maps[0], target = self._output.describe(out)
+            kernel.c_tma_ops.maps[0], target = describe_output(out)
             gather.own = a.data_ptr()
             gather.copy = 0 if copy is None else copy.data_ptr()
             self._store.bias = 0 if bias is None else bias.data_ptr()

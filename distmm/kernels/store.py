@@ -17,7 +17,7 @@ from distmm.kernels.call import MatmulCall, default_out_dtype, dtype_name
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.relay import RelayBinding
 from distmm.kernels.spec import Kernel, KernelSpec
-from distmm.kernels.tensors import Output
+from distmm.kernels.tensors import describe_output
 from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
 
@@ -81,7 +81,6 @@ class FusedMatmul(Kernel):
         self._gpu = driver.gpu(call.device.index)
         self._writer = call.writer and user_writer(call.writer, call.out_dtype, arch)
         self._params = self._writer.params_type() if self._writer else LocalStoreParams()
-        self._output = Output(call)
         self._lock = threading.Lock()  # the parameters are edited in place
         # By the stream's number of SMs.
         self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
@@ -101,7 +100,7 @@ class FusedMatmul(Kernel):
         with self._lock, gpu.current():
             found = self._gemms.get(gpu.sms_of(stream))
             kernel, relay = found or self._add(self.specify(self._call))
-            kernel.c_tma_ops.maps[0], target = self._output.describe(out)
+            kernel.c_tma_ops.maps[0], target = describe_output(out)
             _copies = kernel.load_from(a, b)
             _heads = relay and relay.lend(a, stream)
             if scales:

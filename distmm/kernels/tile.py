@@ -35,7 +35,7 @@ class Tile(NamedTuple):
         return ceil_div(m, self.rows * self.cluster), ceil_div(n, self.cols)
 
     def units(self, batch: int, m: int, n: int) -> int:
-        return batch * math.prod(self.grid(m, n))
+        return batch * -(-m // (self.rows * self.cluster)) * -(-n // self.cols)
 
     def band(self, sms: int) -> int:
         """How many units down make one wave of them about square, as a power of two."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from distmm.kernels.tile import Tile
@@ -80,36 +81,35 @@ def most_splits(tile: Tile) -> int:
     return min(LARGEST_CLUSTER, 1 + _STAGES_BYTES // (tile.rows * tile.cols * 4))
 
 
-def choose(work: Work, tiles: Sequence[Tile], split_limit: int) -> Tile:
+@lru_cache(4096)
+def choose(work: Work, tiles: tuple[Tile, ...], split_limit: int) -> Tile:
     """The tile, and the split of K, whose busiest SM finishes first.
 
     Without a split each element is summed in the same order, so the choice changes no bits.
     """
     cycles = {tile: _cycles(work, tile) for tile in candidates(work, tiles, split_limit)}
     most = _RELAY_STAKE * min(cycles[tile] for tile in cycles if not tile.head)
-    near = (tile for tile in cycles if cycles[tile._replace(head=0)] <= most)
+    near = [tile for tile in cycles if not tile.head or cycles[tile._replace(head=0)] <= most]
     return min(near, key=cycles.__getitem__)
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
+    batch, m, n, k, itemsize, stored_itemsize, sms = work
+    # Each block of a split needs a stage of its own, which is at most two steps.
+    split_limit = min(split_limit, ceil_div(k * itemsize, 2 * STEP_BYTES))
     for tile in tiles:
-        # A block with no rows would hold its cluster up: TMA is slow at filling in zeros.
-        if tile.cluster > work.sms or ceil_div(work.m, tile.rows) % tile.cluster:
+        rows, cols, cluster, _, head = tile
+        units = tile.units(batch, m, n)
+        # A block with no rows would hold its cluster up: TMA is slow at filling in zeros. And in a
+        # single wave no stores run beside the loads, which is what a cluster is for.
+        if cluster > 1 and (cluster > sms or ceil_div(m, rows) % cluster or units * cluster <= sms):
             continue
-        # In a single wave no stores run beside the loads, which is what a cluster is for.
-        if tile.cluster > 1 and tile.units(work.batch, work.m, work.n) * tile.cluster <= work.sms:
+        if rows * cols * stored_itemsize > LARGEST_BYTES:
             continue
-        if tile.rows * tile.cols * work.stored_itemsize > LARGEST_BYTES:
-            continue
-        if tile.head:
-            yield tile._replace(head=_head(work, tile))
-            continue
-        yield tile
-        # Each block needs a stage of its own, which is at most two steps.
-        stages = ceil_div(work.k * work.itemsize, 2 * STEP_BYTES)
-        for splits in range(2, min(split_limit, most_splits(tile), stages) + 1):
-            if tile.units(work.batch, work.m, work.n) <= _clusters(work.sms, splits):
-                yield tile._replace(splits=splits)
+        yield tile._replace(head=_head(work, tile)) if head else tile
+        for splits in range(2, min(split_limit, most_splits(tile)) + 1):
+            if units <= _clusters(sms, splits):
+                yield Tile(rows, cols, cluster, splits)
 
 
 def _head(work: Work, tile: Tile) -> int:
@@ -142,18 +142,16 @@ def _cycles(work: Work, tile: Tile) -> float:
     from_l2 = loaded_lines * line_bytes / (_LOAD_RATE if tile.splits == 1 else _SPLIT_LOAD_RATE)
     from_memory = (m + n) * line_bytes / _MEMORY_RATE
 
-    def phase(waves: float, share: float) -> float:
-        """The longest of three limits, and a little more where another comes close."""
-        limits = (waves * one_tile, share * from_l2, share * from_memory)
-        return math.pow(sum(limit**4 for limit in limits), 1 / 4)
-
     # A last wave of few tiles can't use all of memory's rate, so it is timed apart.
     fill = tile.units(batch, m, n) / (sms // tile.cluster)
     before = math.ceil(fill) - 1
     last = 1 - _IDLE_REFUND * (before + 1 - fill) if before else 1
     if tile.head:
         last *= 1 - _RELAY_WEIGHT * (tile.head - _TAKE_OVER) / steps
-    cycles = phase(before, before / fill) + phase(last, 1 - before / fill)
+    # Each part takes the longest of three limits, and a little more where another comes close.
+    loads, share = from_l2**4 + from_memory**4, before / fill
+    cycles: float = ((before * one_tile) ** 4 + share**4 * loads) ** 0.25
+    cycles += ((last * one_tile) ** 4 + (1 - share) ** 4 * loads) ** 0.25
     cycles += rows * tile.cols * stored_itemsize / _STORE_RATE
     if tile.splits > 1:
         # Rows go in pairs, 8 apart.
