@@ -84,7 +84,7 @@ class DeviceLink(Link[int]):
             if last == 0:
                 check(cu.cuEventRecord(event, 0))
             check(cu.cuStreamWaitEvent(stream, event, 0))
-        launch(blocks, stream)
+        launch.queue(blocks, stream)
         if stream != 0:  # any but the default stream may be gone by the next call
             check(cu.cuEventRecord(event, stream))
         self._last_streams[capture] = stream
@@ -118,7 +118,7 @@ class DeviceLink(Link[int]):
         with self.gpu.current():
             check(cu.cuCtxSynchronize())  # graphs may be replaying on any stream
             fault = None if abandon else self.fault()
-            self._depart(1, 0)
+            self._depart.queue(1, 0)
             check(cu.cuStreamSynchronize(0))
             check(cu.cuEventDestroy(self._eager_event))
             check(cu.cuEventDestroy(self._captured_event))

@@ -24,7 +24,7 @@ _SEPARATOR = "; "
 
 def signature(**fields: object) -> str:
     """What the ranks must agree on, as text. Fields that are None are left out."""
-    return _SEPARATOR.join(f"{name}={value}" for name, value in fields.items() if value is not None)
+    return _SEPARATOR.join([f"{name}={x}" for name, x in fields.items() if x is not None])
 
 
 def extend(text: str, **fields: object) -> str:

@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Hashable
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Array(NamedTuple):
 class Option(NamedTuple):
     schema: str  # its type in the operator, if the operator takes it
     convert: Callable[[str, Any], Any]  # checks the value of that name, and returns its usual form
+    usual: tuple[type, ...] = ()  # the types whose every value is valid as it is
     freeze: Callable[[Any], Hashable] | None = None  # for a plan's key, if the value can change
 
 
@@ -38,9 +40,7 @@ def _integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
 
 
-def _counts(name: str, value: Any) -> tuple[int, ...] | None:
-    if value is None:
-        return None
+def _counts(name: str, value: Any) -> tuple[int, ...]:
     try:  # `index` would fix a symbolic size at its present value
         return tuple([x if isinstance(x, _WHOLE) else operator.index(x) for x in value])
     except TypeError:
@@ -69,8 +69,6 @@ def _not_negative(name: str, value: Any) -> float:
 
 
 def _dtype(name: str, value: Any) -> Any:
-    if value is None or isinstance(value, torch.dtype):
-        return value
     try:
         return torch.from_numpy(np.empty(0, np.dtype(value))).dtype
     except (TypeError, ValueError):
@@ -88,13 +86,13 @@ def one_of(*choices: str) -> Option:
     return Option("str", convert)
 
 
-INTEGER = Option("int", _integer)
-COUNTS = Option("SymInt[]?", _counts, tuple)
-NUMBER = Option("Scalar", _number)
+INTEGER = Option("int", _integer, (int,))
+COUNTS = Option("SymInt[]?", _counts, (NoneType,), tuple)
+NUMBER = Option("Scalar", _number, (float,))
 NOT_NEGATIVE = Option("float", _not_negative)
-DTYPE = Option("ScalarType?", _dtype)
-FLAG = Option("bool", lambda name, value: bool(value))
-WRITER = Option("", lambda name, value: value, code_of)
+DTYPE = Option("ScalarType?", _dtype, (NoneType, torch.dtype))
+FLAG = Option("bool", lambda name, value: bool(value), (bool,))
+WRITER = Option("", lambda name, value: value, (NoneType,), code_of)
 GROUP = None  # the operator takes its name, as `group_name`
 
 Arguments = dict[str, Array | Option | None]

@@ -1,7 +1,7 @@
 """The caller's arrays as torch tensors, and results as the caller's kind of array."""
 
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -21,9 +21,11 @@ _WRAPPERS = ("AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
 
 
 def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, (list, tuple)):
-        return [leaf for branch in tree if branch is not None for leaf in leaves(branch)]
-    return [] if tree is None else [tree]
+    found = []
+    for branch in tree if isinstance(tree, (list, tuple)) else (tree,):
+        if branch is not None:
+            found += leaves(branch) if isinstance(branch, (list, tuple)) else [branch]
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -32,13 +34,15 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return None if tree is None else function(tree)
 
 
-def labelled(names: Iterable[str], given: Named) -> Iterator[tuple[str, Tensor]]:
-    """Each of those arguments' arrays, with what an error calls it."""
+def labelled(names: Iterable[str], given: Named) -> dict[str, Tensor]:
+    """Each of those arguments' arrays, by what an error calls it."""
+    found = {}
     for name in names:
-        if isinstance(value := given[name], (list, tuple)):
-            yield from ((f"{name}[{i}]", x) for i, x in enumerate(value) if x is not None)
+        if type(value := given[name]) in PLAIN:
+            found[name] = value
         elif value is not None:
-            yield name, value
+            found |= {f"{name}[{i}]": x for i, x in enumerate(value) if x is not None}
+    return found
 
 
 def wrapped(array: Any) -> bool:

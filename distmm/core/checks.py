@@ -25,18 +25,18 @@ _RESULT_DTYPES = {
 def check_arrays(
     kinds: dict[str, Array], given: dict[str, Any], of_group: torch.device | None
 ) -> None:
-    """All are dense tensors on one device: the group's, if it is known."""
+    """All are dense tensors on the device of the first, `a`, which is the group's if given."""
+    device = None
     for name, kind in kinds.items():
-        value = given[name]
+        if (value := given[name]) is None and not kind.required:
+            continue
         for item in value if kind.many and isinstance(value, (list, tuple)) else (value,):
-            if item is None and not kind.required:
-                continue
-            if not isinstance(item, Tensor):
+            if isinstance(item, Tensor):
+                place = device or of_group or item.device
+                _check_place(name, item, place, "a" if device else "the group")
+                device = place
+            elif item is not None or kind.required:
                 raise arrays.not_an_array(name, item)
-            if name == "a" and of_group:
-                _check_place(name, item, of_group, "the group")
-            else:
-                _check_place(name, item, given["a"].device, "a")
 
 
 def _check_place(name: str, tensor: Tensor, device: torch.device, of: str) -> None:

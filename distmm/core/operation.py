@@ -123,7 +123,11 @@ class Operation:
 
     @classmethod
     def converted(cls, given: Given) -> Given:
-        return given | {name: kind.convert(name, given[name]) for name, kind in cls.options.items()}
+        found = dict(given)
+        for name, kind in cls.options.items():
+            if type(given[name]) not in kind.usual:
+                found[name] = kind.convert(name, given[name])
+        return found
 
     @classmethod
     def autocast(cls, given: Given) -> Given:

@@ -15,9 +15,8 @@ Tensor = torch.Tensor
 
 
 def check_outs(checked: "Operation", given: "Given", outs: list[Any]) -> None:
-    others = dict(arrays.labelled(checked.arrays, given))
-    pairs = zip(checked.results, outs, strict=True)
-    for result, out in sorted(pairs, key=lambda pair: not pair[0].may_be):
+    others = arrays.labelled(checked.arrays, given)
+    for result, out in zip(checked.results, outs):  # noqa: B905 (there may be fewer)
         if out is None:
             continue
         checks.check_out(out, result.shape, result.dtype, given["a"].device)
@@ -29,12 +28,9 @@ def check_outs(checked: "Operation", given: "Given", outs: list[Any]) -> None:
         for name, tensor in others.items():
             theirs = tensor.untyped_storage()
             address = theirs.data_ptr()
-            near = address < end and start < address + theirs.nbytes()
-            if (
-                near
-                and not (name == result.may_be and _same(out, tensor))
-                and _overlap(out, tensor)
-            ):
+            if address >= end or start >= address + theirs.nbytes():
+                continue
+            if not (name == result.may_be and _same(out, tensor)) and _overlap(out, tensor):
                 raise ValueError(f"out overlaps {name} in memory; give the result its own")
         others[result.name] = out
 

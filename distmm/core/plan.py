@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from functools import cache, partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from distmm.comm.communicator import keep
 from distmm.comm.group import Group, communicator
 from distmm.comm.memory import SharingError
 from distmm.core import arrays, overlap
+from distmm.core.arrays import PLAIN
 from distmm.jit.streams import capturing
 from distmm.registry import REGISTRY
 
@@ -37,30 +39,42 @@ class Plan:
         ]
 
     def with_outs(self, given: "Given") -> list[Tensor]:
-        outs = self.checked.outs(given)
-        outs += [None] * (len(self.allocators) - len(outs))
-        overlap.check_outs(self.checked, given, outs)
-        torch.autograd.graph.increment_version([out for out in outs if out is not None])
-        return [
-            new() if out is None else out for new, out in zip(self.allocators, outs, strict=True)
-        ]
+        results = self.checked.outs(given)
+        overlap.check_outs(self.checked, given, results)
+        if len(results) == 1 == len(self.allocators) and results[0] is not None:
+            torch._C._increment_version(results)
+            return results
+        torch._C._increment_version(arrays.leaves(results))
+        return [new() if x is None else x for new, x in zip_longest(self.allocators, results)]
 
 
 def key_of(operation: "type[Operation]", given: "Given") -> Any:
     """All that a call's plan depends on, or None if a kernel can't take its arrays as they are."""
     key = [operation, REGISTRY.version, operation.options_in(given)]
-    try:
-        for array in operation.arrays_in(given):
-            key.append(array if array is None else _traits(array))
-        if given["out"] is not None:
-            _traits(given["out"])
-    except _NotPlain:
+    if not _add_traits(key, operation.arrays_in(given)):
+        return None
+    if given["out"] is not None and not _add_traits([], (given["out"],)):
         return None
     for name, convert, freeze in operation.frozen:
         if (value := given[name]) is not None:
             value = given[name] = convert(name, value)
-            key.append((name, freeze(value)))
+            key += name, freeze(value)
     return tuple(key)
+
+
+def _add_traits(key: list[Any], values: Any) -> bool:
+    for x in values:
+        if x is None:
+            key.append(None)
+        elif type(x) in PLAIN:
+            if x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+                return False
+            key += x.shape, x.dtype, x.device, x.layout
+        elif type(x) in (list, tuple) and _add_traits(key, x):
+            key += list, len(x)
+        else:
+            return False
+    return True
 
 
 def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[Tensor]:
@@ -76,7 +90,11 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
         plan = kept = None
     if plan is None:
         plan = keep(plans, key, Plan(operation, given))
-    results = [new() for new in plan.allocators] if given["out"] is None else plan.with_outs(given)
+    if given["out"] is not None:
+        results = plan.with_outs(given)
+    else:
+        first, *others = plan.allocators
+        results = [first(), *[new() for new in others]] if others else [first()]
     if comm is None:
         plan.launch(given, results)
         return results
@@ -96,20 +114,6 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
             result.fill_(math.nan)
         raise
     return results
-
-
-class _NotPlain(Exception):
-    pass
-
-
-def _traits(array: Any) -> Any:
-    if type(array) in arrays.PLAIN:
-        if array.is_neg() or (array.requires_grad and torch.is_grad_enabled()):
-            raise _NotPlain
-        return array.shape, array.dtype, array.device, array.layout
-    if type(array) not in (list, tuple):
-        raise _NotPlain
-    return tuple([item if item is None else _traits(item) for item in array])
 
 
 @cache

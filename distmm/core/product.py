@@ -55,13 +55,14 @@ class Feeder:
     """Hands a kernel its tensors in the forms that docs/kernels.md promises."""
 
     def __init__(self, call: MatmulCall, folding: Folding, kernel: Bound) -> None:
-        self.kernel, self._folding, self._dtype = kernel, folding, call.out_dtype
+        # Python calls a method faster than an object.
+        self.kernel, self._folding, self._dtype = kernel.__call__, folding, call.out_dtype  # type: ignore[operator]
         self._flat, self._scaled = len(folding.product) == 2, call.dtype == FP8
         # Whether the kernel can take `a`, `b` and a new result as they are.
         self.direct = self._flat and not self._scaled and not call.has_bias
 
     def launch(self, given: Given, results: list[Tensor]) -> None:
-        if self.direct and given["out"] is None:
+        if self.direct and (given["out"] is None or _writable(results[0])):
             self.kernel(given["a"], given["b"], None, results[0])
         else:
             self.feed(given, results[0])
@@ -83,13 +84,15 @@ class Feeder:
     def target_for(self, out: Tensor) -> Tensor:
         """What the kernel is to fill: `out`, a view of it, or a stand-in for `write_back`."""
         folded = out if self._flat else self._folding.fold_result(out)
-        if folded.stride()[-1] != 1 or folded.is_conj() or folded.is_neg():
-            return folded.new_empty(folded.shape)
-        return folded
+        return folded if _writable(folded) else folded.new_empty(folded.shape)
 
     def write_back(self, out: Tensor, target: Tensor) -> None:
         if target is not out and target.data_ptr() != out.data_ptr():
             self._folding.unfold_into(out, target)
+
+
+def _writable(out: Tensor) -> bool:
+    return out.stride()[-1] == 1 and not (out.is_conj() or out.is_neg())
 
 
 def dense(vector: Tensor, dtype: torch.dtype) -> Tensor:

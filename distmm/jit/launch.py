@@ -43,25 +43,31 @@ class Launch:
         self._parameters = parameters
         self._pointers = (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
         self._address = ctypes.addressof(self._pointers)
-        self._clustered = _clustered(self._function, cluster) if cluster > 1 else None
-        if self._clustered is not None:
-            # A cluster lies within one group of SMs, so some SMs may be left over.
-            with gpu.current():
-                fit = cu.cuOccupancyMaxActiveClusters(self._function.handle, self._clustered)
-            self._resident = check(fit) * cluster
+        self._clustered = None
+        if cluster > 1:
+            self._clustered = _clustered(self._function, cluster)
+            self._resident = _resident(gpu, self._function, cluster)
 
-    def __call__(self, blocks: int, stream: int) -> None:
+    def queue(self, blocks: int, stream: int) -> None:
         """The GPU's context must be current."""
         f = self._function
         if (config := self._clustered) is not None:
             config.gridDimX, config.hStream = min(blocks, self._resident), stream
-            check(cu.cuLaunchKernelEx(config, f.handle, self._address, 0))
-            return
-        check(
-            cu.cuLaunchKernel(
+            result = cu.cuLaunchKernelEx(config, f.handle, self._address, 0)
+        else:
+            result = cu.cuLaunchKernel(
                 f.handle, blocks, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, self._address, 0
             )
-        )
+        if result[0]:
+            check(result)
+
+
+@cache
+def _resident(gpu: Gpu, function: Function, cluster: int) -> int:
+    """A cluster lies within one group of SMs, so some SMs may be left over."""
+    with gpu.current():
+        fit = cu.cuOccupancyMaxActiveClusters(function.handle, _clustered(function, cluster))
+    return int(check(fit)) * cluster
 
 
 def _clustered(function: Function, blocks: int) -> cu.CUlaunchConfig:

@@ -176,10 +176,10 @@ class ExchangeBinding:
         self._sink = exchange.sink
         self._sink.average = call.average
         if isinstance(call, AllReduceCall):
-            exchange.corner, self._sink.extent = Coord(*own.origin), Coord(*self.shape)
+            exchange.corner, self._sink.extent = own.origin, self.shape
         else:
-            exchange.corner = Coord(0, 0, -own.spare_cols)
-            self._sink.extent = Coord(*own.extent[:2], own.extent[2] - own.spare_cols)
+            exchange.corner = 0, 0, -own.spare_cols
+            self._sink.extent = *own.extent[:2], own.extent[2] - own.spare_cols
 
     def reserve(self) -> bool:
         """Make room for the call. Returns whether the slots have moved since the last time."""
@@ -192,16 +192,8 @@ class ExchangeBinding:
         exchange.call = link.call(self._signature)
         exchange.slots = workspace.views[link.rank] + flag_bytes
         for owner, (box, base) in enumerate(zip(self.layout.boxes, workspace.views, strict=True)):
-            exchange.shards[owner] = Shard(
-                Coord(*box.origin),
-                Coord(*box.extent),
-                self._panel_shift,
-                box.panels,
-                base + slot,
-                base,
-                buffer_bytes,
-                box.row_bytes,
-            )
+            place = base + slot, base, buffer_bytes, box.row_bytes
+            exchange.shards[owner] = box.origin, box.extent, self._panel_shift, box.panels, *place
         return True
 
     def aim(self, bias: torch.Tensor | None, out: torch.Tensor) -> None:

@@ -21,7 +21,7 @@ from distmm.kernels.pacing import schedule
 from distmm.kernels.scatter import POLLS
 from distmm.kernels.spec import KernelSpec, LinkKernel
 from distmm.kernels.store import LocalStoreParams
-from distmm.kernels.tensors import Layout, describe_output, padded_like
+from distmm.kernels.tensors import Layout, padded_like
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
 
@@ -91,7 +91,7 @@ def _row_bytes(call: AllGatherCall) -> int:
 
 def _transfer(call: AllGatherCall) -> Transfer:
     row_bytes = _row_bytes(call)
-    sizes = tuple(count * row_bytes for count in call.counts)
+    sizes = tuple([count * row_bytes for count in call.counts])
     return Transfer(call.comm, call.signature, sizes, call.batch)
 
 
@@ -142,7 +142,7 @@ class FusedAllGather(LinkKernel):
         self._gemm = gemm.Gemm(link.gpu, spec, params.order, params)
         loader = self._gemm.loader
         loader.row_bytes = _row_bytes(call)
-        loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
+        loader.own_first, loader.own_rows = self._own
 
     def __call__(
         self,
@@ -182,7 +182,7 @@ class FusedAllGather(LinkKernel):
             _copies = kernel.load_from(a if a.numel() else self._stand_in(a), b)
             if scales:
                 kernel.scale_by(**scales)
-            kernel.c_tma_ops.maps[0], target = describe_output(out)
+            target = kernel.store_to(out)
             gather.own = a.data_ptr()
             gather.copy = 0 if copy is None else copy.data_ptr()
             self._store.bias = 0 if bias is None else bias.data_ptr()
@@ -215,10 +215,12 @@ class FusedAllGather(LinkKernel):
         down, across = tile.grid(call.m, call.n)
         own_units = max(1, call.batch * max(call.counts) // height)
         band = min(tile.band(link.sm_count), max(LEAST_BAND, 1 << own_units.bit_length() - 1))
-        first_rows = [ceil_div(start, height) % down for start in call.starts]
+        starts = call.starts
+        first_rows = [ceil_div(start, height) % down for start in starts]
         params.order = ArrivalOrder(BandOrder(band), first_rows[link.rank])
 
-        start, end = call.starts[link.rank], call.starts[link.rank] + call.counts[link.rank]
+        start, end = starts[link.rank], starts[link.rank] + call.counts[link.rank]
+        self._own = start, end - start
         shares_a_tile = start < end and any(x % tile.rows and x < call.m for x in (start, end))
         cycles = self.architecture.least_cycles(call, tile)
         gather.poll_cycles = min(cycles // POLLS, 2**20)
@@ -237,7 +239,7 @@ class FusedAllGather(LinkKernel):
             return max(first, last) * cycles
 
         blocks = min(link.sm_count, tile.units(*call.shape) * tile.cluster)
-        deadlines = [needed(step) for step in range(link.size)]
+        deadlines = (0, *map(needed, range(1, link.size)))
         plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
         self._binding.plan(plan.urgent, plan.paced)
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst

@@ -13,7 +13,7 @@ from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.relay import Relay
 from distmm.kernels.spec import KernelSpec
-from distmm.kernels.tensors import Layout, Operand
+from distmm.kernels.tensors import Layout, Operand, describe_output
 from distmm.kernels.tile import Tile
 
 Tensor = torch.Tensor
@@ -111,6 +111,7 @@ class Gemm:
         if isinstance(self.loader, TensorLoader):
             self.loader.edge_row, self.loader.edge_col = self._a.edge, self._b.edge
         self._aim: object = None
+        self._out_aim: object = None
         self._problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
         self.relay = self._problem.relay
         parameters = (self.loader, self.c_tma_ops, self._problem, order, params)
@@ -131,6 +132,15 @@ class Gemm:
         if a_copy is None and b_copy is None:
             self._aim = aim
         return a_copy, b_copy
+
+    def store_to(self, out: Tensor) -> Tensor:
+        """Aim the local store. Returns `out`, or a stand-in to copy there afterwards."""
+        aim = out.data_ptr(), out.stride()
+        if aim == self._out_aim:
+            return out
+        self.c_tma_ops.maps[0], target = describe_output(out)
+        self._out_aim = aim if target is out else None
+        return target
 
     def scale_by(self, scale_a: Tensor, scale_b: Tensor) -> None:
         self._problem.scales = Scales(Scale.of(scale_a, -2), Scale.of(scale_b, -1))

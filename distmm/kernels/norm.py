@@ -23,6 +23,7 @@ class NormBinding:
         self._norm = norm
         self._aim: object = None
         self._padded_n = round_up(call.n, VECTOR_BYTES // call.wire_dtype.itemsize)
+        self._n, self._whole_vectors = call.n, call.n == self._padded_n
         norm.eps, norm.centred = call.norm.eps, call.norm.kind == "layer"
         batch, m, _ = (
             call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
@@ -63,14 +64,16 @@ class NormBinding:
 
     def _fitted(self, tensor: Tensor) -> Tensor:
         """The tensor, or an uninitialised one like it, with aligned rows of whole vectors."""
-        *outer, n = tensor.shape
-        *strides, step = tensor.stride()
-        offsets = tensor.data_ptr() | n * tensor.itemsize
-        for stride in strides:
-            offsets |= stride * tensor.itemsize
-        if n == self._padded_n and step == 1 and offsets % VECTOR_BYTES == 0:
+        size = tensor.itemsize
+        offsets = tensor.data_ptr() | self._n * size
+        if self._whole_vectors and tensor.is_contiguous() and offsets % VECTOR_BYTES == 0:
             return tensor
-        return tensor.new_empty(*outer, self._padded_n)[..., :n]
+        *strides, step = tensor.stride()
+        for stride in strides:
+            offsets |= stride * size
+        if self._whole_vectors and step == 1 and offsets % VECTOR_BYTES == 0:
+            return tensor
+        return tensor.new_empty(*tensor.shape[:-1], self._padded_n)[..., : self._n]
 
     def _filled(self, tensor: Tensor | None) -> Any:
         fitted: Any = tensor if tensor is None else self._fitted(tensor)

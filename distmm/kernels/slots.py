@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from distmm.comm.workspace import Need
@@ -34,41 +33,35 @@ class Box(NamedTuple):
         return self.extent[0] * self.panels * self.extent[1] * self.row_bytes
 
 
-@dataclass(frozen=True)
-class SlotLayout:
+class SlotLayout(NamedTuple):
     """Depends only on what the ranks agree on. Each has one slot for every rank, all one size."""
 
     boxes: tuple[Box, ...]
-    steps: int = 1  # an all-reduce's second has slots and flags of its own
+    steps: int  # an all-reduce's second has slots and flags of its own
+    most_cells: int
+    slot_bytes: int
 
     @classmethod
-    def of(cls, shape: Sequence[int], axis: int, counts: Sequence[int], size: int) -> "SlotLayout":
+    def of(cls, shape: Triple, axis: int, counts: Sequence[int], size: int) -> "SlotLayout":
         """For elements of `size` bytes."""
-        boxes, start = [], 0
+        boxes, start, cells, nbytes = [], 0, 0, 0
         for count in counts:
-            boxes.append(_box(shape, axis, start, count, size) if count else Box())
-            start += count
-        return cls(tuple(boxes))
+            boxes.append(box := _box(shape, axis, start, count, size) if count else Box())
+            start, cells, nbytes = start + count, max(cells, box.cells), max(nbytes, box.nbytes)
+        return cls(tuple(boxes), 1, cells, round_up(nbytes, CELL_BYTES))
 
     @classmethod
     def for_call(cls, call: ReduceScatterCall, steps: int) -> "SlotLayout":
         """To the kernels a complex number is two reals side by side."""
-        parts, ranks = 2 if call.dtype.is_complex else 1, len(call.counts)
+        parts = 2 if call.dtype.is_complex else 1
         shape, size = (call.batch, call.m, call.n * parts), call.wire_dtype.itemsize // parts
         counts = [count * parts for count in call.counts] if call.axis == COLS else call.counts
         if not isinstance(call, AllReduceCall):
             return cls.of(shape, call.axis, counts, size)
         if steps == 1:
-            return cls((_box(shape, ROWS, 0, call.m, size),) * ranks)
-        return cls(cls.of(shape, call.axis, counts, size).boxes, steps=2)
-
-    @property
-    def most_cells(self) -> int:
-        return max(box.cells for box in self.boxes)
-
-    @property
-    def slot_bytes(self) -> int:
-        return round_up(max(box.nbytes for box in self.boxes), CELL_BYTES)
+            boxes, *others = cls.of(shape, ROWS, [call.m], size)
+            return cls(boxes * len(counts), *others)
+        return cls.of(shape, call.axis, counts, size)._replace(steps=2)
 
     @property
     def need(self) -> Need:
@@ -88,8 +81,9 @@ def steps_of(call: ReduceScatterCall) -> int:
 def _box(shape: Sequence[int], axis: int, start: int, count: int, size: int) -> Box:
     cell_cols = CELL_BYTES // size
     spare = start % cell_cols if axis == COLS else 0
-    batch0, row0, col0 = (start - spare if i == axis else 0 for i in range(3))
-    batches, rows, cols = (count + spare if i == axis else shape[i] for i in range(3))
+    origin, extent = [0, 0, 0], list(shape)
+    origin[axis], extent[axis] = start - spare, count + spare
+    (batch0, row0, col0), (batches, rows, cols) = origin, extent
     row_bytes = min(CELL_BYTES, round_up(cols * size, VECTOR_BYTES))
     panels = ceil_div(cols, cell_cols)
     cells = batches * ceil_div(row0 % CELL_ROWS + rows, CELL_ROWS) * panels

@@ -17,7 +17,6 @@ from distmm.kernels.call import MatmulCall, default_out_dtype, dtype_name
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.relay import RelayBinding
 from distmm.kernels.spec import Kernel, KernelSpec
-from distmm.kernels.tensors import describe_output
 from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
 
@@ -82,7 +81,7 @@ class FusedMatmul(Kernel):
         self._writer = call.writer and user_writer(call.writer, call.out_dtype, arch)
         self._params = self._writer.params_type() if self._writer else LocalStoreParams()
         self._lock = threading.Lock()  # the parameters are edited in place
-        # By the stream's number of SMs.
+        # By stream, since streams may differ in their SMs.
         self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
         self._add(spec)
 
@@ -98,9 +97,8 @@ class FusedMatmul(Kernel):
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
-            found = self._gemms.get(gpu.sms_of(stream))
-            kernel, relay = found or self._add(self.specify(self._call))
-            kernel.c_tma_ops.maps[0], target = describe_output(out)
+            kernel, relay = self._gemms.get(stream) or self._add(self.specify(self._call))
+            target = kernel.store_to(out)
             _copies = kernel.load_from(a, b)
             _heads = relay and relay.lend(a, stream)
             if scales:
@@ -109,7 +107,7 @@ class FusedMatmul(Kernel):
                 self._writer.fill(self._params, bias, params)
             else:
                 self._params.bias = 0 if bias is None else bias.data_ptr()
-            kernel.launch(kernel.blocks, stream)
+            kernel.launch.queue(kernel.blocks, stream)
         if target is not out:
             out.copy_(target)
 
@@ -120,5 +118,5 @@ class FusedMatmul(Kernel):
         order = BandOrder(max(1, tile.band(spec.sms) // (2 if call.k <= SHORT_K else 1)))
         kernel = gemm.Gemm(self._gpu, spec, order, self._params)
         relay = RelayBinding(call, tile, kernel.blocks, kernel.relay) if tile.head else None
-        self._gemms[spec.sms] = kernel, relay
+        self._gemms[current_stream(self._gpu.index)] = kernel, relay
         return kernel, relay

@@ -83,15 +83,14 @@ class Normed(Reduction):
             weight = dense(given["weight"], dtype)
             norm_bias = norm_bias if norm_bias is None else dense(norm_bias, dtype)
             if residual is not None:
-                residual = feeder.fold(
-                    residual if residual.dtype is h.dtype else residual.to(h.dtype)
-                )
+                residual = residual if residual.dtype is h.dtype else residual.to(h.dtype)
+                residual = feeder.fold(residual)
+            named = {"residual": residual, "weight": weight, "norm_bias": norm_bias}
+            if feeder.direct and given["out"] is None:
+                return feeder.kernel(given["a"], given["b"], None, h, normed=y, **named)
             normed = feeder.target_for(y)
-            feeder.feed(
-                given, h, normed=normed, residual=residual, weight=weight, norm_bias=norm_bias
-            )
-            if normed is not y:
-                feeder.write_back(y, normed)
+            feeder.feed(given, h, normed=normed, **named)
+            feeder.write_back(y, normed)
 
         return launch
 

@@ -38,14 +38,9 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
     def decorate(declared: _Function) -> _Function:
         operation.complete(inspect.signature(declared))
         operators.define(operation)
-        names, defaults = tuple(operation.signature.parameters), operation.defaults
         pack = operation.pack
 
-        @functools.wraps(declared)
-        def function(*args: Any, **kwargs: Any) -> Any:
-            declared(*args, **kwargs)  # for Python's own errors
-            given = defaults | kwargs
-            given.update(zip(names, args))  # noqa: B905 (the keyword takes time)
+        def enter(given: Given) -> Any:
             watched = is_dynamo_compiling() or _dispatch_modes() or _autocasting() or _profiling()
             if not (watched or _tracing() or _transforming() or forward_ad._current_level >= 0):
                 key = key_of(operation, given)
@@ -53,10 +48,20 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
                     return pack(given, run(operation, given, key))
             return pack(given, _route(operation, given))
 
-        OPERATIONS[function] = operation
+        function = _by_name(operation.signature, enter)
+        function.__kwdefaults__ = operation.defaults
+        OPERATIONS[functools.update_wrapper(function, declared)] = operation
         return cast(_Function, function)
 
     return decorate
+
+
+def _by_name(signature: inspect.Signature, enter: Callable[[Given], Any]) -> Any:
+    """A function of those parameters that passes them on in a dict, faster than `**kwargs` can."""
+    bare = [inspect.Parameter(p.name, p.kind) for p in signature.parameters.values()]
+    entries = ", ".join(f"{name!r}: {name}" for name in signature.parameters)
+    source = f"lambda enter: lambda {str(inspect.Signature(bare))[1:-1]}: enter({{{entries}}})"
+    return eval(compile(source, __file__, "eval"), globals())(enter)
 
 
 def _route(operation: type[Operation], given: Given) -> list[Any]:

@@ -92,7 +92,7 @@ def run(kernels, inputs):
         parameters = Arrays(tuple(array.data_ptr() for array in arrays.values()), ROUNDS)
         with device.current():
             launch = Launch(device, kernel.build(), parameters)
-            launch(TEAMS // kernel.teams, torch.cuda.current_stream().cuda_stream)
+            launch.queue(TEAMS // kernel.teams, torch.cuda.current_stream().cuda_stream)
         outputs[kernel] = {case: array.cpu().view(case.dtype) for case, array in arrays.items()}
     return outputs
 
