@@ -125,10 +125,8 @@ def register(
     return _decorator(name, Device(type, api, arch, model), builtin=False)
 
 
-def register_builtin(
-    name: str, type: str = "", api: str = "", arch: str = "", model: str = ""
-) -> Callable[[_Class], _Class]:
-    return _decorator(name, Device(type, api, arch, model), builtin=True)
+def register_builtin(name: str, **target: str) -> Callable[[_Class], _Class]:
+    return _decorator(name, Device(**target), builtin=True)
 
 
 def _decorator(name: str, target: Device, builtin: bool) -> Callable[[_Class], _Class]:

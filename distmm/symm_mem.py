@@ -6,6 +6,7 @@ They use the newest open `Group` on the named process group, and make one if the
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distmm.comm import names
@@ -16,24 +17,19 @@ __all__ = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
 
 
 def fused_matmul_reduce_scatter(
-    A: torch.Tensor, B: torch.Tensor, reduce_op: str, scatter_dim: int, group_name: str
-) -> torch.Tensor:
+    A: Tensor, B: Tensor, reduce_op: str, scatter_dim: int, group_name: str
+) -> Tensor:
     """Return this rank's shard of the "sum" or "avg" of `A @ B` over the ranks."""
     if reduce_op not in ("sum", "avg"):
         raise ValueError(f'reduce_op must be "sum" or "avg", not {reduce_op!r}')
     group = names.named(_name_of(group_name))
-    result: torch.Tensor = matmul_reduce_scatter(A, B, group, op=reduce_op, scatter_dim=scatter_dim)
+    result: Tensor = matmul_reduce_scatter(A, B, group, op=reduce_op, scatter_dim=scatter_dim)
     return result
 
 
 def fused_all_gather_matmul(
-    A: torch.Tensor,
-    Bs: Sequence[torch.Tensor],
-    gather_dim: int,
-    group_name: str,
-    *,
-    return_A: bool = True,
-) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
+    A: Tensor, Bs: Sequence[Tensor], gather_dim: int, group_name: str, *, return_A: bool = True
+) -> tuple[Tensor | None, list[Tensor]]:
     """Return the gathered `A`, or None without `return_A`, and its product with each of `Bs`."""
     if not isinstance(Bs, (list, tuple)):
         raise TypeError(f"Bs must be a list of tensors, not {type(Bs).__name__}")

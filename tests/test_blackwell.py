@@ -21,7 +21,7 @@ def test_it_has_every_operation_that_hopper_has():
     assert len(operations) >= 2
     for operation in operations:
         kernel = distmm.select(operation, distmm.Device("gpu", "cuda", "sm_100a"))
-        assert kernel.__name__.startswith("Blackwell") and kernel.self_check
+        assert kernel.__name__.startswith("Blackwell") and kernel.architecture.self_check
 
 
 @given(st.integers(1, 4), SIDES, SIDES, st.sampled_from([2, 4]), st.integers(1, 160))

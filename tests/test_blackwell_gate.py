@@ -16,6 +16,7 @@ import distmm
 from distmm.jit import driver
 from distmm.kernels import select
 from distmm.kernels.arch import gate
+from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.arch.sm100 import Blackwell
 
 GPU = torch.device("cuda", 0)
@@ -86,7 +87,7 @@ def test_another_gpu_driver_or_source_is_checked_again(machine, monkeypatch):
         (machine, "model", "GB200"),
         (machine, "driver", 13010),
         (gate.nvrtc, "version", lambda: (99, 0)),
-        (gate, "_sources_digest", lambda: "edited"),
+        (gate.cache, "digest_of", lambda *_: "edited"),
     ]
     in_a_new_process()
     for runs, change in enumerate(changes, 2):
@@ -159,7 +160,7 @@ def test_the_gate_on_hopper(registry, monkeypatch, tmp_path):
     # As another process would: from the record, and with the GPU still in working order.
     monkeypatch.setattr(gate, "_run_child", None)
     registry._entries = {key: e for key, e in registry._entries.items() if not e.target.arch}
-    gate.register_gated(gated_hopper.Forgetful())
+    register_architecture(gated_hopper.Forgetful())
     a, b = (integers((256, 256), torch.float16, seed).to(GPU) for seed in range(2))
     with pytest.warns(RuntimeWarning, match="self-check") as caught, distmm.init() as group:
         assert_same(distmm.matmul_reduce_scatter(a, b, group), a @ b)

@@ -58,7 +58,7 @@ def test_batch_invariance(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", HOPPER.local_tiles(FP8), ids=lambda tile: tile.name)
+@pytest.mark.parametrize("tile", HOPPER.tiles(FP8, "matmul"), ids=lambda tile: tile.name)
 def test_every_tile_with_no_copy(device, force, tile):
     m, n = 2440, 4360
     scales = scale((m, 1), 3, device), scale((1, n), 4, device)

@@ -15,7 +15,7 @@ from distmm.core import shapes
 from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch.sm90 import HOPPER
-from distmm.kernels.call import MatmulCall
+from distmm.kernels.call import MatmulCall, ReduceScatterCall
 from distmm.kernels.fallback import stretches
 from distmm.kernels.pacing import schedule
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
@@ -108,8 +108,8 @@ def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, sms):
     for tile in tiles.candidates(work, tiles.RELAYED, 8):
         units = tile.units(1, m, n)
         assert not tile.head or (units > sms and units % sms and tile.head < math.ceil(k / 64))
-    plain = tiles.choose(work, HOPPER.tiles(torch.bfloat16, False), 8)
-    captured = tiles.choose(work, HOPPER.local_tiles(torch.bfloat16), 8)._replace(head=0)
+    plain = tiles.choose(work, HOPPER.tiles(torch.bfloat16, "writer"), 8)
+    captured = tiles.choose(work, HOPPER.tiles(torch.bfloat16, "matmul"), 8)._replace(head=0)
     assert tiles._cycles(work, captured) <= 1.03 * tiles._cycles(work, plain)
 
 
@@ -144,13 +144,18 @@ def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):
     dtypes = {"dtype": torch.bfloat16, "out_dtype": torch.bfloat16}
     others = {"device": torch.device("cuda", 0), "alpha": 1, "has_bias": False, **dtypes}
     call = MatmulCall(batch=1, m=8, n=512, k=8192, batch_invariant=False, **others)
-    for choose in (HOPPER.choose_local, lambda c, sms: HOPPER.choose_split(c, c.dtype, sms, True)):
-        assert choose(call, 132).splits > 2 == choose(call, 64).splits
-        assert choose(replace(call, batch_invariant=True), 132).splits == 1
+    unread = dict.fromkeys(("group", "axis", "counts", "average", "wire_dtype", "network_dtype"))
+    scatter = ReduceScatterCall(**vars(call), **unread, signature="")
+
+    def choose(call, sms, **changes):
+        return HOPPER.choose(replace(call, **changes), call.dtype, sms)
+
+    for each in (call, scatter):
+        assert choose(each, 132).splits > 2 == choose(each, 64).splits
+        assert choose(each, 132, batch_invariant=True).splits == 1
     # Ranks that differ in K load one kernel.
     for m, n in itertools.product((8, 128, 256), (512, 2048, 8192)):
-        calls = (replace(call, m=m, n=n, k=k) for k in (0, 100, 2000, 50000))
-        assert len({HOPPER.choose_split(c, c.dtype, 132, True).name for c in calls}) == 1
+        assert len({choose(scatter, 132, m=m, n=n, k=k).name for k in (0, 100, 2000, 50000)}) == 1
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=30))

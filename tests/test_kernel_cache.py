@@ -101,7 +101,6 @@ def test_the_key_covers_the_architecture_and_every_header(tmp_path, monkeypatch,
     with (headers / "ptx" / "clock.cuh").open("a") as file:
         file.write("// changed\n")
     monkeypatch.setattr(cache, "include_directory", lambda: headers)
-    monkeypatch.setattr(cache, "_headers_digest", cache._headers_digest.__wrapped__)
     load()
     assert compiles() == 3
 

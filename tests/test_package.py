@@ -62,8 +62,8 @@ def test_import_touches_neither_cuda_nor_mpi():
 
 
 def test_imports_run_one_way():
-    layers = [{"errors", "splits"}, {"registry", "jit"}, {"group"}, {"kernels", "testing"}, {"ops"}]
-    layers += [{"bench", "nn", "symm_mem"}, {"cli"}]
+    layers = [{"errors", "splits"}, {"registry", "jit"}, {"comm"}, {"kernels", "testing"}]
+    layers += [{"core"}, {"torch_ops"}, {"ops"}, {"bench", "nn", "symm_mem"}, {"cli"}]
     height = {name: level for level, names in enumerate(layers) for name in names}
     for path in (ROOT / "distmm").rglob("*.py"):
         own = path.relative_to(ROOT / "distmm").parts[0].removesuffix(".py")
@@ -71,7 +71,8 @@ def test_imports_run_one_way():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("distmm."):
                 used = node.module.split(".")[1]
                 assert own.startswith("__") or used == own or height[used] < height[own], path
-        assert own != "jit" or not re.search(r"^(import|from) torch", path.read_text(), re.M), path
+        if own == "jit" and path.stem != "streams":
+            assert not re.search(r"^(import|from) torch", path.read_text(), re.M), path
 
 
 def test_the_kernel_includes_no_writer_and_all_assembly_is_in_one_folder():

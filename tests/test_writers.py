@@ -37,7 +37,7 @@ def plain(folder, text=writers.PLAIN, **changes):
 def test_the_example_compiles(architecture):
     writer = laid_out(writers.amax_writer(None), arch=architecture.arch)
     for dtype in {BF16, FP8} & set(architecture.dtypes):
-        tile = min(architecture.tiles(dtype, False))
+        tile = min(architecture.tiles(dtype, "writer"))
         assert (
             " 0 bytes spill"
             in cache.compiled(writer.build(architecture, dtype, tile), architecture.arch).log
@@ -49,7 +49,7 @@ def test_the_guides_writer_compiles(tmp_path):
     (tmp_path / "leaky.cuh").write_text(re.search(r"```cpp\n(.*?)```", guide, re.DOTALL)[1])
     writer = laid_out(distmm.Writer(tmp_path / "leaky.cuh", "mine::Leaky", {"slope": 0.01}))
     cache.compiled(
-        writer.build(architecture, BF16, min(architecture.tiles(BF16, False))), architecture.arch
+        writer.build(architecture, BF16, min(architecture.tiles(BF16, "writer"))), architecture.arch
     )
 
 
@@ -67,7 +67,7 @@ def test_every_tile_keeps_what_writers_are_promised(architecture):
         "};",
     ]
     for dtype in architecture.dtypes:
-        for tile in architecture.tiles(dtype, False):
+        for tile in architecture.tiles(dtype, "writer"):
             assert tile.rows % 64 == tile.cols % 64 == 0
             config = f"Config<{architecture.mainloop(dtype, tile)}, Roomy<bf16>>"
             lines.append(f"static_assert(sizeof({config}::Shared) > 16384);")
@@ -155,9 +155,8 @@ def test_the_cache_key_follows_what_the_header_includes(tmp_path):
     def source():
         architecture = ARCHITECTURES["sm_90a"]
         writer = distmm.Writer(header, "mine::Plain", writers.plain_params(torch.empty(2, 2)))
-        return (
-            laid_out(writer).build(architecture, BF16, architecture.tiles(BF16, False)[0]).source()
-        )
+        tile = architecture.tiles(BF16, "writer")[0]
+        return laid_out(writer).build(architecture, BF16, tile).source()
 
     header = writers.plain_header(tmp_path, 1)
     before = source()
@@ -228,8 +227,8 @@ for dtype in (torch.bfloat16, torch.float32):
 
 
 SM90 = ARCHITECTURES["sm_90a"]
-CASES = [(BF16, tile) for tile in SM90.tiles(BF16, False)]
-CASES += [(FP8, max(SM90.tiles(FP8, False)))] * (FP8 in SM90.dtypes)
+CASES = [(BF16, tile) for tile in SM90.tiles(BF16, "writer")]
+CASES += [(FP8, max(SM90.tiles(FP8, "writer")))] * (FP8 in SM90.dtypes)
 
 
 @pytest.mark.gpu

@@ -1,10 +1,9 @@
 """Whether a result is right, with torch's own error as the yardstick."""
 
 import torch
+from torch import Tensor
 
 from distmm.errors import DistmmError
-
-Tensor = torch.Tensor
 
 # Two right results differ in their rounding, so one may be this many times further from the truth.
 ALLOWANCE = 2

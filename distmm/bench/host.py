@@ -13,7 +13,6 @@ import distmm
 from distmm.bench.shapes import Shape
 from distmm.bench.timing import Case, Contender, Row, Setup, interleave
 from distmm.jit import nvrtc
-from distmm.kernels.arch.sm90 import KERNELS
 from distmm.registry import OPERATIONS
 
 _CALLS = 100
@@ -28,7 +27,8 @@ def cases(setup: Setup) -> list[Case]:
 
 def _compile() -> Row:
     name = "matmul_all_reduce_norm"
-    _, build, *_ = KERNELS[name].builds(name, torch.bfloat16, 2)  # it has the most code
+    kernel = distmm.select(name, distmm.Device("gpu", "cuda", "sm_90a"))
+    _, build, *_ = kernel.builds(name, torch.bfloat16, 2)  # it has the most code
     build = replace(build, name=f"cold_{secrets.token_hex(8)}")  # NVRTC has a cache of its own
     start = time.perf_counter()
     nvrtc.compile_source(build.name, build.source(), "sm_90a")

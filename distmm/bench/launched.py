@@ -3,11 +3,11 @@
 import atexit
 import sys
 import time
-from collections.abc import Callable
 from functools import cache, partial
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import distmm
 from distmm.bench.accuracy import require_agreement
@@ -19,15 +19,8 @@ from distmm.comm.topology import node_of
 from distmm.jit import driver
 from distmm.splits import round_up
 
-Tensor = torch.Tensor
-
-CPU_SHAPES = (
-    Shape(2048, 2048, 512),
-    Shape(1024, 1024, 1024),
-    Shape(1024, 768, 1536),
-    Shape(64, 2048, 2048),
-    Shape(8, 2048, 2048),
-)
+CPU_SHAPES = [Shape(2048, 2048, 512), Shape(1024, 1024, 1024), Shape(1024, 768, 1536)]
+CPU_SHAPES += [Shape(m, 2048, 2048) for m in (64, 8)]
 
 
 def cases(setup: Setup) -> list[Case]:
@@ -40,10 +33,8 @@ def _measure(setup: Setup, shape: Shape) -> Row:
     group = setup.group
     on_gpu = group.device.type == "cuda"
     a, b = shape.operands(group.device, torch.bfloat16 if on_gpu else torch.float32)
-    contenders: dict[str, Callable[[], Tensor]] = {
-        "distmm": lambda: distmm.matmul_reduce_scatter(a, b, group)
-    }
-    contenders.update(_baselines(group, a, b))
+    contenders = {"distmm": partial(distmm.matmul_reduce_scatter, a, b, group)}
+    contenders |= _baselines(group, a, b)
     before = _bytes_between_nodes(group)
     ours, *others = (contender() for contender in contenders.values())
     group.synchronize()
@@ -115,10 +106,8 @@ def _start_process_group(group: distmm.Group) -> None:
 
 @cache
 def _share_a_gpu(group: distmm.Group) -> bool:
-    uuids = communicator(group).channel.exchange(
-        driver.gpu(group.device.index).uuid, "the benchmark"
-    )
-    return len(set(uuids)) < group.size
+    uuid = driver.gpu(group.device.index).uuid
+    return len(set(communicator(group).channel.exchange(uuid, "the benchmark"))) < group.size
 
 
 def _slowest_rank(group: distmm.Group, contender: Contender) -> float:

@@ -12,7 +12,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from cuda.bindings import driver as cu
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -70,11 +69,8 @@ def hardware(device: torch.device) -> str:
 
 
 def versions() -> dict[str, str]:
-    found = {
-        "distmm": distmm.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
+    found = {"distmm": distmm.__version__, "python": platform.python_version()}
+    found["torch"] = str(torch.__version__)
     for package in ("cuda-bindings", "mpi4py"):
         try:
             found[package] = importlib.metadata.version(package)
@@ -83,7 +79,7 @@ def versions() -> dict[str, str]:
     found["NVRTC"] = "not installed" if nvrtc.missing() else ".".join(map(str, nvrtc.version()))
     found["CUDA driver"] = "no GPU"
     if torch.cuda.is_available():
-        number = driver.check(cu.cuDriverGetVersion())
+        number = driver.version()
         found["CUDA driver"] = f"{number // 1000}.{number % 1000 // 10}"
     return found
 
@@ -100,7 +96,5 @@ def _commit() -> str | None:
     if (root / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "-C", str(root), "describe", "--always", "--dirty"]
-            return subprocess.run(
-                command, capture_output=True, text=True, check=True
-            ).stdout.strip()
+            return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
     return None

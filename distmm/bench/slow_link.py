@@ -1,10 +1,11 @@
 """How much of a slow link the fused kernel hides. Slots in pinned host memory put PCIe there."""
 
-from collections.abc import Callable
 from ctypes import sizeof
 from functools import cache, partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import distmm
 from distmm.bench.accuracy import require_agreement
@@ -24,8 +25,6 @@ from distmm.splits import round_up
 from distmm.testing.fabric import Pool
 from distmm.testing.partitions import partitions
 from distmm.testing.split import SplitGroup
-
-Tensor = torch.Tensor
 
 SIDE = 8192  # of the matrix that is sent
 RANKS = 8
@@ -56,11 +55,8 @@ class TensorMemory(DeviceMemory):
 
 
 def cases(setup: Setup) -> list[Case]:
-    alone = [
-        partial(measure, setup, share)
-        for measure in (_scatter_alone, _gather_alone)
-        for share in (0.25, 0.5, 0.8, 2.0)
-    ]
+    shares = (0.25, 0.5, 0.8, 2.0)
+    alone = [partial(way, setup, x) for way in (_scatter_alone, _gather_alone) for x in shares]
     return [*alone, *(partial(_two_live, setup, k) for k in (4096, 16384))]
 
 
@@ -99,14 +95,8 @@ class _LoneRank:
         start = self._capacity.flag_bytes + buffer * self._capacity.buffer_bytes
         return self._memories[rank][start:].view(DTYPE)[: SIDE * SIDE]
 
-    def measure(
-        self,
-        operation: str,
-        shape: Shape,
-        fused: Callable[[distmm.Group], object],
-        multiply: Contender,
-        check: Callable[[], None],
-    ) -> Row:
+    def measure(self, shape: Shape, fused: Any, multiply: Contender, check: Contender) -> Row:
+        """`fused` is an operation with all its arguments but the group."""
         sent = torch.empty(SIDE - ROWS_EACH, SIDE, dtype=DTYPE, device=self._setup.group.device)
         landed = torch.empty(sent.shape, dtype=DTYPE, pin_memory=True)
         stream = torch.cuda.Stream()
@@ -128,7 +118,8 @@ class _LoneRank:
             "hidden": (matmul + wire - ours) / min(matmul, wire),
             "time over the longer": ours / max(matmul, wire),
         }
-        return Row(f"{operation}: one rank of 8, sending over PCIe", str(shape), times, ratios)
+        title = f"{fused.func.__name__}: one rank of 8, sending over PCIe"
+        return Row(title, str(shape), times, ratios)
 
 
 def _scatter_alone(setup: Setup, share: float) -> Row:
@@ -155,8 +146,7 @@ def _scatter_alone(setup: Setup, share: float) -> Row:
             require_agreement(sent, shards[peer], f"what was sent to rank {peer}")
 
     fused = partial(distmm.matmul_reduce_scatter, a, b, out=result)
-    multiply = partial(torch.mm, a, b, out=product)
-    return rig.measure("matmul_reduce_scatter", shape, fused, multiply, check)
+    return rig.measure(shape, fused, partial(torch.mm, a, b, out=product), check)
 
 
 def _gather_alone(setup: Setup, share: float) -> Row:
@@ -176,14 +166,13 @@ def _gather_alone(setup: Setup, share: float) -> Row:
             require_agreement(sent, own, f"what was sent to rank {peer}")
 
     fused = partial(distmm.all_gather_matmul, own, b, out=result)
-    multiply = partial(torch.mm, a, b, out=product)
-    return rig.measure("all_gather_matmul", shape, fused, multiply, check)
+    return rig.measure(shape, fused, partial(torch.mm, a, b, out=product), check)
 
 
 def _keep_own_slot(group: distmm.Group, address: int) -> None:
     """Move the slot that one of two ranks fills for itself to the GPU, where it would really be."""
     (plan,) = communicator(group).plans.values()
-    kernel = plan.launch.__self__.kernel
+    kernel = plan.launch.__self__.kernel.__self__
     exchange = kernel._binding.exchange
     slots = [exchange.slots, exchange.slots + exchange.slot_bytes]
     slots[group.rank] = exchange.shards[group.rank].slot = address

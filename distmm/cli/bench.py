@@ -2,48 +2,39 @@
 
 import argparse
 import importlib.util
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
 import distmm
-from distmm.bench import fp8, host, launched, local, report, slow_link, split
+from distmm.bench import host, launched, local, report, slow_link, split
 from distmm.bench.shapes import SHAPES, parse_shape
 from distmm.bench.timing import Row, Setup
 from distmm.cli.options import add_device, positive
 
-_ONE_GPU = {
+_ONE_GPU: dict[str, Any] = {
     "matmul": local.cases,
-    "fp8": fp8.cases,
-    "split": split.cases,
-    "all-reduce": split.all_reduce_cases,
-    "norm": split.norm_cases,
-    "all-gather": split.all_gather_cases,
+    "fp8": local.fp8_cases,
+    **{suite: partial(split.cases, suite) for suite in split.SUITES},
     "link": slow_link.cases,
     "host": host.cases,
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--suite",
-        nargs="+",
-        choices=[*_ONE_GPU, "ranks"],
-        help="matmul: one GPU against cuBLAS; fp8: against torch._scaled_mm; "
-        "split, all-reduce, norm, all-gather: the reduce-scatter and those operations, on "
-        "concurrent ranks on shares of one GPU; link: "
-        "overlap over PCIe; host: time in Python; ranks: the launched ranks. The default is "
-        "ranks under a launcher or with no GPU, else the others",
+    suites = (
+        "matmul: one GPU against cuBLAS; fp8: against torch._scaled_mm; split, all-reduce, norm, "
+        "all-gather: the reduce-scatter and those operations, on concurrent ranks on shares of one "
+        "GPU; link: overlap over PCIe; host: time in Python; ranks: the launched ranks. The "
+        "default is ranks under a launcher or with no GPU, else the others"
     )
-    parser.add_argument(
-        "--shape",
-        nargs="+",
-        type=parse_shape,
-        metavar="MxNxK",
-        help="one rank's products (default: those of common models)",
-    )
+    parser.add_argument("--suite", nargs="+", choices=[*_ONE_GPU, "ranks"], help=suites)
+    shapes = "one rank's products (default: those of common models)"
+    parser.add_argument("--shape", nargs="+", type=parse_shape, metavar="MxNxK", help=shapes)
     parser.add_argument("--rounds", type=positive, default=15, help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all the figures here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them in a .png or .svg")

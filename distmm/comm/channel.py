@@ -2,7 +2,6 @@
 
 import json
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,8 +17,8 @@ _NOTICE = b"!"
 _GOODBYE = _NOTICE + b"goodbye"
 
 
-class Channel(ABC):
-    """Each rank posts a sequence of JSON messages, which every other rank reads in order."""
+class Channel:
+    """Each rank posts JSON messages, which all others read in order. This base serves one rank."""
 
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self.rank = rank
@@ -80,31 +79,15 @@ class Channel(ABC):
             self._blamed.update(map(int, json.loads(message.removeprefix(_NOTICE))))
         return None
 
-    @abstractmethod
     def among(self, ranks: Sequence[int]) -> "Channel":
         """Another channel, for the ranks of this one's node. It must be left before this one."""
+        return Channel(0, 1, self.timeout)
 
-    @abstractmethod
     def _post(self, message: bytes) -> None:
         """Offer the message to every other rank, without waiting for them."""
 
-    @abstractmethod
     def _fetch(self, peer: int) -> bytes | None:
         """The peer's next message, if it has arrived."""
-
-
-class LoneChannel(Channel):
-    def __init__(self, timeout: float) -> None:
-        super().__init__(0, 1, timeout)
-
-    def among(self, ranks: Sequence[int]) -> Channel:
-        return LoneChannel(self.timeout)
-
-    def _post(self, message: bytes) -> None:
-        pass
-
-    def _fetch(self, peer: int) -> bytes | None:
-        return None
 
 
 class StoreChannel(Channel):

@@ -7,7 +7,7 @@ from typing import TypeVar
 from distmm.comm.channel import Channel
 from distmm.comm.faults import MAX_RANKS, SIGNATURE_BYTES
 from distmm.comm.memory import Memory, SharedBuffers, SharingError, together
-from distmm.jit.build import Struct
+from distmm.jit.build import Struct, fields
 from distmm.splits import round_up
 
 View = TypeVar("View")
@@ -17,25 +17,18 @@ WORD_BYTES = 8
 
 
 class Header(Struct):
-    cpp = "Header"
     _fields_ = (("epoch", c_uint64), ("signature", Signature))
 
 
 class Control(Struct):
-    cpp = "Control"
-    _fields_ = (
+    _fields_ = fields(
         ("headers", Header * MAX_RANKS * 2),
-        ("faults", c_uint64 * MAX_RANKS),
-        ("departures", c_uint64 * MAX_RANKS),
-        ("probes", c_uint64 * MAX_RANKS),
-        ("epoch", c_uint64),
-        ("blocks_begun", c_uint64),
-        ("failed_epoch", c_uint64),
+        ("faults departures probes", c_uint64 * MAX_RANKS),
+        ("epoch blocks_begun failed_epoch", c_uint64),
     )
 
 
 class Report(Struct):
-    cpp = "Report"
     _fields_ = (
         ("ready", c_uint64),
         ("faults", c_uint64 * MAX_RANKS),
@@ -44,13 +37,10 @@ class Report(Struct):
 
 
 class Call(Struct):
-    cpp = "Call"
-    _fields_ = (
+    _fields_ = fields(
         ("controls", c_uint64 * MAX_RANKS),
-        ("report", c_uint64),
-        ("timeout_ns", c_uint64),
-        ("rank", c_int),
-        ("ranks", c_int),
+        ("report timeout_ns", c_uint64),
+        ("rank ranks", c_int),
         ("signature", Signature),
     )
 

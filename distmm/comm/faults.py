@@ -1,7 +1,7 @@
 """Signatures of calls, and the errors made from the ranks' fault words."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from distmm.errors import DistmmError, MismatchError, PeerTimeoutError
@@ -57,15 +57,8 @@ def mismatch(signatures: Sequence[str]) -> MismatchError:
             "Shards of different sizes need counts. For distmm.nn, pass them as a DTensor that has "
             "the whole shape: set use_local_output=False on the layer that makes them."
         )
-    return MismatchError(
-        "\n".join(
-            [
-                f"the ranks' calls differ in {what}:",
-                *lines,
-                "Every rank must make the same calls in the same order.",
-            ]
-        )
-    )
+    lines.append("Every rank must make the same calls in the same order.")
+    return MismatchError("\n".join([f"the ranks' calls differ in {what}:", *lines]))
 
 
 def timed_out(ranks: Sequence[int], timeout: float, during: str = "the call") -> PeerTimeoutError:
@@ -87,18 +80,15 @@ def departed(ranks: Sequence[int], during: str = "the call") -> PeerTimeoutError
 def renumbered(error: PeerTimeoutError, ranks: Sequence[int]) -> PeerTimeoutError:
     """The error of a group whose rank i is `ranks[i]` of a larger one, in the larger's terms."""
     missing = [ranks[rank] for rank in error.ranks]
-    return PeerTimeoutError(
-        str(error).replace(name_ranks(error.ranks), name_ranks(missing), 1), missing
-    )
+    message = str(error).replace(name_ranks(error.ranks), name_ranks(missing), 1)
+    return PeerTimeoutError(message, missing)
 
 
 def from_words(words: Sequence[int], packed: Sequence[bytes], timeout: float) -> DistmmError:
     """The error for these fault words, one a rank. `packed` holds the ranks' last signatures."""
     if any(word & MISMATCH for word in words):
         return mismatch([p[_DIGEST_BYTES:].rstrip(b"\0").decode(errors="replace") for p in packed])
-    blame: Mapping[int, int] = {
-        rank: word for word in words for rank in range(len(words)) if word >> rank & 1
-    }
+    blame = {rank: word for word in words for rank in range(len(words)) if word >> rank & 1}
     # A rank that reported a fault of its own was only held up by the culprit.
     culprits = sorted(rank for rank in blame if not words[rank]) or sorted(blame)
     if all(blame[rank] & DEPARTED for rank in culprits):

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -87,12 +86,7 @@ class Group:
     def __enter__(self: _Group) -> _Group:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._comm.close(abandon=kind is not None)
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from distmm.comm.channel import Channel, LoneChannel, MpiChannel, StoreChannel
+from distmm.comm.channel import Channel, MpiChannel, StoreChannel
 from distmm.comm.waiting import for_torch
 from distmm.errors import DistmmError, PeerTimeoutError
 
@@ -66,7 +66,7 @@ def _detect(timeout: float) -> Channel:
     if size is None and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return _join_store(_srun_address(), timeout)
     if size == 1 or (size is None and "PMIX_RANK" not in os.environ):
-        return LoneChannel(timeout)
+        return Channel(0, 1, timeout)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

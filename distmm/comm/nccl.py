@@ -15,10 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from cuda.bindings import driver as cu
+from torch import Tensor
 
 from distmm.comm.waiting import polls
 
-Tensor = torch.Tensor
+Sizes = Sequence[int]
 
 # NCCL's kernels run beside the matmul, which leaves a pair of SMs free for each of their blocks.
 NCCL_BLOCKS = 4
@@ -43,9 +44,7 @@ class Nccl:
         self._watchdog = threading.Thread(target=self._watch, name="distmm watchdog", daemon=True)
         self._watchdog.start()
 
-    def start(
-        self, sent: Tensor, send_bytes: Sequence[int], receive_bytes: Sequence[int]
-    ) -> Callable[[], Tensor]:
+    def start(self, sent: Tensor, send_bytes: Sizes, receive_bytes: Sizes) -> Callable[[], Tensor]:
         """Queue an all-to-all. The function returned makes the current stream wait for it."""
         received = sent.new_empty(sum(receive_bytes))
         options = dist.AllToAllOptions()

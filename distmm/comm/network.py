@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from distmm.comm.channel import Channel, StoreChannel
-from distmm.comm.nccl import Nccl
+from distmm.comm.nccl import Nccl, Sizes
 from distmm.comm.waiting import for_torch
 from distmm.errors import PeerTimeoutError
 from distmm.jit.streams import refuse_in_capture
 
-Tensor = torch.Tensor
+Arrival = Callable[[], Sequence[Tensor]]
 
 # What a rank says on the channel after a failed transfer.
 ROLL_CALL = "roll call"
@@ -35,9 +36,7 @@ class Gloo:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self._held: list[Any] = [dist.ProcessGroupGloo(store, rank, size, timeout)]
 
-    def start(
-        self, sent: Tensor, send_bytes: Sequence[int], receive_bytes: Sequence[int]
-    ) -> Callable[[], Tensor]:
+    def start(self, sent: Tensor, send_bytes: Sizes, receive_bytes: Sizes) -> Callable[[], Tensor]:
         received = torch.empty(sum(receive_bytes), dtype=torch.uint8, device="cpu")
         work = self._held[0].alltoall_base(
             received, sent.cpu(), list(receive_bytes), list(send_bytes), dist.AllToAllOptions()
@@ -83,9 +82,7 @@ class Network:
         ones = [1] * channel.size
         self._start(torch.zeros(len(ones), dtype=torch.uint8, device=device), ones, ones)()
 
-    def all_to_all(
-        self, sent: Sequence[Tensor], receive_bytes: Sequence[int]
-    ) -> Callable[[], Sequence[Tensor]]:
+    def all_to_all(self, sent: Sequence[Tensor], receive_bytes: Sizes) -> Arrival:
         """Start to send `sent[r]` to rank r. The function returned waits, and gives what came.
 
         This only moves bytes: sums are the caller's, in its own order.
@@ -125,9 +122,7 @@ class Network:
         host, port = address
         return dist.TCPStore(str(host), int(port), timeout=self._timeout)
 
-    def _start(
-        self, sent: Tensor, send_bytes: Sequence[int], receive_bytes: Sequence[int]
-    ) -> Callable[[], Sequence[Tensor]]:
+    def _start(self, sent: Tensor, send_bytes: Sizes, receive_bytes: Sizes) -> Arrival:
         assert self._transport is not None
         with self._roll_call_on_failure():
             wait = self._transport.start(sent, send_bytes, receive_bytes)

@@ -45,7 +45,7 @@ def init(
         timeout: How many seconds any wait for another rank may last.
         batch_invariant: Make a row's bits independent of M and of the rank that owns it.
         strict: Raise `FallbackError` where a call would not take the fused kernel.
-        max_workspace_bytes: A call that needs more than this runs in shards.
+        max_workspace_bytes: A call that needs more than this runs in parts.
     """
     settings = check_settings(timeout, batch_invariant, strict, max_workspace_bytes)
     if device is None and isinstance(comm, DeviceMesh):

@@ -16,7 +16,8 @@ Check = Callable[[torch.device], str | None]
 def wanted_on(device: torch.device) -> set[Check]:
     target = devices.describe(device)
     kernels = (e.kernel for e in REGISTRY.entries() if e.builtin and e.matches(target))
-    return {kernel.self_check for kernel in kernels if hasattr(kernel, "self_check")}
+    architectures = (getattr(kernel, "architecture", None) for kernel in kernels)
+    return {x.self_check for x in architectures if hasattr(x, "self_check")}  # type: ignore[union-attr]
 
 
 def agree(channel: Channel, device: torch.device, warn: bool) -> str | None:
@@ -24,15 +25,13 @@ def agree(channel: Channel, device: torch.device, warn: bool) -> str | None:
     checks = wanted_on(device)
     with ThreadPoolExecutor(1) as pool:
         own = pool.submit(lambda: next(filter(None, (check(device) for check in checks)), None))
-        # A check may outlast the timeout, so the ranks keep meeting until all have finished.
+        # A check may outlast the timeout, so the ranks keep asking until all have finished.
         while True:
             wait([own], min(1.0, channel.timeout / 4))
             if all(channel.exchange(own.done(), "init")):
                 break
     failures = channel.exchange(own.result(), "init")
-    reason = next(
-        (f"on rank {r}, {failure}" for r, failure in enumerate(failures) if failure), None
-    )
+    reason = next((f"on rank {r}, {why}" for r, why in enumerate(failures) if why), None)
     if reason and warn and channel.rank == 0:
         message = f"distmm falls back to cuBLAS on every rank: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)

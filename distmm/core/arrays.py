@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distmm.jit import driver
 
-Tensor = torch.Tensor
 Named = dict[str, Any]
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -51,13 +51,14 @@ def wrapped(array: Any) -> bool:
 
 def dispatchable(array: Any) -> bool:
     """Whether an operator can take it."""
-    return _has_memory(array) or wrapped(array)
+    if type(array) in PLAIN or wrapped(array):
+        return True
+    return isinstance(array, Tensor) and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def not_an_array(name: str, value: Any) -> TypeError:
-    return TypeError(
-        f"{name} must be a plain torch tensor or a NumPy or CuPy array, not {type(value).__name__}"
-    )
+    wanted = "a plain torch tensor or a NumPy or CuPy array"
+    return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def as_tensors(kinds: Mapping[str, Any], given: Named) -> Named:
@@ -125,12 +126,6 @@ def given_back(result: Tensor, like: Any, out: Any) -> Any:
     if result.dtype == torch.bfloat16:
         raise TypeError(f"out_dtype is bfloat16, which {library} doesn't have")
     return result.numpy() if library == "NumPy" else _cupy().from_dlpack(_InOrder(result))
-
-
-def _has_memory(array: Any) -> bool:
-    return isinstance(array, Tensor) and (
-        type(array) in PLAIN or type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
-    )
 
 
 def _library(name: str, array: Any) -> str:

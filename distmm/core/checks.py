@@ -3,28 +3,23 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distmm.core import arrays
-from distmm.core.arguments import Array, not_a_number
+from distmm.core.arguments import Array
 from distmm.kernels.call import FP8, dtype_name
 
-Tensor = torch.Tensor
-
 # An operand's dtype, and those that its partials and its result may have.
+_NARROW = (torch.bfloat16, torch.float16, torch.float32)
 _RESULT_DTYPES = {
-    **dict.fromkeys(
-        (torch.bfloat16, torch.float16, torch.float32, FP8),
-        (torch.bfloat16, torch.float16, torch.float32),
-    ),
+    **dict.fromkeys((*_NARROW, FP8), _NARROW),
     torch.float64: (torch.float32, torch.float64),
     torch.complex64: (torch.complex64,),
     torch.complex128: (torch.complex64, torch.complex128),
 }
 
 
-def check_arrays(
-    kinds: dict[str, Array], given: dict[str, Any], of_group: torch.device | None
-) -> None:
+def check_arrays(kinds: dict[str, Array], given: arrays.Named, of_group: Any) -> None:
     """All are dense tensors on the device of the first, `a`, which is the group's if given."""
     device = None
     for name, kind in kinds.items():
@@ -62,9 +57,7 @@ def check_operands(a: Tensor, b: Tensor) -> None:
         raise TypeError(f"a has dtype {dtype_name(a.dtype)}, but b has {dtype_name(b.dtype)}")
 
 
-def check_dtype(
-    name: str, given: torch.dtype | None, operands: torch.dtype, default: torch.dtype
-) -> torch.dtype:
+def check_dtype(name: str, given: Any, operands: torch.dtype, default: torch.dtype) -> torch.dtype:
     if given is not None and given not in _RESULT_DTYPES[operands]:
         raise TypeError(
             f"{name} is {dtype_name(given)}, but with {dtype_name(operands)} operands must be "
@@ -84,19 +77,12 @@ def check_scales(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor |
         full = [*a.shape[:-1], 1] if name == "scale_a" else [*b.shape[:-2], 1, *b.shape[-1:]]
         given = [*scale.shape, 1] if name == "scale_a" and scale.ndim == 1 else list(scale.shape)
         sides = zip(reversed(given), reversed(full), strict=False)
-        if scale.numel() != 1 and (
-            len(given) > len(full) or any(x not in (1, y) for x, y in sides)
-        ):
+        fits = len(given) <= len(full) and all(x in (1, y) for x, y in sides)
+        if scale.numel() != 1 and not fits:
             raise ValueError(
                 f"{name} has shape {list(scale.shape)}, but must have one element or broadcast "
                 f"to {full}"
             )
-
-
-def check_alpha(alpha: float | complex, dtype: torch.dtype) -> float | complex:
-    if isinstance(alpha, complex) and not dtype.is_complex:
-        raise not_a_number("alpha", alpha)
-    return alpha
 
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:

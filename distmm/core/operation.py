@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
 from distmm.comm.group import Group, communicator
 from distmm.core import arrays, checks
@@ -16,7 +17,6 @@ from distmm.kernels import select
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.spec import Bound, KernelSpec
 
-Tensor = torch.Tensor
 # A call's arguments by name, the defaults too.
 Given = dict[str, Any]
 # Fills the results from the arguments.

@@ -4,14 +4,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from distmm.core import arrays, checks
 
 if TYPE_CHECKING:
     from distmm.core.operation import Given, Operation
-
-Tensor = torch.Tensor
 
 
 def check_outs(checked: "Operation", given: "Given", outs: list[Any]) -> None:

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from distmm.comm import faults
 from distmm.comm.communicator import keep
@@ -20,7 +21,6 @@ from distmm.registry import REGISTRY
 if TYPE_CHECKING:
     from distmm.core.operation import Given, Operation
 
-Tensor = torch.Tensor
 
 _local_plans: dict[Hashable, Any] = {}
 

@@ -1,8 +1,6 @@
 """What can be learnt of a call or done for it beforehand: `explain` and `Group.prepare`."""
 
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -15,13 +13,7 @@ from distmm.core import arrays, checks, plan, shapes
 from distmm.jit import cache, driver, launch, streams
 from distmm.jit.build import Build
 from distmm.kernels import select
-from distmm.kernels.call import (
-    ROWS,
-    AllReduceCall,
-    GroupCall,
-    MatmulCall,
-    changed,
-)
+from distmm.kernels.call import ROWS, AllReduceCall, GroupCall, MatmulCall, changed
 from distmm.kernels.spec import KernelSpec
 from distmm.registry import REGISTRY, operation_of
 from distmm.splits import chunk_counts
@@ -111,10 +103,7 @@ class Preparation:
         comm = self._comm
         key = (Demands, REGISTRY.version, *((spec.call, spec.sms) for spec in self._specs))
         with comm.lock:
-            found: tuple[set[Build], Need] = comm.plans.get(key) or keep(
-                comm.plans, key, self._survey()
-            )
-        return found
+            return comm.plans.get(key) or keep(comm.plans, key, self._survey())
 
     def _survey(self) -> tuple[set[Build], Need]:
         link = self._comm.node_link
@@ -156,7 +145,5 @@ def _with_rows(call: MatmulCall, m: int) -> Demands:
 
 
 def _load(gpu: driver.Gpu, builds: set[Build]) -> None:
-    with ThreadPoolExecutor(min(_COMPILE_THREADS, os.cpu_count() or 1)) as pool:
-        list(pool.map(lambda build: cache.compiled(build, gpu.arch), builds))
-    for build in builds:
+    for build, _ in zip(builds, cache.compile_all(builds, gpu.arch, _COMPILE_THREADS), strict=True):
         launch.load(gpu, build)

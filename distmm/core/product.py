@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distmm.core import checks, shapes
+from distmm.core.arguments import not_a_number
 from distmm.core.operation import Given
 from distmm.core.shapes import Folding, Shape
 from distmm.kernels.call import FP8, MatmulCall, default_out_dtype
 from distmm.kernels.spec import Bound
-
-Tensor = torch.Tensor
 
 
 class Product:
@@ -23,7 +23,9 @@ class Product:
         checks.check_operands(given["a"], given["b"])
         self.shape = shapes.product_shape(self.a, self.b)
         checks.check_scales(given["a"], given["b"], given["scale_a"], given["scale_b"])
-        self.alpha = checks.check_alpha(given["alpha"], self.dtype)
+        self.alpha = given["alpha"]
+        if isinstance(self.alpha, complex) and not self.dtype.is_complex:
+            raise not_a_number("alpha", self.alpha)
         default = default_out_dtype(self.dtype)
         self.out_dtype = checks.check_dtype("out_dtype", given["out_dtype"], self.dtype, default)
         self.has_bias = given["bias"] is not None
@@ -38,17 +40,9 @@ class Product:
 
     def fields(self, folding: Folding) -> dict[str, Any]:
         """Those of a `MatmulCall` that it settles."""
-        return {
-            "device": self.device,
-            "batch": folding.batch,
-            "m": folding.m,
-            "n": self.shape[-1],
-            "k": self.a[-1],
-            "dtype": self.dtype,
-            "out_dtype": self.out_dtype,
-            "alpha": self.alpha,
-            "has_bias": self.has_bias,
-        }
+        sizes = {"batch": folding.batch, "m": folding.m, "n": self.shape[-1], "k": self.a[-1]}
+        dtypes = {"dtype": self.dtype, "out_dtype": self.out_dtype}
+        return dict(sizes, device=self.device, alpha=self.alpha, has_bias=self.has_bias, **dtypes)
 
 
 class Feeder:
@@ -83,7 +77,7 @@ class Feeder:
 
     def target_for(self, out: Tensor) -> Tensor:
         """What the kernel is to fill: `out`, a view of it, or a stand-in for `write_back`."""
-        folded = out if self._flat else self._folding.fold_result(out)
+        folded = self.fold(out)
         return folded if _writable(folded) else folded.new_empty(folded.shape)
 
     def write_back(self, out: Tensor, target: Tensor) -> None:

@@ -5,12 +5,13 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from distmm.kernels.call import BATCH, COLS, ROWS
 from distmm.splits import ceil_div, chunk_counts
 
-Tensor = torch.Tensor
 Shape = tuple[int, ...]
+Split = tuple[int, Shape]  # a dimension, counted from the front, and each rank's size in it
 
 # The kernels count rows, columns and 64 x 16 cells in 32 bits, with room to overshoot.
 LARGEST = 2**30
@@ -31,10 +32,8 @@ class Folding(NamedTuple):
 
     def fold_a(self, a: Tensor) -> Tensor:
         """Or its scales, or this rank's rows of it."""
-        own = a.shape[:-1] != self.a[:-1]
-        return self._fold(
-            a, (math.prod(a.shape[:-1]) // self.batch if own else self.m, a.shape[-1])
-        )
+        rows = self.m if a.shape[:-1] == self.a[:-1] else math.prod(a.shape[:-1]) // self.batch
+        return self._fold(a, (rows, a.shape[-1]))
 
     def fold_b(self, b: Tensor) -> Tensor:
         """Or its scales."""
@@ -67,9 +66,7 @@ class Folding(NamedTuple):
         return operand.reshape(*sides) if self.batch == 1 else operand.reshape(self.batch, *sides)
 
 
-def expand_scale(
-    scale: Tensor | None, shape: Shape, device: torch.device, of_rows: bool = True
-) -> Tensor:
+def expand_scale(scale: Any, shape: Shape, device: torch.device, of_rows: bool = True) -> Any:
     if scale is None:
         scale = torch.ones((), dtype=torch.float32, device=device)
     elif scale.ndim > len(shape):
@@ -122,7 +119,7 @@ def fold_scattered(local: Folding, dim: int, counts: Shape, rank: int) -> Foldin
     return _within_limits(Folding(a, product, batch, m, shared_b, axis, scaled, rank, leading))
 
 
-def split_of_sum(batch: int, m: int, ranks: int) -> tuple[int, Shape]:
+def split_of_sum(batch: int, m: int, ranks: int) -> Split:
     """The axis along which an all-reduce's ranks share the summing, and their counts."""
     return BATCH if batch > m else ROWS, chunk_counts(max(batch, m) if m else 0, ranks)
 
@@ -132,10 +129,7 @@ def fold_gathered(local: Folding, dim: int) -> Folding:
     return local._replace(batch=math.prod(local.a[:dim]), m=math.prod(local.a[dim:-1]))
 
 
-def check_gather(
-    a: Shape, gather_dim: int, counts: Shape | None, rank: int, ranks: int
-) -> tuple[int, Shape]:
-    """The gathered dimension, counted from the front, and each rank's size in it."""
+def check_gather(a: Shape, gather_dim: int, counts: Any, rank: int, ranks: int) -> Split:
     if len(a) < 2:
         raise ValueError(f"a must be [..., M, K], but has shape {list(a)}")
     dim = _dimension("gather_dim", gather_dim, a, "a")
@@ -150,8 +144,7 @@ def check_gather(
     return dim, tuple(counts)
 
 
-def check_split(product: Shape, scatter_dim: int, counts: Any, ranks: int) -> tuple[int, Shape]:
-    """The scattered dimension, counted from the front, and each rank's share of it."""
+def check_split(product: Shape, scatter_dim: int, counts: Any, ranks: int) -> Split:
     dim = _dimension("scatter_dim", scatter_dim, product, "the product")
     if counts is None:
         return dim, chunk_counts(product[dim], ranks)

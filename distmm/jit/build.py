@@ -9,12 +9,20 @@ from typing import Any, ClassVar
 
 
 class Struct(ctypes.Structure):
-    """Mirrors the C++ struct named `cpp`. Each stub that takes one asserts that the layouts agree.
+    """Mirrors the C++ struct of its name, or `cpp`. Each stub asserts that the layouts agree.
 
     Fields whose names start with an underscore are padding.
     """
 
     cpp: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.cpp = vars(cls).get("cpp", cls.__name__)
+
+
+def fields(*declarations: tuple[str, Any]) -> list[tuple[str, Any]]:
+    """For `_fields_`. As in C++, one declaration may have several names."""
+    return [(name, kind) for names, kind in declarations for name in names.split()]
 
 
 @dataclass(frozen=True)
@@ -41,24 +49,20 @@ class Build:
             for struct, name in zip(self.parameters, names, strict=True)
         )
         cluster = f"__cluster_dims__({self.cluster}, 1, 1) " if self.cluster > 1 else ""
-        return "\n".join(
-            [
-                *(f"#define {macro}" for macro in self.defines),
-                *(f'#include "{header}"' for header in self.includes),
-                *([self.inlined, f'#line 1 "{self.name}.cu"'] if self.inlined else []),
-                "using namespace distmm;",
-                self.prelude,
-                layout_checks(*self.parameters),
-                'extern "C" {',
-                f"__device__ int distmm_threads = {self.threads};",
-                f"__device__ int distmm_shared_bytes = {self.shared_bytes};",
-                f"__global__ void {cluster}__launch_bounds__({self.threads}, 1) {self.name}(",
-                f"{parameters}) {{",
-                f"  {self.entry}({', '.join(names)});",
-                "}",
-                "}",
-            ]
-        )
+        lines = [
+            *(f"#define {macro}" for macro in self.defines),
+            *(f'#include "{header}"' for header in self.includes),
+            *([self.inlined, f'#line 1 "{self.name}.cu"'] if self.inlined else []),
+            "using namespace distmm;",
+            self.prelude,
+            layout_checks(*self.parameters),
+            'extern "C" {',
+            f"__device__ int distmm_threads = {self.threads};",
+            f"__device__ int distmm_shared_bytes = {self.shared_bytes};",
+            f"__global__ void {cluster}__launch_bounds__({self.threads}, 1) {self.name}(",
+            f"{parameters}) {{\n  {self.entry}({', '.join(names)});\n}}\n}}",
+        ]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,12 @@ import hashlib
 import os
 import tempfile
 import zipfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock
 
@@ -29,30 +32,52 @@ def directory() -> Path:
 
 def compiled(build: Build, arch: str) -> Compiled:
     """The build's machine code, from the cache or else from NVRTC."""
-    source = build.source()
-    key = repr((source, arch, nvrtc.OPTIONS, nvrtc.version(), _headers_digest()))
+    source, headers = build.source(), digest_of(include_directory(), "*.cuh")
+    key = repr((source, arch, nvrtc.OPTIONS, nvrtc.version(), headers))
     path = directory() / f"{build.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.zip"
     if found := _read(path):
         return found
-    with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):  # read-only, no locks, or a stuck holder
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock"), _LOCK_SECONDS, mode=0o600))
+    with locked(path, _LOCK_SECONDS):
         if found := _read(path):
             return found
         result = nvrtc.compile_source(build.name, source, arch)
-        with suppress(OSError):
-            _write(path, result)
+        with suppress(OSError), publishing(path) as file, zipfile.ZipFile(file, "w") as entry:
+            for name, content in vars(result).items():
+                entry.writestr(name, content)
         return result
 
 
+def compile_all(builds: Iterable[Build], arch: str, most_threads: int = 256) -> Iterator[Compiled]:
+    with ThreadPoolExecutor(min(most_threads, len(os.sched_getaffinity(0)))) as pool:
+        yield from pool.map(lambda build: compiled(build, arch), builds)
+
+
+@contextmanager
+def locked(path: Path, seconds: float) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # read-only, no locks, or a stuck holder
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock"), seconds, mode=0o600))
+        yield
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[IO[bytes]]:
+    """A private file, which takes that path once it is whole."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
 @cache
-def _headers_digest() -> str:
-    digest = hashlib.sha256()
-    root = include_directory()
-    for header in sorted(root.rglob("*.cuh")):
-        digest.update(repr((str(header.relative_to(root)), header.read_bytes())).encode())
-    return digest.hexdigest()
+def digest_of(root: Path, pattern: str) -> str:
+    files = [(str(x.relative_to(root)), x.read_bytes()) for x in sorted(root.rglob(pattern))]
+    return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
 def _read(path: Path) -> Compiled | None:
@@ -60,15 +85,3 @@ def _read(path: Path) -> Compiled | None:
     with suppress(Exception), zipfile.ZipFile(path) as entry:
         return Compiled(entry.read("cubin"), entry.read("ptx").decode(), entry.read("log").decode())
     return None
-
-
-def _write(path: Path, result: Compiled) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
-    try:
-        with open(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as entry:
-            entry.writestr("cubin", result.cubin)
-            entry.writestr("ptx", result.ptx)
-            entry.writestr("log", result.log)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)

@@ -44,18 +44,9 @@ def encode(
     dimension out. The GPU's context must be current.
     """
     ones = [_narrow(1)] * len(sizes)
-    encoded = check(
-        cu.cuTensorMapEncodeTiled(
-            _TYPES[itemsize],
-            len(sizes),
-            address,
-            [*map(_wide, sizes)],
-            [*map(_wide, strides)],
-            [_narrow(SWIZZLE_BYTES // itemsize), _narrow(box_lines), *ones[2:]],
-            ones,
-            *_MODES,
-        )
-    )
+    box = [_narrow(SWIZZLE_BYTES // itemsize), _narrow(box_lines), *ones[2:]]
+    tensor = _TYPES[itemsize], len(sizes), address, [*map(_wide, sizes)], [*map(_wide, strides)]
+    encoded = check(cu.cuTensorMapEncodeTiled(*tensor, box, ones, *_MODES))
     words = TensorMap.from_buffer_copy(TensorMap.from_address(encoded.getPtr()))
     if words[1] & _FAULTY_BIT:
         last = sum((n - 1) * step for n, step in zip(sizes, (itemsize, *strides), strict=True))

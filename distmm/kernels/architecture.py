@@ -21,28 +21,12 @@ class Architecture(ABC):
         """The C++ type."""
 
     @abstractmethod
-    def tiles(self, dtype: torch.dtype, sends: bool) -> Sequence[Tile]:
-        """All that `choose` may return."""
+    def tiles(self, dtype: torch.dtype, use: str) -> Sequence[Tile]:
+        """All that `choose` may return for an operation of that name, or for a user's "writer"."""
 
     @abstractmethod
-    def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
-        """The tile for a writer that holds one in that dtype, and that `sends` over a link."""
-
-    def choose_split(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
-        """As `choose`, for a writer that allows `splits`: some blocks then give it no tile."""
-        return self.choose(call, stored, sms, sends)
-
-    def spares_registers(self, tile: Tile) -> bool:
-        """Whether its warps have the registers for a gather, an all-reduce or a norm."""
-        return True
-
-    def local_tiles(self, dtype: torch.dtype) -> Sequence[Tile]:
-        """All that `choose_local` may return."""
-        return self.tiles(dtype, False)
-
-    def choose_local(self, call: MatmulCall, sms: int) -> Tile:
-        """The tile for the local store, which has no barrier hooks and no peer to agree with."""
-        return self.choose(call, call.out_dtype, sms, False)
+    def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
+        """The tile for a writer that holds one in that dtype."""
 
     @abstractmethod
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:

@@ -13,6 +13,7 @@ from distmm.comm.group import Group, communicator
 BATCH, ROWS, COLS = range(3)
 FP8 = torch.float8_e4m3fn
 
+Bias = torch.Tensor | None
 _Call = TypeVar("_Call", bound="MatmulCall")
 
 
@@ -31,11 +32,6 @@ def default_out_dtype(operands: torch.dtype) -> torch.dtype:
 
 def with_batch(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim == 3 else tensor[None]
-
-
-def pop_scales(named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Takes the scales out of a kernel's keywords, which leaves the norm's."""
-    return {name: named.pop(name) for name in ("scale_a", "scale_b") if name in named}
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,19 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple, cast
 
-import torch
+from torch import Tensor
 
 from distmm.comm.communicator import Communicator
 from distmm.comm.control import Call
 from distmm.comm.device_link import DeviceLink
 from distmm.comm.faults import MAX_RANKS
 from distmm.comm.workspace import Need, Workspace
-from distmm.jit.build import Build, Struct
+from distmm.jit.build import Build, Struct, fields
 from distmm.jit.launch import Launch
 from distmm.jit.streams import current_stream
 from distmm.kernels.slots import FLAG_BYTES
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.splits import ceil_div
-
-Tensor = torch.Tensor
 
 CHUNK_BYTES = 8192
 # The most chunks that share one wait for their landing.
@@ -38,34 +36,21 @@ class Transfer(NamedTuple):
 
 
 class Pass(Struct):
-    cpp = "Pass"
-    _fields_ = (
-        ("first_step", c_int),
-        ("end_step", c_int),
-        ("first", c_uint32),
-        ("end", c_uint32),
-        ("start", c_uint32),
-        ("due", c_uint32),
-    )
+    _fields_ = fields(("first_step end_step", c_int), ("first end start due", c_uint32))
 
 
 class Gather(Struct):
-    cpp = "Gather"
-    _fields_ = (
+    _fields_ = fields(
         ("call", Call),
-        ("landings", c_uint64 * MAX_RANKS),
-        ("flags", c_uint64 * MAX_RANKS),
+        ("landings flags", c_uint64 * MAX_RANKS),
         ("buffer_bytes", c_int64),
         ("starts", c_int64 * (MAX_RANKS + 1)),
-        ("own", c_uint64),
-        ("copy", c_uint64),
+        ("own copy", c_uint64),
         ("batches", c_int),
         ("passes", Pass * (2 * MAX_RANKS)),
-        ("urgent_passes", c_int),
-        ("all_passes", c_int),
+        ("urgent_passes all_passes", c_int),
         ("poll_cycles", c_uint32),
-        ("urgent_burst", c_int),
-        ("paced_burst", c_int),
+        ("urgent_burst paced_burst", c_int),
         ("slack_cycles", c_uint32),
     )
 

@@ -1,23 +1,19 @@
 """The parameters of csrc/comm/exchange.cuh, which every GPU reduction takes."""
 
-from ctypes import c_double, c_int, c_int64, c_uint32, c_uint64
-from typing import NamedTuple, cast
+from ctypes import c_int, c_int64, c_uint32, c_uint64
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from distmm.comm.control import Call
 from distmm.comm.device_link import DeviceLink
 from distmm.comm.faults import MAX_RANKS
 from distmm.comm.workspace import Workspace
-from distmm.jit.build import Struct
-from distmm.kernels.call import (
-    COLS,
-    AllReduceCall,
-    ReduceScatterCall,
-    accumulator,
-    default_out_dtype,
-    dtype_name,
-)
+from distmm.jit.build import Struct, fields
+from distmm.kernels import call as calls
+from distmm.kernels.call import COLS, AllReduceCall, Bias, ReduceScatterCall
+from distmm.kernels.norm import Norm, NormBinding
 from distmm.kernels.slots import CELL_BYTES, VECTOR_BYTES, steps_of
 from distmm.kernels.spec import KernelSpec, LinkKernel
 
@@ -31,60 +27,32 @@ CPP_TYPES = {
 
 
 class Coord(Struct):
-    cpp = "Coord"
     _fields_ = (("batch", c_int), ("row", c_int), ("col", c_int))
 
 
 class BandOrder(Struct):
-    cpp = "BandOrder"
     _fields_ = (("band", c_int),)
 
 
 class Shard(Struct):
-    cpp = "Shard"
-    _fields_ = (
-        ("origin", Coord),
-        ("extent", Coord),
-        ("panel_shift", c_int),
-        ("panels", c_int),
-        ("slot", c_uint64),
-        ("flags", c_uint64),
-        ("buffer_bytes", c_int64),
-        ("row_bytes", c_int64),
+    _fields_ = fields(
+        ("origin extent", Coord),
+        ("panel_shift panels", c_int),
+        ("slot flags", c_uint64),
+        ("buffer_bytes row_bytes", c_int64),
     )
 
 
 class TensorSink(Struct):
-    cpp = "TensorSink"
-    _fields_ = (
-        ("data", c_uint64),
-        ("bias", c_uint64),
-        ("batch_stride", c_int64),
-        ("row_stride", c_int64),
+    _fields_ = fields(
+        ("data bias", c_uint64),
+        ("batch_stride row_stride", c_int64),
         ("extent", Coord),
-        ("average", c_int),
-        ("aligned", c_int),
-    )
-
-
-class Norm(Struct):
-    cpp = "Norm"
-    _fields_ = (
-        ("residual", c_uint64),
-        ("residual_strides", c_int64 * 2),
-        ("normed", c_uint64),
-        ("normed_strides", c_int64 * 2),
-        ("weight", c_uint64),
-        ("bias", c_uint64),
-        ("eps", c_double),
-        ("centred", c_int),
-        ("wide_weights", c_int),
-        ("by_block", c_int),
+        ("average aligned", c_int),
     )
 
 
 class Exchange(Struct):
-    cpp = "Exchange"
     _fields_ = (
         ("call", Call),
         ("shards", Shard * MAX_RANKS),
@@ -115,7 +83,7 @@ class Protocol(NamedTuple):
     @classmethod
     def each(cls, operation: str, dtype: torch.dtype, ranks: int) -> list["Protocol"]:
         """All that an operation may take, with the default result and wire dtypes."""
-        dtypes = dtype, default_out_dtype(dtype), default_out_dtype(dtype)
+        dtypes = dtype, calls.default_out_dtype(dtype), calls.default_out_dtype(dtype)
         steps = (1, 2) if "all_reduce" in operation and ranks > 1 else (1,)
         return [cls(operation.endswith("_norm"), n, dtypes, ranks) for n in steps]
 
@@ -123,15 +91,19 @@ class Protocol(NamedTuple):
     def cpp(self) -> str:
         operands, wire, out = self.dtypes
         name = ("Norm" if self.normed else "Sum") + ("OfShard", "OfAll")[self.steps - 1]
-        types = ", ".join(CPP_TYPES[x.to_real()] for x in (wire, accumulator(operands), out))
+        types = ", ".join(CPP_TYPES[x.to_real()] for x in (wire, calls.accumulator(operands), out))
         return f"{name}<{types}, {self.ranks}>"
 
     @property
     def label(self) -> str:
-        return "_all" * (self.steps - 1) + "_norm" * self.normed + f"-{dtype_name(self.dtypes[0])}"
+        suffix = "_all" * (self.steps - 1) + "_norm" * self.normed
+        return f"{suffix}-{calls.dtype_name(self.dtypes[0])}"
 
 
 class ExchangeKernel(LinkKernel):
+    _binding: "ExchangeBinding"
+    _launch: Any  # queues the kernel
+
     @classmethod
     def steps(cls, call: ReduceScatterCall) -> int:
         return (len(call.counts) > 1 and cls.forced_steps) or steps_of(call)
@@ -144,6 +116,12 @@ class ExchangeKernel(LinkKernel):
         if isinstance(call, AllReduceCall) and resizes and (whatever_m or cls.steps(call) > 1):
             return "its two steps need a wire_dtype of the result's size"
         return super().declines(call)
+
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
+        if norm := self._binding.norm:
+            norm.run(self._launch, a, b, bias, out, named)
+        else:
+            self._launch(a, b, bias, out, **named)
 
 
 class ExchangeBinding:
@@ -159,7 +137,7 @@ class ExchangeBinding:
         self.parts = parts = 2 if call.dtype.is_complex else 1
         self.shape = (call.batch, call.m, call.n * parts)
         self.layout = spec.layout
-        self.exchange = exchange
+        self.exchange, self.norm = exchange, call.norm and NormBinding(call, exchange.norm)
         self._signature = call.signature
         self._need = spec.need
         self._workspace: Workspace[int] | None = None
@@ -196,12 +174,9 @@ class ExchangeBinding:
             exchange.shards[owner] = box.origin, box.extent, self._panel_shift, box.panels, *place
         return True
 
-    def aim(self, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-        aim = address, strides, bias_address = (
-            out.data_ptr(),
-            out.stride(),
-            0 if bias is None else bias.data_ptr() + self._bias_offset,
-        )
+    def aim(self, bias: Bias, out: Tensor) -> None:
+        bias_address = 0 if bias is None else bias.data_ptr() + self._bias_offset
+        aim = address, strides, _ = out.data_ptr(), out.stride(), bias_address
         if aim == self._aim:
             return
         self._aim, sink = aim, self._sink

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_uint8
 from functools import cache
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
+from torch import Tensor
 
 from distmm.comm.device_link import DeviceLink
 from distmm.jit import tensor_map
-from distmm.jit.build import Build, Struct
+from distmm.jit.build import Build, Struct, fields
 from distmm.jit.streams import current_stream
 from distmm.jit.tensor_map import ALIGNMENT, TensorMap
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import AllGatherCall, default_out_dtype, dtype_name
+from distmm.kernels.call import AllGatherCall, Bias, default_out_dtype, dtype_name
 from distmm.kernels.chunks import DeviceGather, Gather, GatherBinding, Transfer, gather_need
 from distmm.kernels.exchange import CPP_TYPES, BandOrder, Coord, TensorSink
 from distmm.kernels.pacing import schedule
@@ -25,8 +26,6 @@ from distmm.kernels.tensors import Layout, padded_like
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
 
-Tensor = torch.Tensor
-
 # Fewer rows of tiles at a time would read all of b from memory too often.
 LEAST_BAND = 4
 # A little over what a chunk takes to land over an idle link.
@@ -34,12 +33,10 @@ SLACK_CYCLES = 8000
 
 
 class ArrivalOrder(Struct):
-    cpp = "ArrivalOrder"
     _fields_ = (("bands", BandOrder), ("first_row", c_int))
 
 
 class AllGatherParams(Struct):
-    cpp = "AllGatherParams"
     _fields_ = (
         ("gather", Gather),
         ("store", LocalStoreParams),
@@ -51,36 +48,26 @@ class AllGatherParams(Struct):
 
 @cache
 def _loader(ranks: int) -> type[Struct]:
-    members = (
-        ("a_map", TensorMap),
-        ("b_map", TensorMap),
+    members = fields(
+        ("a_map b_map", TensorMap),
         ("gathered_maps", TensorMap * 2),
-        ("a", Layout),
-        ("b", Layout),
+        ("a b", Layout),
         ("row_bytes", c_int64),
-        ("own_first", c_int),
-        ("own_rows", c_int),
+        ("own_first own_rows", c_int),
         ("_padding", c_uint8 * 88),
     )
-    return type("GatherLoader", (Struct,), {"cpp": f"GatherLoader<{ranks}>", "_fields_": members})
+    return type(f"GatherLoader<{ranks}>", (Struct,), {"_fields_": members})
 
 
 @cache
-def all_gather_build(
-    architecture: Architecture, dtype: torch.dtype, out: torch.dtype, ranks: int, tile: Tile
-) -> Build:
+def all_gather_build(arch: Architecture, dtype: Any, out: Any, ranks: int, tile: Tile) -> Build:
     return gemm.gemm_build(
+        (arch, dtype, tile),
+        ("writers/all_gather.cuh", f"AllGatherStore<{CPP_TYPES[out]}, {ranks}>", AllGatherParams),
+        order=ArrivalOrder,
+        loader=_loader(ranks),
         name="distmm_all_gather",
         label=f"all_gather-{dtype_name(dtype)}-{tile.name}-{ranks}ranks",
-        architecture=architecture,
-        dtype=dtype,
-        tile=tile,
-        header="writers/all_gather.cuh",
-        writer=f"AllGatherStore<{CPP_TYPES[out]}, {ranks}>",
-        peers=1,
-        order=ArrivalOrder,
-        params=AllGatherParams,
-        loader=_loader(ranks),
         defines=("DISTMM_LOADER_WAITS",),
     )
 
@@ -116,16 +103,15 @@ class FusedAllGather(LinkKernel):
         arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
         if call.n == 0:  # on this rank; the others still need its rows
             return KernelSpec(cls, call, parts=(DeviceGather.specify(_transfer(call)),))
-        tile = cls.forced_tile or arch.choose(call, call.out_dtype, link.sm_count, False)
+        tile = cls.forced_tile or arch.choose(call, call.out_dtype, link.sm_count)
         build = all_gather_build(arch, call.dtype, call.out_dtype, link.size, tile)
         need = gather_need(call.batch, _transfer(call).sizes)
         return KernelSpec(cls, call, build, need, tile, link.sm_count)
 
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
-        arch = cls.architecture
-        for tile in filter(arch.spares_registers, arch.tiles(dtype, sends=False)):
-            yield all_gather_build(arch, dtype, default_out_dtype(dtype), ranks, tile)
+        for tile in cls.architecture.tiles(dtype, operation):
+            yield all_gather_build(cls.architecture, dtype, default_out_dtype(dtype), ranks, tile)
 
     def _bind(self, spec: KernelSpec) -> None:
         call: AllGatherCall = self._call
@@ -144,37 +130,18 @@ class FusedAllGather(LinkKernel):
         loader.row_bytes = _row_bytes(call)
         loader.own_first, loader.own_rows = self._own
 
-    def __call__(
-        self,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-        gathered: Tensor | None,
-        **scales: Tensor,
-    ) -> None:
-        call = self._call
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
+        call, gathered = self._call, named.pop("gathered")
         if self._pitch != call.k or not a.is_contiguous() or a.data_ptr() % ALIGNMENT:
             a = padded_like(a).copy_(a)
         copy = gathered if gathered is None or self._pitch == call.k else padded_like(gathered)
-        if call.n == 0:
-            self._parts[0](a, copy)
-        else:
-            self._multiply(a, b, bias, out, copy, scales)
-        if gathered is not None and copy is not None and copy is not gathered:
+        self._launch(a, b, bias, out, copy, named) if call.n else self._parts[0](a, copy)
+        if copy is not gathered:
             gathered.copy_(copy)
 
-    def _multiply(
-        self,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-        copy: Tensor | None,
-        scales: dict[str, Tensor],
-    ) -> None:
+    def _launch(self, a: Tensor, b: Any, bias: Bias, out: Tensor, copy: Any, scales: Any) -> None:
         link, kernel, gather = self._link, self._gemm, self._binding.gather
-        stream, cluster = current_stream(link.gpu.index), self._tile.cluster
+        stream = current_stream(link.gpu.index)
         with link.gpu.current():
             if self._binding.reserve():
                 self._describe_workspace()
@@ -189,9 +156,8 @@ class FusedAllGather(LinkKernel):
             sink, strides = self._sink, target.stride()
             sink.data, sink.row_stride = target.data_ptr(), strides[-2]
             sink.batch_stride = strides[0] if len(strides) == 3 else 0
-            link.launch(
-                kernel.launch, min(kernel.blocks, link.sms(stream) // cluster * cluster), stream
-            )
+            blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
+            link.launch(kernel.launch, blocks, stream)
         if target is not out:
             out.copy_(target)
 
@@ -200,13 +166,12 @@ class FusedAllGather(LinkKernel):
 
     def _describe_workspace(self) -> None:
         call, gather = self._call, self._binding.gather
-        sizes = (call.k, call.m, call.batch)
+        sizes, lines = (call.k, call.m, call.batch), min(self._tile.rows, call.m)
         strides = (_row_bytes(call), call.m * _row_bytes(call))
         for buffer in range(2):
             address = gather.landings[self._link.rank] + buffer * gather.buffer_bytes
-            self._gemm.loader.gathered_maps[buffer] = tensor_map.encode(
-                address, call.dtype.itemsize, sizes, strides, min(self._tile.rows, call.m)
-            )
+            encoded = tensor_map.encode(address, call.dtype.itemsize, sizes, strides, lines)
+            self._gemm.loader.gathered_maps[buffer] = encoded
 
     def _schedule(self, params: AllGatherParams) -> None:
         """Order the tiles, and time each send by when the peer's own order will need it."""

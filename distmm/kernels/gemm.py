@@ -5,44 +5,34 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from distmm.jit.build import Build, Struct
+from distmm.jit.build import Build, Struct, fields
 from distmm.jit.driver import Gpu
 from distmm.jit.launch import Launch
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.architecture import Architecture
+from distmm.kernels.exchange import BandOrder
 from distmm.kernels.relay import Relay
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout, Operand, describe_output
 from distmm.kernels.tile import Tile
 
-Tensor = torch.Tensor
-
 
 class TensorLoader(Struct):
-    cpp = "TensorLoader"
-    _fields_ = (
-        ("a_map", TensorMap),
-        ("b_map", TensorMap),
-        ("a_edge_map", TensorMap),
-        ("b_edge_map", TensorMap),
-        ("a", Layout),
-        ("b", Layout),
-        ("a_edge", Layout),
-        ("b_edge", Layout),
-        ("edge_row", c_int),
-        ("edge_col", c_int),
+    _fields_ = fields(
+        ("a_map b_map a_edge_map b_edge_map", TensorMap),
+        ("a b a_edge b_edge", Layout),
+        ("edge_row edge_col", c_int),
         ("_padding", c_uint8 * 72),
     )
 
 
 class Shape(Struct):
-    cpp = "Shape"
     _fields_ = (("batch", c_int), ("m", c_int), ("n", c_int), ("k", c_int))
 
 
 class Scale(Struct):
-    cpp = "Scale"
     _fields_ = (("data", c_uint64), ("batch_stride", c_int64), ("stride", c_int64))
 
     @classmethod
@@ -51,40 +41,32 @@ class Scale(Struct):
 
 
 class Scales(Struct):
-    cpp = "Scales"
     _fields_ = (("a", Scale), ("b", Scale))
 
 
 class Problem(Struct):
-    cpp = "Problem"
     _fields_ = (("shape", Shape), ("alpha", c_float), ("scales", Scales), ("relay", Relay))
 
 
 @cache
 def c_tma_ops(peers: int) -> type[Struct]:
-    members = {"cpp": f"CTmaOps<{peers}>", "_fields_": (("maps", TensorMap * peers),)}
-    return type(f"CTmaOps{peers}", (Struct,), members)
+    return type(f"CTmaOps<{peers}>", (Struct,), {"_fields_": (("maps", TensorMap * peers),)})
 
 
 def gemm_build(
-    name: str,
-    architecture: Architecture,
-    dtype: torch.dtype,
-    tile: Tile,
-    header: str,
-    writer: str,
-    peers: int,
-    order: type[Struct],
-    params: type[Struct],
+    mainloop: tuple[Architecture, torch.dtype, Tile],
+    writer: tuple[str, str, type[Struct]],  # its header, its C++ type and its parameters
+    peers: int = 1,
+    order: type[Struct] = BandOrder,
     loader: type[Struct] = TensorLoader,
     **others: Any,
 ) -> Build:
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
+    (architecture, dtype, tile), (header, name, params) = mainloop, writer
     relays = ", true" if tile.head else ""
     return Build(
-        name=name,
         includes=("gemm/kernel.cuh", architecture.header, header),
-        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {writer}{relays}>;",
+        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {name}{relays}>;",
         entry="matmul_kernel<Chosen>",
         parameters=(loader, c_tma_ops(peers), Problem, order, params),
         threads="Chosen::threads",

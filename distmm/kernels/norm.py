@@ -1,20 +1,31 @@
 """Points csrc/comm/row_norm.cuh at the caller's tensors, or at copies with aligned rows."""
 
 import operator
-from collections.abc import Callable
+from ctypes import c_double, c_int, c_int64, c_uint64
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from distmm.kernels.call import AllReduceCall, ReduceScatterCall
-from distmm.kernels.exchange import Norm
+from distmm.jit.build import Struct, fields
+from distmm.kernels.call import AllReduceCall, Bias, ReduceScatterCall
 from distmm.kernels.slots import VECTOR_BYTES
+from distmm.kernels.spec import Bound
 from distmm.splits import round_up
-
-Tensor = torch.Tensor
 
 # Up to this many rows a rank, there are too few to keep every warp busy with one of its own.
 BLOCK_ROWS = 128
+
+
+class Norm(Struct):
+    _fields_ = fields(
+        ("residual", c_uint64),
+        ("residual_strides", c_int64 * 2),
+        ("normed", c_uint64),
+        ("normed_strides", c_int64 * 2),
+        ("weight bias", c_uint64),
+        ("eps", c_double),
+        ("centred wide_weights by_block", c_int),
+    )
 
 
 class NormBinding:
@@ -25,26 +36,17 @@ class NormBinding:
         self._padded_n = round_up(call.n, VECTOR_BYTES // call.wire_dtype.itemsize)
         self._n, self._whole_vectors = call.n, call.n == self._padded_n
         norm.eps, norm.centred = call.norm.eps, call.norm.kind == "layer"
-        batch, m, _ = (
-            call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
-        )
+        rows = call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
         # A block and a warp sum a row in different orders.
-        norm.by_block = batch * m <= BLOCK_ROWS and not call.batch_invariant
+        norm.by_block = rows[0] * rows[1] <= BLOCK_ROWS and not call.batch_invariant
 
-    def run(
-        self,
-        launch: Callable[[Tensor], None],
-        out: Tensor,
-        normed: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        norm_bias: Tensor | None,
-    ) -> None:
-        """`launch(h)` queues the kernel."""
-        tensors = out, normed, residual, weight, norm_bias
+    def run(self, launch: Bound, a: Tensor, b: Tensor, bias: Bias, out: Tensor, named: Any) -> None:
+        """Takes the norm's keywords out of `named`, and calls `launch` with the rest."""
+        normed, weight = named.pop("normed"), named.pop("weight")
+        tensors = out, normed, named.pop("residual"), weight, named.pop("norm_bias")
         aim = [x if x is None else (x.data_ptr(), x.stride()) for x in tensors], weight.dtype
         if aim == self._aim:
-            return launch(out)
+            return launch(a, b, bias, out, **named)
         norm, self._aim = self._norm, None
         h, y = self._fitted(out), self._fitted(normed)
         fitted = h, y, *map(self._filled, tensors[2:])
@@ -57,7 +59,7 @@ class NormBinding:
         norm.bias = 0 if norm_bias is None else norm_bias.data_ptr()
         if all(map(operator.is_, fitted, tensors)):
             self._aim = aim
-        launch(h)
+        launch(a, b, bias, h, **named)
         for given, written in ((out, h), (normed, y)):
             if written is not given:
                 given.copy_(written)

@@ -6,7 +6,7 @@ from ctypes import c_int, c_uint64
 import torch
 
 from distmm.jit import driver
-from distmm.jit.build import Struct
+from distmm.jit.build import Struct, fields
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.tile import Tile
 
@@ -15,16 +15,7 @@ _SUM_BYTES, _WORD_BYTES = 4, 8
 
 
 class Relay(Struct):
-    cpp = "Relay"
-    _fields_ = (
-        ("sums", c_uint64),
-        ("words", c_uint64),
-        ("ticket", c_uint64),
-        ("tails", c_int),
-        ("stages", c_int),
-        ("wave", c_int),
-        ("early", c_int),
-    )
+    _fields_ = fields(("sums words ticket", c_uint64), ("tails stages wave early", c_int))
 
 
 class RelayBinding:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from ctypes import c_int, c_uint32
-from functools import cache, partial
+from functools import cache
 from typing import ClassVar, cast
 
 import torch
+from torch import Tensor
 
 from distmm.comm.device_link import DeviceLink
 from distmm.jit import tensor_map
@@ -13,20 +14,11 @@ from distmm.jit.build import Build, Struct
 from distmm.jit.streams import current_stream
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import ROWS, ReduceScatterCall, pop_scales
-from distmm.kernels.exchange import (
-    BandOrder,
-    Exchange,
-    ExchangeBinding,
-    ExchangeKernel,
-    Protocol,
-)
-from distmm.kernels.norm import NormBinding
+from distmm.kernels.call import ROWS, Bias, ReduceScatterCall
+from distmm.kernels.exchange import BandOrder, Exchange, ExchangeBinding, ExchangeKernel, Protocol
 from distmm.kernels.slots import CELL_ROWS, SlotLayout
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tile import Tile
-
-Tensor = torch.Tensor
 
 # A tile's stores are spread over this share of the least time that the next tile can take.
 PACE = 0.95
@@ -37,34 +29,23 @@ SLACK_CYCLES = 15_000
 
 
 class OwnerOrder(Struct):
-    cpp = "OwnerOrder"
     _fields_ = (("bands", BandOrder), ("axis", c_int), ("owners", c_int), ("first_batch", c_int))
 
 
 class Pace(Struct):
-    cpp = "Pace"
     _fields_ = (("span", c_uint32), ("slack", c_uint32), ("finishers", c_int))
 
 
 class ReduceScatterParams(Struct):
-    cpp = "ReduceScatterParams"
     _fields_ = (("exchange", Exchange), ("pace", Pace))
 
 
 @cache
 def reduction_build(architecture: Architecture, protocol: Protocol, tile: Tile) -> Build:
-    return gemm.gemm_build(
-        name="distmm_reduction",
-        label=f"reduce_scatter{protocol.label}-{tile.name}-{protocol.ranks}ranks",
-        architecture=architecture,
-        dtype=protocol.dtypes[0],
-        tile=tile,
-        header="writers/reduce_scatter.cuh",
-        writer=f"ReduceScatter<{protocol.cpp}>",
-        peers=protocol.ranks,
-        order=OwnerOrder,
-        params=ReduceScatterParams,
-    )
+    mainloop, ranks = (architecture, protocol.dtypes[0], tile), protocol.ranks
+    writer = "writers/reduce_scatter.cuh", f"ReduceScatter<{protocol.cpp}>", ReduceScatterParams
+    name, label = "distmm_reduction", f"reduce_scatter{protocol.label}-{tile.name}-{ranks}ranks"
+    return gemm.gemm_build(mainloop, writer, ranks, OwnerOrder, name=name, label=label)
 
 
 class FusedReduction(ExchangeKernel):
@@ -78,17 +59,15 @@ class FusedReduction(ExchangeKernel):
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         arch, sms = cls.architecture, cast(DeviceLink, call.comm.link).sm_count
         layout = SlotLayout.for_call(call, cls.steps(call))
-        tile = cls.forced_tile or arch.choose_split(call, call.wire_dtype, sms, True)
+        tile = cls.forced_tile or arch.choose(call, call.wire_dtype, sms)
         build = reduction_build(arch, Protocol.of(call, layout.steps), tile.compiled)
         return KernelSpec(cls, call, build, layout.need, tile, sms, layout)
 
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
-        arch = cls.architecture
-        for tile in arch.tiles(dtype, sends=True):
-            if arch.spares_registers(tile) or operation == "matmul_reduce_scatter":
-                for protocol in Protocol.each(operation, dtype, ranks):
-                    yield reduction_build(arch, protocol, tile)
+        for tile in cls.architecture.tiles(dtype, operation):
+            for protocol in Protocol.each(operation, dtype, ranks):
+                yield reduction_build(cls.architecture, protocol, tile)
 
     def _bind(self, spec: KernelSpec) -> None:
         call, params = self._call, ReduceScatterParams()
@@ -100,11 +79,8 @@ class FusedReduction(ExchangeKernel):
         band = tile.band(sms)
         # No row of the last band is normed before the matmul ends, so that band should be a small
         # share of the rows. It still needs a unit for each owner.
-        if (
-            call.norm
-            and band >= 2 * ranks
-            and call.batch * tile.grid(call.m, call.n)[0] <= 4 * band
-        ):
+        few_bands = call.norm and call.batch * tile.grid(call.m, call.n)[0] <= 4 * band
+        if few_bands and band >= 2 * ranks:
             band //= 2
         order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
         # A band of units brings this rank about this many rows.
@@ -115,21 +91,12 @@ class FusedReduction(ExchangeKernel):
         self._pace, self._turns = params.pace, tile.units(*call.shape) * tile.cluster * tile.splits
         params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
 
-        self._norm = call.norm and NormBinding(call, params.exchange.norm)
         self._gemm = gemm.Gemm(link.gpu, spec, order, params)
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Tensor
-    ) -> None:
-        if "scale_a" in named:
-            self._gemm.scale_by(**pop_scales(named))
-        if self._norm:
-            self._norm.run(partial(self._launch, a, b, bias), out, **named)
-        else:
-            self._launch(a, b, bias, out)
-
-    def _launch(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def _launch(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
         binding, kernel = self._binding, self._gemm
+        if scales:
+            kernel.scale_by(**scales)
         link = binding.link
         stream = current_stream(link.gpu.index)
         with link.gpu.current():

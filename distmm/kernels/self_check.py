@@ -9,11 +9,11 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from distmm.errors import DistmmError
 from distmm.jit import cache, driver
@@ -24,7 +24,8 @@ from distmm.kernels.store import FusedMatmul, matmul_build
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
 
-Tensor = torch.Tensor
+# It surrounds each launch with that label, and waits for it.
+Guard = Callable[[str], AbstractContextManager[None]]
 
 OUT_DTYPE = torch.bfloat16
 # Enough for each block to use its first accumulator again.
@@ -49,23 +50,15 @@ class Case(NamedTuple):
 def cases(architecture: Architecture) -> list[Case]:
     """Every tile of the first dtype, and one tile of each cluster size in the others."""
     first, *others = architecture.dtypes
-    found = [Case(first, tile) for tile in architecture.local_tiles(first)]
+    found = [Case(first, tile) for tile in architecture.tiles(first, "matmul")]
     for dtype in others:
-        by_cluster = {tile.cluster: tile for tile in reversed(architecture.local_tiles(dtype))}
+        by_cluster = {tile.cluster: tile for tile in reversed(architecture.tiles(dtype, "matmul"))}
         found += [Case(dtype, tile) for tile in by_cluster.values()]
     return found
 
 
 class Checker:
-    """`guard(label)` surrounds each launch, and waits for it."""
-
-    def __init__(
-        self,
-        architecture: Architecture,
-        gpu: driver.Gpu,
-        memory: torch.device,
-        guard: Callable[[str], AbstractContextManager[None]],
-    ) -> None:
+    def __init__(self, architecture: Any, gpu: driver.Gpu, memory: Any, guard: Guard) -> None:
         self._architecture, self._gpu, self._memory, self._guard = architecture, gpu, memory, guard
         self._generator = torch.Generator(memory)
         self._first_bits: dict[torch.dtype, Tensor] = {}
@@ -142,11 +135,8 @@ def main(name: str, index: int) -> int:
     print(
         f"{architecture.name} on {gpu.model}, driver {driver.version()}, torch {torch.__version__}"
     )
-    builds = [
-        matmul_build(architecture, dtype, OUT_DTYPE, tile) for dtype, tile in cases(architecture)
-    ]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda build: cache.compiled(build, gpu.arch), builds))
+    builds = [matmul_build(architecture, x, OUT_DTYPE, tile) for x, tile in cases(architecture)]
+    list(cache.compile_all(builds, gpu.arch))
     # The default action ends the process even inside a call to the driver.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
 

@@ -7,45 +7,32 @@ from functools import cache
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from distmm.jit import driver
 from distmm.jit.build import Build, Struct
 from distmm.jit.streams import current_stream
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import MatmulCall, default_out_dtype, dtype_name
+from distmm.kernels.call import Bias, MatmulCall, default_out_dtype, dtype_name
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.relay import RelayBinding
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
 
-Tensor = torch.Tensor
-
 SHORT_K = 2048
 
 
 class LocalStoreParams(Struct):
-    cpp = "LocalStoreParams"
     _fields_ = (("bias", c_uint64),)
 
 
 @cache
-def matmul_build(
-    architecture: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile
-) -> Build:
-    return gemm.gemm_build(
-        name="distmm_matmul",
-        label=f"matmul-{dtype_name(dtype)}-{tile.name}",
-        architecture=architecture,
-        dtype=dtype,
-        tile=tile,
-        header="writers/local_store.cuh",
-        writer=f"LocalStore<{CPP_TYPES[out]}>",
-        peers=1,
-        order=BandOrder,
-        params=LocalStoreParams,
-    )
+def matmul_build(arch: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile) -> Build:
+    writer = "writers/local_store.cuh", f"LocalStore<{CPP_TYPES[out]}>", LocalStoreParams
+    label = f"matmul-{dtype_name(dtype)}-{tile.name}"
+    return gemm.gemm_build((arch, dtype, tile), writer, name="distmm_matmul", label=label)
 
 
 class FusedMatmul(Kernel):
@@ -61,18 +48,17 @@ class FusedMatmul(Kernel):
         """For the SMs of the current stream."""
         arch, gpu = cls.architecture, driver.gpu(call.device.index)
         sms = gpu.sms_of(current_stream(gpu.index))
-        if call.writer:  # which may have hooks, and more shared memory than a split allows
-            tile = cls.forced_tile or arch.choose(call, call.out_dtype, sms, False)
+        tile = cls.forced_tile or arch.choose(call, call.out_dtype, sms)
+        if call.writer:
             writer = user_writer(call.writer, call.out_dtype, arch.arch)
             build = writer.build(arch, call.dtype, tile)
         else:
-            tile = cls.forced_tile or arch.choose_local(call, sms)
             build = matmul_build(arch, call.dtype, call.out_dtype, tile.compiled)
         return KernelSpec(cls, call, build, tile=tile, sms=sms)
 
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
-        for tile in cls.architecture.local_tiles(dtype):
+        for tile in cls.architecture.tiles(dtype, operation):
             yield matmul_build(cls.architecture, dtype, default_out_dtype(dtype), tile)
 
     def _bind(self, spec: KernelSpec) -> None:
@@ -85,15 +71,7 @@ class FusedMatmul(Kernel):
         self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
         self._add(spec)
 
-    def __call__(
-        self,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-        params: Any = None,
-        **scales: Tensor,
-    ) -> None:
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
@@ -101,10 +79,10 @@ class FusedMatmul(Kernel):
             target = kernel.store_to(out)
             _copies = kernel.load_from(a, b)
             _heads = relay and relay.lend(a, stream)
-            if scales:
-                kernel.scale_by(**scales)
+            if "scale_a" in named:
+                kernel.scale_by(named["scale_a"], named["scale_b"])
             if self._writer:
-                self._writer.fill(self._params, bias, params)
+                self._writer.fill(self._params, bias, named.get("params", {}))
             else:
                 self._params.bias = 0 if bias is None else bias.data_ptr()
             kernel.launch.queue(kernel.blocks, stream)

@@ -4,7 +4,7 @@ from ctypes import c_int
 from functools import lru_cache
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from distmm.jit import tensor_map
 from distmm.jit.build import Struct
@@ -12,7 +12,6 @@ from distmm.jit.tensor_map import ALIGNMENT
 from distmm.kernels.slots import CELL_ROWS
 from distmm.splits import round_up
 
-Tensor = torch.Tensor
 Ints = tuple[int, ...]
 # A tensor's address, element size, shape and strides.
 Matrix = tuple[int, int, Ints, Ints]
@@ -41,7 +40,7 @@ class Operand:
         self.edge = extent - edge_lines if edge_lines else -1
         self._k_last, self._boxes = k_last, (lines, min(lines, extent), edge_lines)
 
-    def describe(self, tensor: Tensor) -> tuple[Any, Any, Tensor | None]:
+    def describe(self, tensor: Tensor) -> tuple[Any, ...]:
         """A descriptor and a layout for whole tiles, the same for an edge, and any copy made."""
         if found := _operand(_matrix(tensor), self._k_last, self._boxes):
             return *found, None
@@ -76,15 +75,11 @@ def _operand(matrix: Matrix, k_last: bool, boxes: tuple[int, int, int]) -> Any:
         if (found := _as_tma_sees(matrix, swapped=transposed == k_last)) is None:
             continue
         sizes, strides = found
-        described = [
-            (
-                tensor_map.encode(
-                    address, itemsize, sizes, strides, PANEL_SIDE if transposed else n
-                ),
-                Layout(transposed, sizes[2] > 1, n),
-            )
-            for n in ([lines] if transposed else filter(None, (whole_lines, edge_lines)))
-        ]
+        described = []
+        for n in [lines] if transposed else filter(None, (whole_lines, edge_lines)):
+            box_lines = PANEL_SIDE if transposed else n
+            encoded = tensor_map.encode(address, itemsize, sizes, strides, box_lines)
+            described.append((encoded, Layout(transposed, sizes[2] > 1, n)))
         return described[0], described[-1] if edge_lines else None
     return None
 

@@ -16,7 +16,7 @@ from distmm.jit.cache import compiled
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import WriterCode
-from distmm.kernels.exchange import CPP_TYPES, BandOrder
+from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
 
 _HEADER = "writers/user_writer.cuh"
@@ -110,23 +110,11 @@ class UserWriter:
             self._members.append(Member(name, offset, nbytes, bool(pointer), kind))
         self._check_all_given(size, alignment)
         fields = (("_bytes", ctypes.c_uint8 * size),)
-        self.params_type: type[Struct] = type(
-            "UserParams", (Struct,), {"cpp": "Chosen::Writer::Params", "_fields_": fields}
-        )
+        self.params_type = type("Chosen::Writer::Params", (Struct,), {"_fields_": fields})
 
     def build(self, architecture: Architecture, dtype: torch.dtype, tile: Tile) -> Build:
-        return gemm.gemm_build(
-            name="distmm_user_writer",
-            architecture=architecture,
-            dtype=dtype,
-            tile=tile,
-            header=_HEADER,
-            writer=self._type,
-            peers=1,
-            order=BandOrder,
-            params=self.params_type,
-            inlined=self._code.text,
-        )
+        mainloop, writer = (architecture, dtype, tile), (_HEADER, self._type, self.params_type)
+        return gemm.gemm_build(mainloop, writer, name="distmm_user_writer", inlined=self._code.text)
 
     def fill(self, params: Struct, bias: torch.Tensor | None, values: Mapping[str, Any]) -> None:
         if self._bias is not None:

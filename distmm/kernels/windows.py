@@ -5,22 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distmm.comm import faults
-from distmm.kernels.call import (
-    COLS,
-    ROWS,
-    AllReduceCall,
-    ReduceScatterCall,
-    changed,
-    pop_scales,
-    with_batch,
-)
+from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall, changed, with_batch
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout, Triple
 from distmm.kernels.spec import Collective, KernelSpec
 from distmm.splits import chunk_counts, round_up
-
-Tensor = torch.Tensor
 
 # For flags, padding and rounding.
 _SPARE_BYTES = 4 << 20
@@ -103,10 +94,8 @@ class InWindows(Collective):
             for origin, part in zip(spec.origins, spec.parts, strict=True)
         ]
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Any
-    ) -> None:
-        scales = pop_scales(named)
+    def __call__(self, a: Tensor, b: Tensor, bias: Any, out: Tensor, **named: Any) -> None:
+        scales = {name: named.pop(name) for name in list(named) if name.startswith("scale")}
         # The call is made again if the workspace fails to grow, and `out` may be the residual.
         residual = named.get("residual")
         in_place = residual is not None and residual.data_ptr() == out.data_ptr()

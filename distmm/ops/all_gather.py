@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distmm.comm import faults, names
 from distmm.comm.group import Group, communicator
@@ -20,8 +21,6 @@ from distmm.kernels.spec import Bound, KernelSpec
 from distmm.ops.gradients import of_b, over_rows, transposed
 from distmm.torch_ops.autograd import Gradient
 from distmm.torch_ops.route import defines
-
-Tensor = torch.Tensor
 
 
 def _each_weight(given: Given) -> list[Given]:
@@ -116,14 +115,10 @@ class AllGather(Operation):
     """One weight, the widest, shares the gather's launch. The others follow as plain matmuls."""
 
     name = "all_gather_matmul"
-    arguments = (
-        OPERANDS
-        | {"group": GROUP, "gather_dim": INTEGER, "counts": COUNTS, "return_gathered": FLAG}
-        | EPILOGUE
-        | SCALES
-        | {"b": Array(required=True, many=True), "bias": Array(many=True)}
-        | {"scale_b": Array(many=True, scale=True)}
-    )
+    arguments = OPERANDS | {"group": GROUP, "gather_dim": INTEGER, "counts": COUNTS}
+    arguments |= {"return_gathered": FLAG} | EPILOGUE | SCALES
+    arguments |= {"b": Array(required=True, many=True), "bias": Array(many=True)}
+    arguments |= {"scale_b": Array(many=True, scale=True)}
     returns = "Tensor[]"
     gradient = OfGather
 
@@ -194,11 +189,8 @@ class AllGather(Operation):
 
     def bind(self, call: AllGatherCall, *kernels: Bound) -> Launch:
         gather, *others = kernels
-        whole, lead, returns_gathered = (
-            self._whole,
-            self._lead,
-            len(self.results) > len(self._products),
-        )
+        whole, lead = self._whole, self._lead
+        returns_gathered = len(self.results) > len(self._products)
         followers = {
             i: Feeder(follower, self._foldings[i], others.pop(0))
             for i, follower in self._followers.items()
@@ -215,17 +207,14 @@ class AllGather(Operation):
                 given = given | {"scale_a": own.new_empty(*whole[:-1], 1)}
                 join_scales(own, given["scale_a"])
             weights = [given] if isinstance(given["b"], Tensor) else _each_weight(given)
-            gathered = (
-                results[-1] if returns_gathered else a.new_empty(whole) if followers else None
-            )
+            gathered = a.new_empty(whole) if followers and not returns_gathered else None
+            gathered = results[-1] if returns_gathered else gathered
             folded = None if gathered is None else gathered.view(*batch, call.m, call.k)
             if lead is not None:
                 leader.feed(weights[lead], results[lead], gathered=folded)
             else:
-                b, out = (
-                    a.new_empty(call.k, 0),
-                    a.new_empty(*batch, call.m, 0, dtype=call.out_dtype),
-                )
+                b = a.new_empty(call.k, 0)
+                out = a.new_empty(*batch, call.m, 0, dtype=call.out_dtype)
                 gather(a.reshape(*batch, own_rows, call.k), b, None, out, gathered=folded)
             for i, feeder in followers.items():
                 feeder.feed(weights[i] | {"a": gathered}, results[i])

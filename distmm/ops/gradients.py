@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distmm.core.operation import Given
 from distmm.core.shapes import Shape
 from distmm.torch_ops.autograd import Gradient
-
-Tensor = torch.Tensor
 
 
 class OfProduct(Gradient):

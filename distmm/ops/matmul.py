@@ -14,9 +14,8 @@ from distmm.torch_ops.route import defines
 
 class Matmul(Operation):
     name = "matmul"
-    arguments = (
-        OPERANDS | EPILOGUE | SCALES | {"batch_invariant": FLAG, "strict": FLAG, "writer": WRITER}
-    )
+    arguments = OPERANDS | EPILOGUE | SCALES
+    arguments |= {"batch_invariant": FLAG, "strict": FLAG, "writer": WRITER}
     gradient = OfProduct
 
     def __init__(self, given: Given, rank: int, size: int) -> None:

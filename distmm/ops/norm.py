@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distmm.core import checks
 from distmm.core.arguments import NOT_NEGATIVE, Arguments, Array, one_of
@@ -13,8 +14,6 @@ from distmm.kernels.call import Norm, ReduceScatterCall, accumulator, dtype_name
 from distmm.kernels.spec import Bound
 from distmm.ops.gradients import dtype_of, over_rows
 from distmm.ops.reduction import OfReduction, Reduction
-
-Tensor = torch.Tensor
 
 NORM: Arguments = {
     "weight": Array(required=True),
@@ -87,10 +86,10 @@ class Normed(Reduction):
                 residual = feeder.fold(residual)
             named = {"residual": residual, "weight": weight, "norm_bias": norm_bias}
             if feeder.direct and given["out"] is None:
-                return feeder.kernel(given["a"], given["b"], None, h, normed=y, **named)
-            normed = feeder.target_for(y)
-            feeder.feed(given, h, normed=normed, **named)
-            feeder.write_back(y, normed)
+                feeder.kernel(given["a"], given["b"], None, h, normed=y, **named)
+            else:
+                feeder.feed(given, h, normed=(normed := feeder.target_for(y)), **named)
+                feeder.write_back(y, normed)
 
         return launch
 

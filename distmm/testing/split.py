@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from distmm.comm import devices, names
-from distmm.comm.channel import LoneChannel
+from distmm.comm.channel import Channel
 from distmm.comm.communicator import Communicator, Settings
 from distmm.comm.device_link import DeviceLink, DryLink
 from distmm.comm.faults import MAX_RANKS
@@ -25,7 +25,7 @@ class SplitGroup(Group):
     def __init__(
         self, pool: Pool, link: DeviceLink, settings: Settings, stream: torch.cuda.Stream
     ) -> None:
-        channel, device = LoneChannel(link.timeout), torch.device("cuda", link.gpu.index)
+        channel, device = Channel(0, 1, link.timeout), torch.device("cuda", link.gpu.index)
         dry = Communicator(
             rank=link.rank,
             size=link.size,

@@ -6,14 +6,13 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from distmm.core.arrays import leaves, map_leaves
 from distmm.core.operation import Given, Operation
 from distmm.core.plan import run
 from distmm.kernels.call import FP8, dtype_name
-
-Tensor = torch.Tensor
 
 _requires_grad = attrgetter("requires_grad")
 

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from distmm.comm import names
@@ -12,8 +13,6 @@ from distmm.core import checks
 from distmm.core.operation import Given, Operation
 from distmm.core.plan import run
 from distmm.torch_ops import autograd, ordering
-
-Tensor = torch.Tensor
 
 
 def call(operation: type[Operation], given: Given) -> list[Tensor]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -22,7 +23,6 @@ from distmm.core.plan import key_of, run
 from distmm.registry import OPERATIONS
 from distmm.torch_ops import autograd, operators
 
-Tensor = torch.Tensor
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _autocasting = torch._C._is_any_autocast_enabled
@@ -70,15 +70,13 @@ def _route(operation: type[Operation], given: Given) -> list[Any]:
     if not isinstance(given["a"], Tensor):
         return _untraced(_on_other_arrays, operation, given)
     tensors = arrays.as_tensors(operation.arrays, given)
-    results = _on_tensors(operation, operation.autocast(tensors) if _narrows() else tensors)
+    if is_dynamo_compiling() or _autocasting():
+        tensors = operation.autocast(tensors)
+    results = _on_tensors(operation, tensors)
     if given["out"] is not None:
         for i, out in enumerate(operation.outs(given)):
             results[i] = results[i] if out is None else out
     return results
-
-
-def _narrows() -> bool:
-    return is_dynamo_compiling() or _autocasting()
 
 
 def _on_other_arrays(operation: type[Operation], given: Given) -> list[Any]:
@@ -128,12 +126,11 @@ def _by_operator(operation: type[Operation], given: Given) -> list[Any]:
     checks.check_device(a)
     outs = [] if given["out"] is None else operation.outs(given)
     results = operators.call(operation, operation.for_operator(operation.converted(given)))
-    for result, out in zip(results, outs, strict=False):
+    for i, out in enumerate(outs):
         if out is not None:
-            checks.check_out(out, result.shape, result.dtype, result.device)
-    return [
-        x if out is None else out.copy_(x) for x, out in zip(results, outs, strict=False)
-    ] + results[len(outs) :]
+            checks.check_out(out, results[i].shape, results[i].dtype, a.device)
+            results[i] = out.copy_(results[i])
+    return results
 
 
 def _untraced(function: Callable[..., list[Any]], *args: Any) -> list[Any]:

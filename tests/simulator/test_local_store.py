@@ -69,7 +69,7 @@ def test_blocks_that_split_k(compiler, tile):
         check_matmul(compiler, product, split, splits, splits * clusters + 1, LAYOUTS[splits % 4])
 
 
-@pytest.mark.parametrize("tile", HOPPER.local_tiles(torch.float8_e4m3fn), ids=name)
+@pytest.mark.parametrize("tile", HOPPER.tiles(torch.float8_e4m3fn, "matmul"), ids=name)
 def test_8_bit_operands_with_their_scales(compiler, tile):
     """A cluster takes enough tiles to go round the rings of operands and of scales."""
     for seed, (k, layout) in enumerate(zip((700, 77, 300, 0), LAYOUTS, strict=True)):

@@ -10,7 +10,7 @@ from distmm.kernels.tile import Tile
 
 
 class Sound(GatedArchitecture, Hopper):
-    def local_tiles(self, dtype):
+    def tiles(self, dtype, use):
         return (Tile(128, 128, 1), Tile(128, 256, 2))[: 1 + (dtype == torch.bfloat16)]
 
 

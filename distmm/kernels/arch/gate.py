@@ -10,25 +10,20 @@ import shlex
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import warnings
-from contextlib import ExitStack, suppress
-from functools import cache
+from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from filelock import FileLock
 
 from distmm.comm.group import communicator
-from distmm.jit import cache as kernel_cache
-from distmm.jit import driver, nvrtc
+from distmm.jit import cache, driver, nvrtc
 from distmm.jit.build import include_directory
-from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import MatmulCall
-from distmm.registry import KernelClass
 
 # For the whole child, most of which goes to importing torch and compiling.
 CHILD_SECONDS = 300.0
@@ -83,36 +78,15 @@ class GatedArchitecture(Architecture):
             return self._reasons[index]
 
 
-def register_gated(architecture: GatedArchitecture) -> dict[str, KernelClass]:
-    """As `register_architecture`. `init` finds the check on the kernel classes."""
-    kernels = register_architecture(architecture)
-    for kernel in kernels.values():
-        kernel.self_check = architecture.self_check
-    return kernels
-
-
 def remember(architecture: GatedArchitecture, gpu: driver.Gpu, failure: str | None) -> None:
-    """The record is private and appears by a rename. Without one, each process checks afresh."""
-    path = _record(architecture, gpu)
-    with suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
-        try:
-            with open(descriptor, "w") as file:
-                json.dump({"failure": failure}, file)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+    """Without a record, each process checks afresh."""
+    with suppress(OSError), cache.publishing(_record(architecture, gpu)) as file:
+        file.write(json.dumps({"failure": failure}).encode())
 
 
 def _remembered_or_checked(architecture: GatedArchitecture, gpu: driver.Gpu) -> str | None:
     path = _record(architecture, gpu)
-    if found := _recall(path):
-        return found.failure
-    with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):  # read-only, no locks, or a stuck holder
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock"), CHILD_SECONDS, mode=0o600))
+    with cache.locked(path, CHILD_SECONDS):
         if found := _recall(path):
             return found.failure
         outcome = _run_child(architecture, gpu.index)
@@ -130,30 +104,13 @@ def _recall(path: Path) -> Outcome | None:
 
 
 def _record(architecture: GatedArchitecture, gpu: driver.Gpu) -> Path:
-    key = repr(
-        (_name_of(architecture), _sources_digest(), nvrtc.version(), _driver_name(), gpu.model)
-    )
-    digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-    return kernel_cache.directory() / f"self-check-{architecture.arch}-{digest}.json"
-
-
-@cache
-def _sources_digest() -> str:
-    """The headers, and the host code that launches them."""
-    digest = hashlib.sha256()
-    package = Path(__file__).parents[2]
-    for root, pattern in ((include_directory(), "*.cuh"), (package, "*.py")):
-        for path in sorted(root.rglob(pattern)):
-            digest.update(repr((str(path.relative_to(root)), path.read_bytes())).encode())
-    return digest.hexdigest()
-
-
-def _driver_name() -> str:
-    """The version of CUDA that it serves, and its own release where the system shows that."""
-    release = ""
+    release = ""  # the driver's own, where the system shows it
     with suppress(OSError):
         release = Path("/sys/module/nvidia/version").read_text()
-    return f"{driver.version()} {release}"
+    sources = (include_directory(), "*.cuh"), (Path(__file__).parents[2], "*.py")
+    versions = [*starmap(cache.digest_of, sources), nvrtc.version(), driver.version(), release]
+    digest = hashlib.sha256(repr((_name_of(architecture), gpu.model, versions)).encode())
+    return cache.directory() / f"self-check-{architecture.arch}-{digest.hexdigest()[:32]}.json"
 
 
 def _name_of(architecture: GatedArchitecture) -> str:

@@ -6,21 +6,15 @@ from distmm.kernels.scatter import FusedReduction
 from distmm.kernels.store import FusedMatmul
 from distmm.registry import KernelClass, register_builtin
 
-_OPERATIONS = {
-    "matmul": ("Matmul", FusedMatmul),
-    "matmul_reduce_scatter": ("ReduceScatter", FusedReduction),
-    "matmul_reduce_scatter_norm": ("ReduceScatterNorm", FusedReduction),
-    "matmul_all_reduce": ("AllReduce", FusedReduction),
-    "matmul_all_reduce_norm": ("AllReduceNorm", FusedReduction),
-    "all_gather_matmul": ("AllGather", FusedAllGather),
-}
+_REDUCTIONS = ("reduce_scatter", "reduce_scatter_norm", "all_reduce", "all_reduce_norm")
+_KERNELS: dict[str, KernelClass] = {"matmul": FusedMatmul, "all_gather_matmul": FusedAllGather}
+_KERNELS |= {f"matmul_{name}": FusedReduction for name in _REDUCTIONS}
 
 
-def register_architecture(architecture: Architecture) -> dict[str, KernelClass]:
-    """Returns its kernel classes, by operation."""
-    kernels: dict[str, KernelClass] = {}
-    for operation, (title, base) in _OPERATIONS.items():
-        members = {"architecture": architecture, "__module__": type(architecture).__module__}
+def register_architecture(architecture: Architecture) -> None:
+    """Its classes get names such as `HopperMatmul` and `HopperAllReduceNorm`."""
+    members = {"architecture": architecture, "__module__": type(architecture).__module__}
+    for operation, base in _KERNELS.items():
+        title = operation.title().replace("Matmul_", "").replace("_Matmul", "").replace("_", "")
         register = register_builtin(operation, type="gpu", api="cuda", arch=architecture.arch)
-        kernels[operation] = register(type(architecture.name + title, (base,), members))
-    return kernels
+        register(type(architecture.name + title, (base,), members))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from distmm.kernels.arch import sm100_tiles as tiles
-from distmm.kernels.arch.gate import GatedArchitecture, register_gated
+from distmm.kernels.arch.gate import GatedArchitecture
+from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
@@ -22,10 +23,10 @@ class Blackwell(GatedArchitecture):
         shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}>"
         return f"MainloopSm100<{CPP_TYPES[dtype]}, {shape}>"
 
-    def tiles(self, dtype: torch.dtype, sends: bool) -> Sequence[Tile]:
+    def tiles(self, dtype: torch.dtype, use: str) -> Sequence[Tile]:
         return tiles.TILES
 
-    def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
+    def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
         return tiles.choose(*call.shape, stored.itemsize, sms)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
@@ -33,4 +34,4 @@ class Blackwell(GatedArchitecture):
 
 
 BLACKWELL = Blackwell()
-KERNELS = register_gated(BLACKWELL)
+register_architecture(BLACKWELL)

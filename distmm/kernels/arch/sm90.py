@@ -8,7 +8,7 @@ from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import AllGatherCall, AllReduceCall, MatmulCall
+from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
@@ -28,27 +28,22 @@ class Hopper(Architecture):
         shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}, {splits_k}>"
         return f"MainloopSm90<{CPP_TYPES[dtype]}, {shape}>"
 
-    def tiles(self, dtype: torch.dtype, sends: bool) -> tuple[Tile, ...]:
-        return _tiles(dtype.itemsize, sends, False)
+    def tiles(self, dtype: torch.dtype, use: str) -> tuple[Tile, ...]:
+        return _tiles(dtype.itemsize, use)
 
-    def spares_registers(self, tile: Tile) -> bool:
-        return tile in _tiles(2, True, True)
-
-    def local_tiles(self, dtype: torch.dtype) -> tuple[Tile, ...]:
-        plain = self.tiles(dtype, False)
-        return (tiles.WIDEST_8_BIT, *plain) if dtype.itemsize == 1 else (*plain, *tiles.RELAYED)
-
-    def choose(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
-        return tiles.choose(_work(call, stored, sms, _USUAL_K), _tiles_for(call, sends), 1)
-
-    def choose_split(self, call: MatmulCall, stored: torch.dtype, sms: int, sends: bool) -> Tile:
-        limit, usual = _split_limit(call, sms), _work(call, stored, sms, _USUAL_K)
-        kernel = tiles.choose(usual, _tiles_for(call, sends), limit).compiled
-        return tiles.choose(_work(call, stored, sms, call.k), (kernel,), limit)
-
-    def choose_local(self, call: MatmulCall, sms: int) -> Tile:
-        work = _work(call, call.out_dtype, sms, call.k)
-        return tiles.choose(work, self.local_tiles(call.dtype), _split_limit(call, sms))
+    def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
+        use = "writer" if call.writer else call.operation
+        offered, limit = self.tiles(call.dtype, use), tiles.LARGEST_CLUSTER
+        if call.batch_invariant or use in ("writer", "all_gather_matmul"):
+            limit = 1  # in a split of K, some blocks give their writer no tile
+        elif sms != driver.gpu(call.device.index).sm_count:
+            limit = 2  # a green context may not offer larger clusters
+        # Neighbouring M have the same grids and share one choice, which takes long to make.
+        m = call.m if call.m <= 64 else round_up(call.m, 16 if call.m <= 1024 else 64)
+        sides, sizes = (call.batch, m, call.n), (call.dtype.itemsize, stored.itemsize, sms)
+        if use != "matmul":
+            offered = (tiles.choose(tiles.Work(*sides, _USUAL_K, *sizes), offered, limit).compiled,)
+        return tiles.choose(tiles.Work(*sides, call.k, *sizes), offered, limit)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         steps = ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES)
@@ -56,30 +51,16 @@ class Hopper(Architecture):
 
 
 @cache
-def _tiles(itemsize: int, sends: bool, spare_registers: bool) -> tuple[Tile, ...]:
-    """A cluster gains nothing unless it sends. A third warpgroup leaves a thread 128 registers."""
-    built = tiles.TILES_8_BIT if itemsize == 1 else tiles.TILES
-    built = tuple(tile for tile in built if sends or tile.cluster == 1)
-    return tuple(tile for tile in built if not spare_registers or tile.rows <= 128)
-
-
-def _tiles_for(call: MatmulCall, sends: bool) -> tuple[Tile, ...]:
-    needed = isinstance(call, (AllGatherCall, AllReduceCall)) or getattr(call, "norm", None)
-    return _tiles(call.dtype.itemsize, sends, bool(needed))
-
-
-def _work(call: MatmulCall, stored: torch.dtype, sms: int, k: int) -> tiles.Work:
-    # Neighbouring M have the same grids and share one choice, which takes long to make.
-    m = call.m if call.m <= 64 else round_up(call.m, 16 if call.m <= 1024 else 64)
-    return tiles.Work(call.batch, m, call.n, k, call.dtype.itemsize, stored.itemsize, sms)
-
-
-def _split_limit(call: MatmulCall, sms: int) -> int:
-    if call.batch_invariant:
-        return 1
-    # A green context may not offer clusters of more than two.
-    return tiles.LARGEST_CLUSTER if sms == driver.gpu(call.device.index).sm_count else 2
+def _tiles(itemsize: int, use: str) -> tuple[Tile, ...]:
+    built = list(tiles.TILES_8_BIT if itemsize == 1 else tiles.TILES)
+    if "reduce" not in use:  # a cluster gains nothing unless the writer sends
+        built = [tile for tile in built if tile.cluster == 1]
+    if "all_" in use or "norm" in use:  # a third warpgroup would leave them too few registers
+        built = [tile for tile in built if tile.rows <= 128]
+    if use == "matmul":  # the local store has no barrier hooks
+        built = [tiles.WIDEST_8_BIT, *built] if itemsize == 1 else [*built, *tiles.RELAYED]
+    return tuple(built)
 
 
 HOPPER = Hopper()
-KERNELS = register_architecture(HOPPER)
+register_architecture(HOPPER)

@@ -150,7 +150,7 @@ def _cycles(work: Work, tile: Tile) -> float:
         last *= 1 - _RELAY_WEIGHT * (tile.head - _TAKE_OVER) / steps
     # Each part takes the longest of three limits, and a little more where another comes close.
     loads, share = from_l2**4 + from_memory**4, before / fill
-    cycles: float = ((before * one_tile) ** 4 + share**4 * loads) ** 0.25
+    cycles = ((before * one_tile) ** 4 + share**4 * loads) ** 0.25
     cycles += ((last * one_tile) ** 4 + (1 - share) ** 4 * loads) ** 0.25
     cycles += rows * tile.cols * stored_itemsize / _STORE_RATE
     if tile.splits > 1:
@@ -159,4 +159,4 @@ def _cycles(work: Work, tile: Tile) -> float:
         cycles += _EXCHANGE_CYCLES + exchanged / _EXCHANGE_RATE
     if tile.rows > 128:
         cycles *= _THIRD_WARPGROUP_COST
-    return cycles * (_CLUSTER_GAIN if tile.cluster > 1 else 1)
+    return float(cycles * (_CLUSTER_GAIN if tile.cluster > 1 else 1))

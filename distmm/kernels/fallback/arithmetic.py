@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, starmap
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from distmm.kernels.call import MatmulCall, ReduceScatterCall, accumulator, changed, with_batch
-
-Tensor = torch.Tensor
+from distmm.kernels.call import Bias, ReduceScatterCall, accumulator, changed, with_batch
 
 # BLAS picks its algorithm from the shape, so batch-invariant products all have this many rows.
 _INVARIANT_ROWS = 64
@@ -16,20 +16,12 @@ _INVARIANT_ROWS = 64
 _CPU_BLOCK = 1 << 16
 
 
-def multiply(
-    call: MatmulCall,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-) -> None:
+def multiply(call: Any, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
     """`out = alpha * a @ b + bias`, accumulated in fp32 or wider and rounded once."""
-    if scale_a is not None and scale_b is not None:
+    if scales:
         product = torch.empty(out.shape, dtype=torch.float32, device=out.device)
         multiply(changed(call, alpha=1.0), a.bfloat16(), b.bfloat16(), None, product)  # exact
-        product.mul_(scale_a).mul_(scale_b).mul_(call.alpha)
+        product.mul_(scales["scale_a"]).mul_(scales["scale_b"]).mul_(call.alpha)
         out.copy_(product if bias is None else product.add_(bias))
         return
     if a.dtype.itemsize == 2 and not _multiplies_narrow(a, out, call.batch_invariant):
@@ -43,9 +35,7 @@ def multiply(
             _multiply(block, weight, call.alpha, bias, result)
 
 
-def normalise(
-    call: ReduceScatterCall, h: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
-) -> None:
+def normalise(call: ReduceScatterCall, h: Tensor, weight: Tensor, bias: Bias, out: Tensor) -> None:
     """`out = norm(h) * weight + bias`, in fp32 or wider and rounded once."""
     assert call.norm is not None
     norm = torch.rms_norm if call.norm.kind == "rms" else torch.layer_norm
@@ -71,9 +61,7 @@ def _equal_blocks(rows: Tensor, results: Tensor) -> Iterator[tuple[Tensor, Tenso
         results[first : first + count] = result[:count]
 
 
-def sum_partials(
-    call: ReduceScatterCall, partials: Sequence[Tensor], bias: Tensor | None, out: Tensor
-) -> None:
+def sum_partials(call: ReduceScatterCall, partials: Sequence[Any], bias: Bias, out: Tensor) -> None:
     """Add the partials of this rank's shard, in their order. They may have a batch of one."""
     if out.numel() == 0:
         return

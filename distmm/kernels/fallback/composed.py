@@ -5,19 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distmm.comm import faults
 from distmm.jit.build import Build
 from distmm.kernels import select
-from distmm.kernels.call import (
-    ROWS,
-    AllGatherCall,
-    AllReduceCall,
-    MatmulCall,
-    ReduceScatterCall,
-    changed,
-    with_batch,
-)
+from distmm.kernels.call import ROWS, AllGatherCall, Bias, MatmulCall, ReduceScatterCall, changed
 from distmm.kernels.chunks import Transfer, gather_build
 from distmm.kernels.fallback.arithmetic import normalise
 from distmm.kernels.fallback.join import Join
@@ -25,30 +18,26 @@ from distmm.kernels.select import Explanation
 from distmm.kernels.spec import Collective, KernelSpec
 from distmm.registry import register_builtin
 
-Tensor = torch.Tensor
-
 
 @register_builtin("matmul_all_reduce")
 class ReduceScatterThenGather(Collective):
     @classmethod
-    def amend(cls, choice: Explanation, call: AllReduceCall) -> Explanation:
+    def amend(cls, choice: Explanation, call: ReduceScatterCall) -> Explanation:
         inner = select.explain(changed(call, ReduceScatterCall))
         return select.with_first_part(choice, inner, call)
 
     @classmethod
-    def specify(cls, call: AllReduceCall) -> KernelSpec:
+    def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         outer, inner = (call.batch, call.n) if call.axis == ROWS else (1, call.m * call.n)
         sizes = tuple(count * inner * call.out_dtype.itemsize for count in call.counts)
         shards = Transfer(call.comm, faults.extend(call.signature, step="gather"), sizes, outer)
         parts = select.specify(changed(call, ReduceScatterCall)), Join.specify(shards)
         return KernelSpec(cls, call, parts=parts)
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
-    ) -> None:
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
         scatter, join = self._parts
         shard = out.new_empty(self._call.shard_shape(self._call.group.rank))
-        scatter(with_batch(a), b, bias, shard, **scales)
+        scatter(a if a.ndim == 3 else a[None], b, bias, shard, **scales)
         join(shard, out)
 
 
@@ -63,24 +52,14 @@ class ReductionThenNorm(Collective):
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         return KernelSpec(cls, call, parts=(select.specify(changed(call, norm=None)),))
 
-    def __call__(
-        self,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-        normed: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        norm_bias: Tensor | None,
-        **scales: Tensor,
-    ) -> None:
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
+        residual, *of_norm = map(named.pop, ("residual", "weight", "norm_bias", "normed"))
         # `out` may be the residual, which a call that is made again must find unchanged.
         total = out if residual is None else out.new_empty(out.shape)
-        self._parts[0](a, b, bias, total, **scales)
+        self._parts[0](a, b, bias, total, **named)
         if residual is not None:
             torch.add(total, residual, out=out)
-        normalise(self._call, out, weight, norm_bias, normed)
+        normalise(self._call, out, *of_norm)
 
 
 @register_builtin("all_gather_matmul")

@@ -6,22 +6,19 @@ from typing import NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from distmm.comm.host_link import Flags, HostLink
 from distmm.comm.memory import Mapping
 from distmm.comm.workspace import Need, Workspace
-from distmm.kernels.call import ReduceScatterCall
+from distmm.kernels.call import Bias, ReduceScatterCall
 from distmm.kernels.fallback.arithmetic import multiply, sum_partials
 from distmm.kernels.spec import Kernel, KernelSpec, LinkKernel
 from distmm.registry import register_builtin
 
-Tensor = torch.Tensor
-
 
 class TorchMatmul(Kernel):
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
-    ) -> None:
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
         multiply(self._call, a, b, bias, out, **scales)
 
 
@@ -51,9 +48,7 @@ class CpuReduceScatter(LinkKernel):
         # They go with their workspace, which is unmapped when it is replaced.
         self._views = WeakKeyDictionary[Workspace[Mapping], list[_Views]]()
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
-    ) -> None:
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
         call, link = self._call, self._link
         workspace = link.reserve(call.signature, self._need)
         views = self._views.get(workspace)

@@ -5,25 +5,22 @@ from ctypes import c_int64, c_uint64
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from distmm.jit.build import Build, Struct
 from distmm.jit.launch import Launch
 from distmm.jit.streams import current_stream
-from distmm.kernels.call import ReduceScatterCall, pop_scales
+from distmm.kernels.call import Bias, ReduceScatterCall
 from distmm.kernels.exchange import Coord, Exchange, ExchangeBinding, ExchangeKernel, Protocol
 from distmm.kernels.fallback.arithmetic import multiply
 from distmm.kernels.fallback.cpu import TorchMatmul
-from distmm.kernels.norm import NormBinding
 from distmm.kernels.slots import VECTOR_BYTES, SlotLayout
 from distmm.kernels.spec import KernelSpec
 from distmm.registry import register_builtin
 from distmm.splits import round_up
 
-Tensor = torch.Tensor
-
 
 class Partial(Struct):
-    cpp = "Partial"
     _fields_ = (("data", c_uint64), ("row_bytes", c_int64), ("extent", Coord))
 
 
@@ -64,41 +61,21 @@ class PortableReduceScatter(ExchangeKernel):
         row_bytes = round_up(call.n * call.wire_dtype.itemsize, VECTOR_BYTES)
         self._padded = (call.batch, call.m, row_bytes // call.wire_dtype.itemsize)
         self._partial = Partial(0, row_bytes, Coord(*binding.shape))
-        self._norm = call.norm and NormBinding(call, binding.exchange.norm)
         assert spec.build is not None
-        self._launch = Launch(binding.link.gpu, spec.build, self._partial, binding.exchange)
+        self._scatter = Launch(binding.link.gpu, spec.build, self._partial, binding.exchange)
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **named: Tensor
-    ) -> None:
+    def _launch(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
         call, binding, link = self._call, self._binding, self._binding.link
         binding.reserve()
         partial = a.new_empty(self._padded, dtype=call.wire_dtype)[..., : call.n]
-        multiply(call, a, b, None, partial if a.ndim == 3 else partial[0], **pop_scales(named))
+        multiply(call, a, b, None, partial if a.ndim == 3 else partial[0], **scales)
         self._partial.data = partial.data_ptr()
-
-        def launch(out: Tensor) -> None:
-            binding.aim(bias, out)
-            stream = current_stream(link.gpu.index)
-            with link.gpu.current():
-                link.launch(self._launch, link.sms(stream), stream)
-
-        if self._norm:
-            self._norm.run(launch, out, **named)
-        else:
-            launch(out)
+        binding.aim(bias, out)
+        stream = current_stream(link.gpu.index)
+        with link.gpu.current():
+            link.launch(self._scatter, link.sms(stream), stream)
 
 
-@register_builtin("matmul_all_reduce", type="gpu", api="cuda")
-class PortableAllReduce(PortableReduceScatter):
-    pass
-
-
-@register_builtin("matmul_reduce_scatter_norm", type="gpu", api="cuda")
-class PortableReduceScatterNorm(PortableReduceScatter):
-    pass
-
-
-@register_builtin("matmul_all_reduce_norm", type="gpu", api="cuda")
-class PortableAllReduceNorm(PortableReduceScatter):
-    pass
+for _name in ("all_reduce", "reduce_scatter_norm", "all_reduce_norm"):
+    _kernel = type(f"Portable{_name.title().replace('_', '')}", (PortableReduceScatter,), {})
+    register_builtin(f"matmul_{_name}", type="gpu", api="cuda")(_kernel)

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import cast
 
 import torch
+from torch import Tensor
 
 from distmm.comm import faults
 from distmm.comm.host_link import Flags, HostLink
@@ -14,8 +15,6 @@ from distmm.kernels.chunks import DeviceGather, Transfer
 from distmm.kernels.slots import VECTOR_BYTES
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.splits import round_up
-
-Tensor = torch.Tensor
 
 
 class Join(Kernel):

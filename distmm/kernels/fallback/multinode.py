@@ -6,19 +6,18 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from distmm.comm import faults
 from distmm.comm.group import Group
 from distmm.comm.topology import node_of
 from distmm.kernels import select
-from distmm.kernels.call import COLS, ReduceScatterCall, changed
+from distmm.kernels.call import COLS, Bias, ReduceScatterCall, changed
 from distmm.kernels.fallback import stretches
 from distmm.kernels.fallback.arithmetic import multiply, sum_partials
 from distmm.kernels.spec import Bound, Collective, KernelSpec
 from distmm.kernels.windows import window_of
 from distmm.registry import register_builtin
-
-Tensor = torch.Tensor
 
 # With fewer rows a step, each step's time would go to reading b again.
 _PIPELINED_ROWS = 128
@@ -39,9 +38,7 @@ class NetworkReduceScatter(Collective):
         by_node = call.comm.node_by_node and cls is NetworkReduceScatter
         return AcrossNodes.specify(call) if by_node else KernelSpec(cls, call)
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
-    ) -> None:
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
         call, comm = self._call, self._call.comm
         product = torch.empty(call.shape, dtype=call.wire_dtype, device=call.device)
         multiply(call, a, b, None, product if a.ndim == 3 else product[0], **scales)
@@ -78,13 +75,8 @@ class AcrossNodes(Collective):
     def _node_calls(call: ReduceScatterCall) -> list[ReduceScatterCall]:
         comm, calls = call.comm, []
         assert comm.node is not None
-        summed = changed(
-            call,
-            group=Group(comm.node),
-            out_dtype=call.network_dtype,
-            average=False,
-            has_bias=False,
-        )
+        plain = {"out_dtype": call.network_dtype, "average": False, "has_bias": False}
+        summed = changed(call, group=Group(comm.node), **plain)
         for step, shares in enumerate(_steps(call)):
             counts = tuple(len(shares[rank]) for rank in node_of(comm.nodes, comm.rank))
             side = {("batch", "m", "n")[call.axis]: sum(counts)}
@@ -99,9 +91,7 @@ class AcrossNodes(Collective):
         self._owned = stretches.spans(call.counts)
         self._steps = list(zip(_steps(call), self._node_calls(call), strict=True))
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, **scales: Tensor
-    ) -> None:
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
         call, comm, members = self._call, self._call.comm, self._members
         comm.barrier(call.signature)
         comm.network.connect(call.device)
