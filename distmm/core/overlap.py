@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 def check_outs(checked: "Operation", given: "Given", outs: list[Any]) -> None:
     others = arrays.labelled(checked.arrays, given)
-    for result, out in zip(checked.results, outs):  # noqa: B905 (there may be fewer)
+    for i in reversed(range(len(outs))):
+        result, out = checked.results[i], outs[i]
         if out is None:
             continue
         checks.check_out(out, result.shape, result.dtype, given["a"].device)
