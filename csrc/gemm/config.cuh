@@ -1,6 +1,8 @@
-// Derives a kernel's warps and shared memory from its mainloop and its writer.
+// Derives a kernel's warps and shared memory from its mainloop, its writer and its scheduler.
 #pragma once
 
+#include "gemm/dense_scheduler.cuh"
+#include "gemm/relay.cuh"
 #include "gemm/scales.cuh"
 #include "writers/output_writer.cuh"
 
@@ -21,38 +23,44 @@ struct Adapted<Mainloop, false> {
 
 }  // namespace detail
 
-template <class MainloopType, class WriterType, bool Relays = false>
-struct Config {
+template <class MainloopType, class WriterType, template <class> class SchedulerType>
+struct BasicConfig {
   using Mainloop = typename detail::Adapted<MainloopType, WriterType::needs_sync>::type;
   using Writer = WriterType;
+  using Scheduler = SchedulerType<Mainloop>;
   using Element = typename Mainloop::Element;
   using Tile = typename Mainloop::Tile;
   using Scales = TileScales<Element, typename Mainloop::Stage>;
   using Stage = typename Scales::Stage;
   using CTiles = typename Writer::template CTiles<Stage>;
 
-  // Whether it heeds gemm/relay.cuh. That costs every tile a little, so it makes another kernel.
-  static constexpr bool relays = Relays;
-  static_assert(!Relays || requires { requires Mainloop::may_relay; });
-
   // The mainloop's warps come first. Two more are the writer's to use, if it needs_sync.
   static constexpr int load_warp = Mainloop::warps;
   static constexpr int store_warp = load_warp + 1;
   static constexpr int threads = (store_warp + 3) * kWarpSize;
 
-  // The operands get all the shared memory that the writer and the scales leave.
+  // The operands get all the shared memory that the writer, the scales and the scheduler leave.
   static constexpr int shared_limit = 227 * 1024;
-  static constexpr int taken = sizeof(CTiles) + ceil_div(Scales::bytes, 1024) * 1024;
+  static constexpr int scheduler_bytes = __is_empty(Scheduler) ? 0 : sizeof(Scheduler);
+  static constexpr int taken =
+      sizeof(CTiles) + (ceil_div(Scales::bytes, 1024) + ceil_div(scheduler_bytes, 1024)) * 1024;
   using Pipeline = typename Mainloop::template Pipeline<shared_limit - taken>;
 
   // As a base, scales that are empty take no room.
   struct Shared : Scales {
     Pipeline pipeline;
     CTiles c_tiles;
+    [[no_unique_address]] Scheduler scheduler;
 
     DISTMM_DEVICE Scales& scales() { return *this; }
   };
   static_assert(sizeof(Shared) <= shared_limit);
 };
+
+// The configuration for a dense product, with or without a relay.
+template <class Mainloop, class Writer, bool Relays = false>
+struct Config : BasicConfig<Mainloop, Writer, DenseScheduler> {};
+template <class Mainloop, class Writer>
+struct Config<Mainloop, Writer, true> : BasicConfig<Mainloop, Writer, RelayScheduler> {};
 
 }  // namespace distmm

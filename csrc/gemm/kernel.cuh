@@ -1,22 +1,14 @@
-// The persistent, warp-specialised matmul. It names no concrete mainloop, loader, order or writer:
-// a generated stub joins them.
+// The persistent, warp-specialised matmul. It names no concrete mainloop, loader, scheduler or
+// writer: a generated stub joins them.
 #pragma once
 
 #include "gemm/config.cuh"
 #include "gemm/loader.cuh"
-#include "gemm/relay.cuh"
-#include "gemm/scales.cuh"
-#include "gemm/tile_order.cuh"
+#include "gemm/problem.cuh"
+#include "gemm/scheduler.cuh"
 #include "ptx/sync.cuh"
 
 namespace distmm {
-
-struct Problem {
-  Shape shape;  // no side is zero
-  float alpha;
-  Scales scales;  // of 8-bit operands
-  Relay relay;
-};
 
 template <int Peers>
 struct CTmaOps {
@@ -32,6 +24,7 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
     shared.pipeline.init();
     shared.c_tiles.init();
     shared.scales().init();
+    shared.scheduler.init();
     ptx::fence_mbarrier_init();       // the barriers exist before another block signals them
     ptx::fence_proxy_async_shared();  // and before TMA does
   } else if (ptx::thread_index() == Config::load_warp * kWarpSize) {
@@ -43,16 +36,18 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
   }
 }
 
-template <class Config, class Walk>
+// The store warp's work: it fetches each tile's scales a tile ahead, and lets the writer send it.
+template <class Config, StoreWalk Walk>
 DISTMM_DEVICE void serve_writer(typename Config::Shared& shared, Walk walk,
                                 const ptx::TensorMap* c_tma_ops, const Problem& problem,
                                 const typename Config::Writer::Params& params) {
-  Walk ahead = walk;
-  shared.scales().fetch(problem.scales, problem.shape, ahead, 0);
+  walk.start();
+  auto ahead = walk.scout();
+  shared.scales().fetch(problem.scales, ahead, 0);
   for (u32 turn = 1; !walk.done(); walk.advance(), ++turn) {
-    shared.scales().fetch(problem.scales, problem.shape, ahead, turn);
+    shared.scales().fetch(problem.scales, ahead, turn);
     if constexpr (HasStoreWarp<typename Config::Writer, typename Config::Stage>) {
-      Config::Writer::send(c_tma_ops, shared.c_tiles, walk.tile(), problem.shape, walk.last(),
+      Config::Writer::send(c_tma_ops, shared.c_tiles, walk.tile(), walk.shape(), walk.last(),
                            params);
     }
   }
@@ -60,8 +55,9 @@ DISTMM_DEVICE void serve_writer(typename Config::Shared& shared, Walk walk,
 
 }  // namespace detail
 
-template <class Config, class Loader, TileOrder Order>
+template <class Config, class Loader, class Order>
   requires OperandLoader<Loader, typename Config::CTiles, typename Config::Writer::Params> &&
+           TileScheduler<typename Config::Scheduler, Order> &&
            OutputWriter<typename Config::Writer, typename Config::Stage>
 DISTMM_DEVICE void matmul_kernel(const Loader& loader,
                                  const CTmaOps<Config::Writer::num_peers>& c_tma_ops,
@@ -71,16 +67,17 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   using Writer = typename Config::Writer;
   auto& shared = ptx::dynamic_shared<typename Config::Shared>();
   auto& c_tiles = shared.c_tiles;
-  const Shape& shape = problem.shape;
-  TileWalk<typename Config::Tile, Order> walk(order, shape);
+  const auto schedule = shared.scheduler.schedule(order, problem);
 
   detail::set_up<Config>(shared, loader, c_tma_ops.maps);
-  const RelayWalk<decltype(walk), Config::relays> work(walk, problem.relay);  // for the mainloop
-  EagerWalk loads(work);
-  constexpr bool prefetches = requires { Mainloop::prefetch(loader.source({}), loads, true); };
+  auto loads = schedule.loads();
+  // The load warp can ask for the first operands while another warp makes the barriers.
+  constexpr bool finds_tile = requires { loads.find_tile(); };
+  constexpr bool prefetches =
+      finds_tile && requires { Mainloop::prefetch(loader.source({}), loads, true); };
   if constexpr (prefetches) {
-    if (ptx::warp_index() == Config::load_warp && !loads.done()) {  // while the barriers are made
-      loads.start();
+    if (ptx::warp_index() == Config::load_warp && !loads.done()) {
+      loads.find_tile();
       Mainloop::prefetch(loader.source(loads.tile()), loads, Writer::needs_sync);
     }
   }
@@ -92,19 +89,21 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
     u32 turn = 0;
-    Mainloop::run(shared.pipeline, loader, work, shape.k, [&](auto& sums, Coord tile) {
-      shared.scales().apply(sums, turn++, [&](typename Config::Stage& stage) {
-        Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape, problem.alpha, params);
-      });
-    });
+    Mainloop::run(shared.pipeline, loader, schedule.sums(),
+                  [&](auto& raw, Coord tile, const Shape& shape) {
+                    shared.scales().apply(raw, turn++, [&](typename Config::Stage& stage) {
+                      Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape,
+                                            problem.alpha, params);
+                    });
+                  });
   } else {
     if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
     if (warp == Config::load_warp) {
-      if constexpr (!prefetches) loads.start();
-      Mainloop::load(shared.pipeline, loads, shape.k,
+      if constexpr (finds_tile && !prefetches) loads.find_tile();
+      Mainloop::load(shared.pipeline, loads,
                      [&](Coord tile) { return loader.begin_tile(tile, c_tiles, params); });
-    } else if (warp == Config::store_warp && walk.writes()) {
-      detail::serve_writer<Config>(shared, walk, c_tma_ops.maps, problem, params);
+    } else if (warp == Config::store_warp && schedule.stores().writes()) {
+      detail::serve_writer<Config>(shared, schedule.stores(), c_tma_ops.maps, problem, params);
     }
   }
 

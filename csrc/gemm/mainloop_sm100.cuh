@@ -6,6 +6,7 @@
 #include "gemm/loader.cuh"
 #include "gemm/mainloop_sm100_descriptors.cuh"
 #include "gemm/pipeline.cuh"
+#include "gemm/scheduler.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/tcgen05.cuh"
 
@@ -72,6 +73,10 @@ struct MainloopSm100 {
   using Stage = TensorMemoryStage<Tile>;
   static constexpr int mma_warp = Stage::warps;
   static constexpr int warps = mma_warp + 1;
+  // How many elements of K a stage holds.
+  static constexpr int stage_k = kStageSteps<Tile> * kStepElements<Element>;
+  // Sums in tensor memory always start from zero, and always go to the writer.
+  static constexpr bool resumes_sums = false;
 
   static_assert(Tile::cluster <= 2 && Tile::cols <= 256 && !Tile::splits_k);
   static_assert(Tile::rows == 128 || (Tile::rows == 64 && Tile::cluster == 1));
@@ -126,34 +131,35 @@ struct MainloopSm100 {
   }
 
   // On the load warp.
-  template <class Shared, class Walk, class BeginTile>
-  DISTMM_DEVICE static void load(Shared& shared, Walk walk, int k, BeginTile&& begin_tile) {
-    const int stages = stages_of(k);
+  template <class Shared, LoadWalk Walk, class BeginTile>
+  DISTMM_DEVICE static void load(Shared& shared, Walk walk, BeginTile&& begin_tile) {
+    walk.start();
     typename decltype(shared.ring)::Cursor at;
     for (; !walk.done(); walk.advance()) {
       const TileSource from = begin_tile(walk.tile());
+      const KRange k = walk.k_range();
       if (ptx::elect_one()) {
         auto next = at;
         DISTMM_NO_UNROLL
-        for (int stage = 0; stage < stages; ++stage, next.advance()) {
+        for (int stage = 0; stage < k.stages; ++stage, next.advance()) {
           shared.ring.wait_freed(next);
-          load_stage(shared.stages[next.index], shared.ring.filled[next.index], from, stage);
+          load_stage(shared.stages[next.index], shared.ring.filled[next.index], from, k, stage);
         }
       }
       ptx::warp_sync();
-      at.advance(stages);
+      at.advance(k.stages);
     }
     // The last commits signal this block's shared memory, which must outlive them.
     DISTMM_NO_UNROLL
     for (int i = 0; i < Shared::depth; ++i, at.advance()) shared.ring.wait_freed(at);
   }
 
-  // Calls `write(stage, tile)` on the stage's warps for each tile of the walk.
-  template <class Shared, class Loader, class Walk, class Write>
-  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int k,
-                                Write&& write) {
+  // Calls `write(stage, tile, shape)` on the stage's warps for each tile of the walk.
+  template <class Shared, class Loader, SumWalk Walk, class Write>
+  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
+    walk.start();
     if (ptx::warp_index() == mma_warp) {
-      if (place_in_pair() == 0 && ptx::elect_one()) multiply(shared, loader, walk, stages_of(k));
+      if (place_in_pair() == 0 && ptx::elect_one()) multiply(shared, loader, walk);
       ptx::warp_sync();
       return;
     }
@@ -161,7 +167,7 @@ struct MainloopSm100 {
       shared.sums.wait_filled(sums);
       ptx::tcgen05_fence_after_sync();  // the tile's MMAs precede this thread's loads
       Stage stage(accumulator(shared, sums), shared.sums.freed[sums.index]);
-      write(stage, walk.tile());
+      write(stage, walk.tile(), walk.shape());
     }
   }
 
@@ -172,10 +178,6 @@ struct MainloopSm100 {
 
   DISTMM_DEVICE static int place_in_pair() { return ptx::block_index() % Tile::cluster; }
 
-  DISTMM_DEVICE static int stages_of(int k) {
-    return ceil_div(k, kStepElements<Element> * kStageSteps<Tile>);
-  }
-
   template <class Shared>
   DISTMM_DEVICE static u32 accumulator(const Shared& shared, Ring<2>::Cursor sums) {
     return shared.tensor_memory + sums.index * Tile::cols;
@@ -183,7 +185,7 @@ struct MainloopSm100 {
 
   template <class Steps>
   DISTMM_DEVICE static void load_stage(Steps& steps, ptx::Mbarrier& landed, const TileSource& from,
-                                       int stage) {
+                                       KRange k, int stage) {
     const u32 lines = from.a.layout.lines + from.b.layout.lines;
     const u32 bytes = kStageSteps<Tile> * lines * kSwizzleBytes;
     if constexpr (kPaired) {
@@ -201,7 +203,7 @@ struct MainloopSm100 {
     constexpr int b_panels = Share::cols / kPanelSide;
     DISTMM_UNROLL
     for (int i = 0; i < kStageSteps<Tile>; ++i) {
-      const int first = (stage * kStageSteps<Tile> + i) * kStepElements<Element>;
+      const int first = k.begin + stage * k.stride * stage_k + i * kStepElements<Element>;
       from.a.for_each_box<Tile::rows / kPanelSide>(steps[i].a, 0, first, copy);
       from.b.for_each_box<b_panels>(steps[i].b, place_in_pair() * b_panels, first, copy);
     }
@@ -209,13 +211,14 @@ struct MainloopSm100 {
 
   // On one thread of the cluster.
   template <class Shared, class Loader, class Walk>
-  DISTMM_DEVICE static void multiply(Shared& shared, const Loader& loader, Walk walk, int stages) {
+  DISTMM_DEVICE static void multiply(Shared& shared, const Loader& loader, Walk walk) {
     const PanelDescriptor<Element> a(shared.stages[0][0].a, loader.a_transposed());
     const PanelDescriptor<Element> b(shared.stages[0][0].b, loader.b_transposed());
     const u32 instruction = instruction_descriptor<Element>(
         Tile::rows * Tile::cluster, Tile::cols, loader.a_transposed(), loader.b_transposed());
     typename decltype(shared.ring)::Cursor at;
     for (Ring<2>::Cursor sums; !walk.done(); walk.advance(), sums.advance()) {
+      const int stages = walk.count_stages([&] { shared.ring.wait_filled(at); });
       const u32 d = accumulator(shared, sums);
       shared.sums.wait_freed(sums);
       DISTMM_NO_UNROLL

@@ -5,6 +5,7 @@
 #include "gemm/operands_sm90.cuh"
 #include "gemm/pipeline.cuh"
 #include "gemm/promotion_sm90.cuh"
+#include "gemm/scheduler.cuh"
 #include "gemm/split_sum.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
@@ -55,10 +56,11 @@ struct MainloopSm90 {
   using Tile = TileType;
   using Stage = RegisterStage<Tile>;
   static constexpr int warps = Stage::warps;
-  // See gemm/relay.cuh. A third warpgroup leaves too few registers for it, and the loops for 8-bit
-  // operands lose more by it than they gain.
-  static constexpr bool may_relay =
-      sizeof(Element) == 2 && warps == 8 && Tile::cluster == 1 && !Tile::splits_k;
+  // How many elements of K a stage holds.
+  static constexpr int stage_k = kHopperSteps<Tile> * kStepElements<Element>;
+  // Whether a scheduler may pass sums between blocks. A third warpgroup leaves too few registers
+  // for that, and the loops for 8-bit operands lose more by it than they gain.
+  static constexpr bool resumes_sums = sizeof(Element) == 2 && warps == 8;
 
   // The same for a kernel whose other four warps can spare most of their registers.
   using Borrowing = MainloopSm90<Element, Tile, true>;
@@ -82,7 +84,6 @@ struct MainloopSm90 {
     Ring<depth> ring;
     SplitSum<warps> split_sum;
     Promotion<Tile, kRegisters> promotion;
-    u32 claimed;  // whether a relay's tail has its head
 
     DISTMM_DEVICE void init() {
       // A stage is refilled by the whole cluster, so each of its warps must free it.
@@ -94,17 +95,17 @@ struct MainloopSm90 {
 
   // On the load warp, before `enter`: asks L2 for the first operands. Loads queue behind that, so
   // it asks for more only where the block will be `late` to start them.
-  template <class Walk>
+  template <LoadWalk Walk>
   DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool late) {
     if (!ptx::elect_one()) return;
     const auto fetch_b = [&](int stage) {
       DISTMM_UNROLL
       for (int step = 0; step < kHopperSteps<Tile>; ++step) {
-        from.b.prefetch(stage * kStageK + step * kStepElements<Element>);
+        from.b.prefetch(stage * stage_k + step * kStepElements<Element>);
       }
     };
     fetch_b(walk.split());
-    from.a.prefetch(walk.split() * kStageK);
+    from.a.prefetch(walk.split() * stage_k);
     if (late || walk.splits() > 1) fetch_b(walk.split() + walk.splits());
   }
 
@@ -130,54 +131,39 @@ struct MainloopSm90 {
   }
 
   // On the load warp.
-  template <class Shared, class Walk, class BeginTile>
-  DISTMM_DEVICE static void load(Shared& shared, Walk walk, int k, BeginTile&& begin_tile) {
+  template <class Shared, LoadWalk Walk, class BeginTile>
+  DISTMM_DEVICE static void load(Shared& shared, Walk walk, BeginTile&& begin_tile) {
+    walk.start();
     typename decltype(shared.ring)::Cursor at;
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       const TileSource from = begin_tile(walk.tile());
       if (turn > 0 && walk.splits() > 1 && walk.writes()) shared.split_sum.wait_added(turn - 1);
-      int begin = Walk::split() * kStageK, end = k;
-      if (walk.on_head()) end = walk.head_stages() * kStageK;
-      if (walk.on_tail()) {
-        const bool claimed = walk.template claim<warps>();
-        if (ptx::elect_one()) shared.claimed = claimed;
-        if (claimed) begin = walk.head_stages() * kStageK;
-      }
+      const KRange k = walk.k_range();
       // The usual layout gets a loop with no branch, which takes half as long to go round.
       if (from.a.layout.transposed | from.b.layout.transposed) {
-        load_tile<Walk>(shared, at, from, begin, end);
+        load_tile(shared, at, from, k);
       } else {
         const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
         const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
-        load_tile<Walk>(shared, at, {from.a.with(a), from.b.with(b)}, begin, end);
+        load_tile(shared, at, {from.a.with(a), from.b.with(b)}, k);
       }
     }
   }
 
-  // Calls `write(stage, tile)` on every warp for each tile of the walk, if the block writes.
-  template <class Shared, class Loader, class Walk, class Write>
-  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int k,
-                                Write&& write) {
+  // Calls `write(stage, tile, shape)` on every warp for each tile of the walk, if the block writes.
+  template <class Shared, class Loader, SumWalk Walk, class Write>
+  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
     if constexpr (kBorrows) ptx::take_registers<kRegisters>();
-    const int all_stages = ceil_div(ceil_div(k, kStageK) - walk.split(), walk.splits());
+    walk.start();
     OperandReader<Element, Tile, Shared> reader(shared);
     // A lone warpgroup keeps one stage in flight while it frees the one before, and so do several
     // if the ring can spare a stage. Else they take turns on the tensor cores.
     constexpr bool ahead = warps == 4 || Shared::depth > 4;
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       float sums[Tile::cols / 2];
-      int stages = walk.on_head() ? walk.head_stages() : all_stages;
-      bool resumed = false;
-      if (walk.on_tail()) {
-        reader.wait_filled();  // the load warp's claim precedes its first stage
-        resumed = ptx::warp_broadcast(shared.claimed, 0);
-        if (resumed) stages -= walk.head_stages();
-      }
-      // Called within each layout's branch. Sums that may be loaded before it would spill.
-      const auto resume = [&] {
-        if (resumed) walk.template take_over<warps>(sums);
-        return resumed;
-      };
+      const int stages = walk.count_stages([&] { reader.wait_filled(); });
+      // This is called within each layout's branch, since sums loaded before it would spill.
+      const auto resume = [&] { return resumes_sums && walk.resume(sums); };
       // wgmma takes the layouts as immediates. Branching here lets one kernel serve all four.
       if constexpr (sizeof(Element) == 1) {
         shared.promotion.accumulate(sums, reader, stages);
@@ -193,33 +179,29 @@ struct MainloopSm90 {
         accumulate<false, false, ahead>(sums, reader, stages, resume);
       }
       if constexpr (Tile::splits_k) {
-        if (walk.splits() > 1) shared.split_sum.add_up(sums, shared.stages, walk.rows_left(), turn);
+        if (walk.splits() > 1) {
+          shared.split_sum.add_up(sums, shared.stages, walk.rows_left(), turn);
+        }
         if (!walk.writes()) continue;
       }
-      if (walk.on_head()) {
-        walk.template hand_over<warps>(sums);
-        continue;
-      }
+      if (resumes_sums && walk.hand_over(sums)) continue;
       Stage stage(sums);
-      write(stage, walk.tile());
+      write(stage, walk.tile(), walk.shape());
     }
   }
 
  private:
-  static constexpr int kStageK = kHopperSteps<Tile> * kStepElements<Element>;
-
-  // Blocks that split K take its stages in turn; the launch leaves none without. The blocks of any
-  // other cluster each fetch a share of b for all. All lanes loop, which keeps the loop in uniform
-  // registers.
-  template <class Walk, class Shared, class Cursor>
-  DISTMM_DEVICE static void load_tile(Shared& shared, Cursor& at, const TileSource& from, int begin,
-                                      int end) {
+  // Where a cluster's blocks have different tiles, each fetches a share of b for all. All lanes
+  // loop, which keeps the loop in uniform registers.
+  template <class Shared, class Cursor>
+  DISTMM_DEVICE static void load_tile(Shared& shared, Cursor& at, const TileSource& from,
+                                      KRange k) {
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
     static_assert(share >= 1, "each block of a cluster loads whole panels of b");
     const int skip = ptx::block_index() % Tile::cluster * share;
     const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
     DISTMM_NO_UNROLL
-    for (int first = begin; first < end; first += Walk::splits() * kStageK) {
+    for (int first = k.begin; first < k.end; first += k.stride * stage_k) {
       shared.ring.wait_freed(at);
       if (ptx::elect_one()) {
         ptx::Mbarrier& landed = shared.ring.filled[at.index];

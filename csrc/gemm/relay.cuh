@@ -1,32 +1,24 @@
-// Shares out a last wave that leaves blocks idle. Those sum the first stages of K, the head, of
-// each of that wave's tiles, and the tile's own block goes on from those sums. The additions keep
-// their order, so no bit changes. No block waits: one whose head is late redoes it.
+// A dense scheduler that shares out a last wave of tiles which would leave some blocks idle.
+//
+// The idle blocks sum the first stages of K, the *head*, for each of that wave's tiles. The tile's
+// own block goes on from those sums with the rest of K, the *tail*. The additions keep their order,
+// so no bit changes. No block waits: one whose head is late sums all of K itself.
+//
+// Looking for heads and tails costs every tile a little, so a relay is a kernel of its own.
 #pragma once
 
-#include "gemm/tile.cuh"
+#include "gemm/dense_scheduler.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 
 namespace distmm {
 
-struct Relay {
-  // For each tile of the last wave: its head's sums, and a word for each of the mainloop's warps.
-  // Neither is initialised.
-  u8* sums;
-  u64* words;
-  // Both blocks swap this into a word. The one that finds it there came second, and clears it.
-  u64 ticket;
-  int tails;   // tiles in the last wave; zero for no relay
-  int stages;  // in a head
-  int wave;    // the last wave's first unit
-  int early;   // a block sums its heads once its own tiles have reached this unit
-};
-
-// A TileWalk with the block's heads among its tiles, if the kernel `Relays`.
-template <class Walk, bool Relays>
+// A dense walk with the block's heads among its tiles. It serves as a load walk or a sum walk.
+template <class Mainloop, class Walk>
 class RelayWalk : public Walk {
  public:
-  DISTMM_DEVICE RelayWalk(const Walk& walk, const Relay& relay) : Walk(walk), relay_(relay) {}
+  DISTMM_DEVICE RelayWalk(const Walk& walk, const Relay& relay, u32& claimed)
+      : Walk(walk), relay_(relay), claimed_(claimed) {}
 
   DISTMM_DEVICE void advance() {
     if (on_head()) {
@@ -37,54 +29,102 @@ class RelayWalk : public Walk {
   }
 
   DISTMM_DEVICE Coord tile() const {
-    return Walk::tile_of(on_head() ? relay_.wave + slot() : Walk::index());
+    return Walk::tile_of(on_head() ? relay_.wave + place() : Walk::index());
   }
 
-  DISTMM_DEVICE int head_stages() const { return relay_.stages; }
+  // On a tail, the load warp decides for the whole block whether the head came in time.
+  DISTMM_DEVICE KRange k_range() const {
+    KRange range = Walk::k_range();
+    if (on_head()) {
+      range.end = relay_.stages * Mainloop::stage_k;
+      range.stages = relay_.stages;
+    }
+    if (on_tail()) {
+      const bool claimed = claim();
+      if (ptx::elect_one()) claimed_ = claimed;
+      if (claimed) {
+        range.begin = relay_.stages * Mainloop::stage_k;
+        range.stages -= relay_.stages;
+      }
+    }
+    return range;
+  }
+
+  template <class Wait>
+  DISTMM_DEVICE int count_stages(Wait&& wait) {
+    const int all = Walk::count_stages(wait);
+    int stages = on_head() ? relay_.stages : all;
+    resumes_ = false;
+    if (on_tail()) {
+      wait();  // the load warp's claim precedes its first stage
+      resumes_ = ptx::warp_broadcast(claimed_, 0);
+      if (resumes_) stages -= relay_.stages;
+    }
+    return stages;
+  }
+
+  template <int Count>
+  DISTMM_DEVICE bool resume(float (&sums)[Count]) const {
+    if (resumes_) load_head(sums);
+    return resumes_;
+  }
+
+  template <int Count>
+  DISTMM_DEVICE bool hand_over(const float (&sums)[Count]) const {
+    if (!on_head()) return false;
+    store_head(sums);
+    return true;
+  }
+
+ private:
+  static constexpr int kWarps = Mainloop::warps;
+
+  DISTMM_DEVICE int idle_blocks() const { return ptx::grid_blocks() - relay_.tails; }
+  DISTMM_DEVICE int first_place() const { return ptx::block_index() - relay_.tails; }
+  // The place in the last wave of the block's next head. It lies outside if there is none.
+  DISTMM_DEVICE int place() const { return first_place() + passed_; }
+
   DISTMM_DEVICE bool on_head() const {
-    return Relays && u32(slot()) < u32(relay_.tails) && Walk::index() >= relay_.early;
+    return u32(place()) < u32(relay_.tails) && Walk::index() >= relay_.early;
   }
-  // Whether another block sums this tile's head: if so, the block's index is the tile's slot.
-  DISTMM_DEVICE bool on_tail() const {
-    return Relays && relay_.tails && Walk::index() >= relay_.wave;
-  }
+  // Whether another block sums this tile's head. If so, the block's index is the tile's place.
+  DISTMM_DEVICE bool on_tail() const { return relay_.tails && Walk::index() >= relay_.wave; }
 
-  // On a head, by each of the mainloop's warps. One fence serves all the block's heads.
-  template <int Warps, int Count>
-  DISTMM_DEVICE void hand_over(const float (&sums)[Count]) const {
+  // The tickets go out after the block's last head, so that one fence serves all its heads.
+  template <int Count>
+  DISTMM_DEVICE void store_head(const float (&sums)[Count]) const {
     const u32 thread = late_thread_index();
-    u8* const to = sums_of<Warps, Count>(slot(), thread);
+    u8* const to = sums_of<Count>(place(), thread);
     DISTMM_UNROLL
     for (int i = 0; i < Count; i += 4) {
       const Vector<float, 4> four{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
       ptx::store_weak(to + i * kWarpSize * sizeof(float), bit_cast<Bytes16>(four));
     }
-    if (slot() + idle_blocks() < relay_.tails) return;
+    if (place() + idle_blocks() < relay_.tails) return;
     ptx::warp_sync();  // each lane's sums precede every lane's ticket
     DISTMM_NO_UNROLL
-    for (int at = first_slot() + thread % kWarpSize * idle_blocks(); at < relay_.tails;
+    for (int at = first_place() + thread % kWarpSize * idle_blocks(); at < relay_.tails;
          at += kWarpSize * idle_blocks()) {
-      u64* const word = relay_.words + at * Warps + thread / kWarpSize;
+      u64* const word = relay_.words + at * kWarps + thread / kWarpSize;
       came_second(word, ptx::atomic_swap_release_gpu(word, relay_.ticket));
     }
     ptx::warp_sync();
   }
 
-  // On a tail, once, by a whole warp: whether its head is there to `take_over`.
-  template <int Warps>
+  // A whole warp calls this once on a tail. It returns whether the head is there to be loaded.
   DISTMM_DEVICE bool claim() const {
     bool late = false;
-    if (ptx::lane_index() < Warps) {
-      u64* const word = relay_.words + ptx::block_index() * Warps + ptx::lane_index();
+    if (ptx::lane_index() < kWarps) {
+      u64* const word = relay_.words + ptx::block_index() * kWarps + ptx::lane_index();
       late = !came_second(word, ptx::atomic_swap_acquire_gpu(word, relay_.ticket));
     }
     ptx::warp_sync();  // each lane's acquire precedes what any lane tells the other warps
     return ptx::warp_ballot(late) == 0;
   }
 
-  template <int Warps, int Count>
-  DISTMM_DEVICE void take_over(float (&sums)[Count]) const {
-    const u8* const from = sums_of<Warps, Count>(ptx::block_index(), late_thread_index());
+  template <int Count>
+  DISTMM_DEVICE void load_head(float (&sums)[Count]) const {
+    const u8* const from = sums_of<Count>(ptx::block_index(), late_thread_index());
     DISTMM_UNROLL
     for (int i = 0; i < Count; i += 4) {
       const auto four =
@@ -94,16 +134,10 @@ class RelayWalk : public Walk {
     }
   }
 
- private:
-  DISTMM_DEVICE int idle_blocks() const { return ptx::grid_blocks() - relay_.tails; }
-  DISTMM_DEVICE int first_slot() const { return ptx::block_index() - relay_.tails; }
-  // The next head's place in the last wave; outside it if there is none.
-  DISTMM_DEVICE int slot() const { return first_slot() + passed_; }
-
-  // This thread's first four.
-  template <int Warps, int Count>
-  DISTMM_DEVICE u8* sums_of(int slot, u32 thread) const {
-    const u32 warp = slot * Warps + thread / kWarpSize;
+  // Where the first four of this thread's sums lie.
+  template <int Count>
+  DISTMM_DEVICE u8* sums_of(int place, u32 thread) const {
+    const u32 warp = place * kWarps + thread / kWarpSize;
     return relay_.sums + (warp * Count * kWarpSize + thread % kWarpSize * 4) * sizeof(float);
   }
 
@@ -113,7 +147,39 @@ class RelayWalk : public Walk {
   }
 
   const Relay& relay_;
+  u32& claimed_;
   int passed_ = 0;
+  bool resumes_ = false;
+};
+
+template <class Mainloop, class Walk>
+struct RelaySchedule {
+  Walk dense;
+  const Relay& relay;
+  u32& claimed;
+
+  DISTMM_DEVICE auto loads() const { return EagerWalk(sums()); }
+  DISTMM_DEVICE RelayWalk<Mainloop, Walk> sums() const { return {dense, relay, claimed}; }
+  // The writer never sees a head.
+  DISTMM_DEVICE Walk stores() const { return dense; }
+};
+
+template <class Mainloop>
+class RelayScheduler {
+  static_assert(Mainloop::resumes_sums);
+  static_assert(Mainloop::Tile::cluster == 1 && !Mainloop::Tile::splits_k);
+
+ public:
+  DISTMM_DEVICE void init() {}
+
+  template <TileOrder Order>
+  DISTMM_DEVICE auto schedule(const Order& order, const Problem& problem) {
+    auto dense = DenseScheduler<Mainloop>().schedule(order, problem).sums();
+    return RelaySchedule<Mainloop, decltype(dense)>{dense, problem.relay, claimed_};
+  }
+
+ private:
+  u32 claimed_;  // whether the block's tail has its head
 };
 
 }  // namespace distmm

@@ -4,8 +4,8 @@
 
 #include "comm/gather.cuh"
 #include "comm/slot_sum.cuh"
+#include "gemm/dense_scheduler.cuh"
 #include "gemm/loader.cuh"
-#include "gemm/tile_order.cuh"
 #include "writers/local_store.cuh"
 
 namespace distmm {

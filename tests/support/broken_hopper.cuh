@@ -6,20 +6,32 @@
 
 namespace distmm {
 
+template <class Walk>
+struct FirstStageOnly : Walk {
+  DISTMM_DEVICE KRange k_range() {
+    const KRange all = Walk::k_range();
+    return {all.begin, all.begin + 1, all.stride, 1};
+  }
+
+  template <class Wait>
+  DISTMM_DEVICE int count_stages(Wait&&) {
+    return 1;
+  }
+};
+
 // Leaves out all of K but its first stage.
 template <class Mainloop>
 struct Forgetful : Mainloop {
   using Borrowing = Forgetful;  // else the kernel would take the sound one
 
   template <class Shared, class Walk, class BeginTile>
-  DISTMM_DEVICE static void load(Shared& shared, Walk walk, int, BeginTile&& begin_tile) {
-    Mainloop::load(shared, walk, 1, begin_tile);
+  DISTMM_DEVICE static void load(Shared& shared, Walk walk, BeginTile&& begin_tile) {
+    Mainloop::load(shared, FirstStageOnly<Walk>{walk}, begin_tile);
   }
 
   template <class Shared, class Loader, class Walk, class Write>
-  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, int,
-                                Write&& write) {
-    Mainloop::run(shared, loader, walk, 1, write);
+  DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
+    Mainloop::run(shared, loader, FirstStageOnly<Walk>{walk}, write);
   }
 };
 

@@ -1,6 +1,7 @@
 // Walks the tiles as the matmul does, and records where each tile and each cell would go.
 #pragma once
 
+#include "gemm/dense_scheduler.cuh"
 #include "writers/reduce_scatter.cuh"
 
 namespace distmm {
