@@ -19,7 +19,9 @@ DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchan
   auto& state = ptx::dynamic_shared<typename Protocol::State>();
   if (!Protocol::enter(exchange, state)) return;
 
-  const Shard whole{.extent = partial.extent, .row_bytes = partial.row_bytes};
+  Shard whole{};
+  whole.extent = partial.extent;
+  whole.row_bytes = partial.row_bytes;
   const Coord cells = whole.cells<Wire>();
   const int warps = ptx::block_threads() / kWarpSize;
   const int count = cells.batch * cells.row * cells.col;
@@ -36,8 +38,9 @@ DISTMM_DEVICE void scatter_kernel(const Partial& partial, const Exchange& exchan
       });
     });
     ptx::warp_sync();  // each lane's stores precede every lane's flag
-    if (ptx::lane_index() < Ranks)
+    if (ptx::lane_index() < Ranks) {
       Protocol::publish(exchange, ptx::lane_index(), cell, state.block.epoch);
+    }
   }
   state.block.hurry();
   Protocol::collect(exchange, state);

@@ -1,58 +1,29 @@
-// One rank's shard of the product, and the cells in which it travels.
+// One rank's shard of the product, and the cells in which it travels. Each cell has its own flags.
 #pragma once
 
-#include "gemm/tile.cuh"
+#include "gemm/cells.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 
 namespace distmm {
 
-// The product is cut into cells of 64 rows by 128 bytes, each with its own flags. The cut depends
-// on no tile size, so ranks may run different tiles.
-constexpr int kCellRows = 64;
-constexpr int kCellBytes = kSwizzleBytes;
+// A warp moves a cell in passes of a few rows, 16 bytes on each lane.
 constexpr int kLanesPerRow = kCellBytes / sizeof(Bytes16);
 constexpr int kRowsPerPass = kWarpSize / kLanesPerRow;
 
-template <class Element>
-constexpr int kCellCols = kCellBytes / sizeof(Element);
-
-// A box of the product, and where this rank's partial of it goes. The first column is rounded down
-// to a cell's, so the box may begin with columns of the shard before.
-//
-// In memory a box is a series of row-major panels, each 2^panel_shift columns wide. A slot's panels
+// A rank's box of the product, and where this rank's partial of it goes. The first column is
+// rounded down to a cell's, so the box may begin with columns of the shard before. A slot's panels
 // are one cell wide, which makes each cell one contiguous write: a link carries scattered rows far
-// more slowly. An ordinary tensor is a single panel.
-struct Shard {
-  Coord origin;
-  Coord extent;  // all zero for an empty shard
-  int panel_shift = 30;
-  int panels = 1;    // in each batch
+// more slowly.
+struct Shard : Box {
   u8* slot;          // this rank's slot on the owner, in the first buffer of the workspace
   u64* flags;        // on the owner: one for each cell and source rank
   i64 buffer_bytes;  // from there to the second buffer
   i64 row_bytes;     // within a panel
 
-  DISTMM_DEVICE Coord local(Coord at) const {
-    return {at.batch - origin.batch, at.row - origin.row, at.col - origin.col};
-  }
-
-  // The panel, counted through all batches, and the place in it.
-  DISTMM_DEVICE Coord in_panel(Coord local) const {
-    return {local.batch * panels + (local.col >> panel_shift), local.row,
-            local.col & ((1 << panel_shift) - 1)};
-  }
-
   DISTMM_DEVICE i64 offset(Coord local, int element_bytes) const {
     const Coord at = in_panel(local);
     return (i64{at.batch} * extent.row + at.row) * row_bytes + i64{at.col} * element_bytes;
-  }
-
-  template <class Element>
-  DISTMM_DEVICE bool touches(Coord cell) const {
-    const Coord at = local(cell);
-    return at.batch >= 0 && at.batch < extent.batch && at.row > -kCellRows && at.row < extent.row &&
-           at.col >= 0 && at.col < extent.col;
   }
 
   // How many cells the shard touches along each axis.

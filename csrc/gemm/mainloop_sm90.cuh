@@ -16,7 +16,6 @@ namespace distmm {
 template <class TileType>
 class RegisterStage {
  public:
-  static constexpr bool stores_four = true;
   using Tile = TileType;
   static constexpr int warps = Tile::rows / 16;
   static constexpr int fragment_cols = 2;

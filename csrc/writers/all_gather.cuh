@@ -1,71 +1,23 @@
-// The three policies of a matmul whose rows of `a` come from all ranks: an order that starts on
-// this rank's rows, a loader that waits for the others, and a local store whose spare warps send.
+// The writer of a matmul whose rows of `a` come from all ranks. It is a local store, whose spare
+// warps send this rank's rows to the others. It goes with GatherLoader and ArrivalOrder.
 #pragma once
 
 #include "comm/gather.cuh"
+#include "comm/gather_loader.cuh"
 #include "comm/slot_sum.cuh"
+#include "comm/tile_orders.cuh"
 #include "gemm/dense_scheduler.cuh"
-#include "gemm/loader.cuh"
 #include "writers/local_store.cuh"
 
 namespace distmm {
 
-// Goes down the rows from `first_row` on, in units, through all batches at once.
-struct ArrivalOrder {
-  BandOrder bands;
-  int first_row;
-
-  DISTMM_DEVICE Coord at(Coord extent, int index) const {
-    const Coord unit = bands.at({1, extent.batch * extent.row, extent.col}, index);
-    const u32 batch = u32(unit.row) % extent.batch, row = u32(unit.row) / extent.batch;
-    return {int(batch), int((row + first_row) % extent.row), unit.col};
-  }
-};
-
 struct AllGatherParams {
   Gather gather;
   LocalStoreParams store;
-  // With which a failed block finds its tiles.
+  // A block that fails needs these to find its tiles and fill them with NaN.
   ArrivalOrder order;
   Shape shape;
   TensorSink sink;
-};
-
-// A tile wholly of this rank's rows reads them where they are; any other reads the workspace.
-template <int Ranks>
-struct GatherLoader {
-  ptx::TensorMap a_map, b_map;
-  ptx::TensorMap gathered_maps[2];  // by the epoch's parity
-  OperandLayout a, b;
-  i64 row_bytes;
-  int own_first, own_rows;
-
-  DISTMM_DEVICE bool a_transposed() const { return false; }
-  DISTMM_DEVICE bool b_transposed() const { return b.transposed; }
-
-  DISTMM_DEVICE void prefetch() const {
-    ptx::tma_prefetch_map(a_map);
-    ptx::tma_prefetch_map(b_map);
-  }
-
-  template <class CTiles>
-  DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles,
-                                      const AllGatherParams& params) const {
-    const OperandSource from_b{b_map, b, tile.batch, tile.col};
-    const int end = lesser(tile.row + a.lines, params.shape.m);
-    if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
-      return {{a_map, a, tile.batch, tile.row - own_first}, from_b};
-    }
-    BlockState& state = c_tiles.state;
-    if (ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) ||
-        !GatherProtocol<Ranks>::wait(params.gather, state.epoch, tile.batch, tile.row * row_bytes,
-                                     end * row_bytes, [] { ptx::sleep(64); })) {
-      state.fail();  // the block goes on with any rows, and then spoils its tiles
-      return {{a_map, a, tile.batch, 0}, from_b};
-    }
-    ptx::fence_proxy_async_global();  // the peers' plain stores precede TMA's reads
-    return {{gathered_maps[state.epoch % 2], a, tile.batch, tile.row}, from_b};
-  }
 };
 
 template <class Element, int Ranks>
@@ -131,14 +83,16 @@ struct AllGatherStore {
  private:
   template <class Tile>
   DISTMM_DEVICE static void spoil(const Params& params) {
+    using Epilogue = typename Store::Epilogue;
+    constexpr int cols = Epilogue::output_cols(Tile::cols);
     Protocol::spoil(params.gather);
     for (TileWalk<Tile, ArrivalOrder> walk(params.order, params.shape); !walk.done();
          walk.advance()) {
       const Coord tile = walk.tile();
       DISTMM_NO_UNROLL
-      for (int i = ptx::thread_index(); i < Tile::rows * Tile::cols; i += ptx::block_threads()) {
+      for (int i = ptx::thread_index(); i < Tile::rows * cols; i += ptx::block_threads()) {
         params.sink.spoil<Element>(
-            {tile.batch, tile.row + i / Tile::cols, tile.col + i % Tile::cols});
+            {tile.batch, tile.row + i / cols, Epilogue::output_cols(tile.col) + i % cols});
       }
     }
   }

@@ -1,38 +1,17 @@
-// Sends each tile to the ranks that own it, and collects what the other ranks send here: the writer
-// of every reduction in comm/reductions.cuh. docs/architecture.md tells the protocol.
+// The writer of every reduction in comm/reductions.cuh. It joins three parts: alpha as the
+// epilogue, the owners' slots as the destination, and a protocol that flags what is sent and
+// collects what the other ranks send here.
 #pragma once
 
 #include "comm/reductions.cuh"
-#include "gemm/tile_order.cuh"
+#include "comm/tile_orders.cuh"
+#include "comm/tile_sender.cuh"
+#include "epilogue/linear.cuh"
 #include "writers/output_writer.cuh"
-#include "writers/pacer.cuh"
+#include "writers/peer_destination.cuh"
 #include "writers/tile_store.cuh"
 
 namespace distmm {
-
-// Deals the units along the scattered axis to the owners in turn. Each wave of tiles then loads all
-// links evenly, and brings every owner whole sums to finish while the next wave is computed.
-struct OwnerOrder {
-  BandOrder bands;
-  int axis;  // 0, 1, 2: batch, rows, columns
-  int owners;
-  // A wave may not span several batches, so along that axis each rank starts at another owner.
-  int first_batch;
-
-  DISTMM_DEVICE Coord at(Coord extent, int index) const {
-    Coord unit = bands.at(extent, index);
-    if (axis == 0) unit.batch = (deal(unit.batch, extent.batch) + first_batch) % extent.batch;
-    if (axis == 1) unit.row = deal(unit.row, extent.row);
-    if (axis == 2) unit.col = deal(unit.col, extent.col);
-    return unit;
-  }
-
- private:
-  DISTMM_DEVICE int deal(u32 turn, u32 units) const {
-    const u32 owner = turn % owners;
-    return owner * (units / owners) + lesser(owner, units % owners) + turn / owners;
-  }
-};
 
 struct ReduceScatterParams {
   Exchange exchange;
@@ -41,14 +20,14 @@ struct ReduceScatterParams {
 
 template <class Protocol>
 struct ReduceScatter {
-  static constexpr int Ranks = Protocol::ranks;
   static constexpr bool needs_sync = true;
-  static constexpr int num_peers = Ranks;
+  static constexpr int num_peers = Protocol::ranks;
   using Params = ReduceScatterParams;
+  using Wire = typename Protocol::Wire;
 
   template <class Stage>
   struct CTiles {
-    TileStore<typename Protocol::Wire, Stage> store;
+    TileStore<Wire, Stage, Stage::Tile::cols> store;
     Pacer<decltype(store)::cells> pacer;
     typename Protocol::State state;
 
@@ -63,34 +42,19 @@ struct ReduceScatter {
                                           Stage& stage, Coord, const Shape&, float alpha,
                                           const Params&) {
     if (ptx::thread_index() == 0) c_tiles.pacer.note_tile();
-    c_tiles.store.put(stage, [&](int, int, auto fragment) { return scaled(fragment, alpha); });
+    c_tiles.store.put(stage, stage, TimesAlpha{alpha});
   }
 
   template <class Stage>
   DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
                                  Coord tile_coord, const Shape&, bool last, const Params& params) {
     auto& store = c_tiles.store;
-    const Shard* shards = params.exchange.shards;
-    const u64 epoch = c_tiles.state.block.epoch;
-    typename decltype(c_tiles.pacer)::Schedule times;
-    store.template send<Ranks>(c_tma_ops, shards, epoch % 2, tile_coord, [&](int cell) {
-      if (cell == 0) times = c_tiles.pacer.schedule(params.pace, last);
-      times.wait_turn(cell);
-    });
-    if (ptx::lane_index() == 0) {
-      ptx::tma_wait_written();          // the tile is in the owner's memory, not merely read
-      ptx::fence_proxy_async_global();  // TMA's writes precede this thread's later accesses
-    }
-    ptx::warp_sync();  // those, and each lane's plain stores, precede every lane's flag
-    // Flags that one instruction releases share one fence.
-    DISTMM_NO_UNROLL
-    for (int i = ptx::lane_index(); i < Ranks * store.cells; i += kWarpSize) {
-      Protocol::publish(params.exchange, i / store.cells,
-                        store.cell_at(tile_coord, i % store.cells), epoch);
-    }
-    ptx::warp_sync();  // lane 0 may have no flag of its own to time
-    if (ptx::lane_index() == 0) c_tiles.pacer.note_landing(params.pace, times);
-    ptx::warp_sync();
+    TileSender<Protocol, decltype(c_tiles.store)::cells> sender(c_tiles.pacer, params.pace,
+                                                                c_tiles.state.block.epoch, last);
+    const PeerDestination<Wire, num_peers> owners{c_tma_ops, params.exchange.shards,
+                                                  sender.buffer()};
+    store.send(tile_coord, owners, [&](int cell) { sender.wait_turn(cell); });
+    sender.publish(params.exchange, [&](int cell) { return store.cell_at(tile_coord, cell); });
   }
 
   template <class Stage>

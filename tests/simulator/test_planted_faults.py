@@ -16,6 +16,7 @@ from .workloads import PAIRED, PORTABLE, RELAYED, SMALL, Product, Ranks, Scatter
 
 SEEDS = range(20)
 WRONG_RESULT = "Tensor-likes are not equal"
+GAP = r"(?:\s|//.*\n)*"  # between two statements
 
 
 def matmul(compiler, seed):
@@ -81,9 +82,9 @@ def fault(scenario, symptom, *edits):
     return Fault(scenario, symptom, edits)
 
 
-def without(header, comment):
-    """Drops the statement that ends in this comment."""
-    return header, rf"ptx::\w+\(\); +// {comment}", "//"
+def without(header, call, before):
+    """Drops the `ptx::call();` that the code `before` follows, whatever comments lie between."""
+    return header, rf"ptx::{call}\(\);(?={GAP}{before})", ""
 
 
 def race(first, second):
@@ -98,7 +99,7 @@ FAULTS = {
     "wait_group.read before the flag": fault(
         scatter,
         SLOT_RACE,
-        ("writers/reduce_scatter.cuh", r"tma_wait_written\(\)", "tma_wait_read<0>()"),
+        ("comm/tile_sender.cuh", r"tma_wait_written\(\)", "tma_wait_read<0>()"),
     ),
     "no barrier between calls": fault(
         one_rank_ahead,
@@ -108,7 +109,7 @@ FAULTS = {
     "every call in the same slots": fault(
         scatter,
         race("write by", "read by thread [^\n]*slot_sum"),
-        ("writers/reduce_scatter.cuh", r"epoch % 2", "0"),
+        ("comm/tile_sender.cuh", r"epoch_ % 2", "0"),
         ("comm/cell_sum.cuh", r"buffer \* shard", "0 * shard"),
     ),
     "a relaxed flag store": fault(
@@ -124,17 +125,17 @@ FAULTS = {
     "a flag before the other lanes' stores": fault(
         portable_scatter,
         race("write by thread [^\n]*shard.cuh", "slot_sum"),
-        without("comm/scatter_kernel.cuh", "each lane's stores precede"),
+        without("comm/scatter_kernel.cuh", "warp_sync", r"if \(ptx::lane_index\(\) < Ranks"),
     ),
     "relaxed flag loads with no fence": fault(
         two_steps,
         "data race",
-        without("comm/call.cuh", "the flags precede"),
+        ("comm/call.cuh", r"ptx::fence_acquire_sys\(\);", ""),
     ),
     "a sum's flag before the other lanes' stores": fault(
         two_steps,
         race("write by thread [^\n]*cell_sum", "read by thread [^\n]*slot_sum"),
-        without("comm/cell_sum.cuh", "each lane's sums precede"),
+        without("comm/cell_sum.cuh", "warp_sync", r"if \(ptx::lane_index\(\) >= Second"),
     ),
     "a row read before the other warps' flags": fault(
         norm,
@@ -144,17 +145,17 @@ FAULTS = {
     "gathered rows loaded with no proxy fence": fault(
         all_gather,
         "proxy",
-        without("writers/all_gather.cuh", "the peers' plain stores precede"),
+        ("comm/gather_loader.cuh", r"ptx::fence_proxy_async_global\(\);", ""),
     ),
     "an epoch before its signature": fault(
         portable_scatter,
         "the ranks' calls differ|didn't join",  # only one rank may see the false mismatch
-        without("comm/call.cuh", "the whole signature precedes"),
+        without("comm/call.cuh", "warp_sync", r"if \(lane < ranks\)"),
     ),
     "a flag that is never set": fault(
         scatter,
         "didn't join the call within 600 s",
-        ("comm/shard.cuh", r"at\.row > -kCellRows", "at.row >= 0"),
+        ("gemm/cells.cuh", r"at\.row > -kCellRows", "at.row >= 0"),
     ),
     "a wrong first phase": fault(
         matmul,
@@ -181,10 +182,10 @@ FAULTS = {
         WRONG_RESULT,
         ("gemm/operands_sm90.cuh", r"swizzle_128 = 1", "swizzle_128 = 2"),
     ),
-    "a wrong swizzle in the epilogue": fault(
+    "a wrong swizzle in the tile store": fault(
         matmul,
         WRONG_RESULT,
-        ("writers/tile_store.cuh", r"\(row & 7\)", "(row & 3)"),
+        ("writers/destination.cuh", r"\(row & 7\)", "(row & 3)"),
     ),
     "no proxy fence": fault(
         matmul,
@@ -204,7 +205,7 @@ FAULTS = {
     "a block that exits before its cluster": fault(
         paired_matmul,
         "a block that has exited",
-        ("gemm/mainloop_sm90.cuh", r"(?s)(must outlive.*)ptx::cluster_sync_relaxed\(\);", r"\1{}"),
+        ("gemm/mainloop_sm90.cuh", r"(?<=cluster > 1\) )ptx::cluster_sync_relaxed\(\);", "{}"),
     ),
     "a split's sums over operands in use": fault(
         split_matmul,
@@ -219,7 +220,7 @@ FAULTS = {
     "a head's ticket before the other lanes' sums": fault(
         relayed_matmul,
         race("write by thread [^\n]*relay", "read by thread [^\n]*relay"),
-        without("gemm/relay.cuh", "each lane's sums precede"),
+        without("gemm/relay.cuh", "warp_sync", "DISTMM_NO_UNROLL"),
     ),
     "a head claimed with no acquire": fault(
         relayed_matmul,
@@ -234,7 +235,7 @@ FAULTS = {
     "a reduction that overtakes the last": fault(
         reductions,
         race("write by thread", "paths.cuh"),
-        ("reduce/paths.cuh", r"team\.sync\(\); +// orders those reads", "//"),
+        ("reduce/paths.cuh", rf"(fold_entries<4 / Words>.*;{GAP})team\.sync\(\);", r"\1"),
     ),
 }
 

@@ -40,10 +40,14 @@ FAULTS = {
         lone, f"{SUMS_RACE}|arrival before", edit(r"shared\.sums\.wait_freed\(sums\);")
     ),
     "no fence before an accumulator's release": fault(
-        lone, SUMS_RACE, without(MAINLOOP, "this thread's loads precede")
+        lone, SUMS_RACE, without(MAINLOOP, "tcgen05_fence_before_sync", "if constexpr")
     ),
-    "no fence before the loads": fault(lone, SUMS_RACE, without(MAINLOOP, "the tile's MMAs")),
-    "no fence before the MMAs": fault(lone, SUMS_RACE, without(MAINLOOP, "both waits precede")),
+    "no fence before the loads": fault(
+        lone, SUMS_RACE, without(MAINLOOP, "tcgen05_fence_after_sync", "Accumulator ")
+    ),
+    "no fence before the MMAs": fault(
+        lone, SUMS_RACE, without(MAINLOOP, "tcgen05_fence_after_sync", "DISTMM_UNROLL")
+    ),
     "a stage freed at its MMAs' issue": fault(
         lone,
         race("write by a TMA load", "read by a tcgen05.mma"),

@@ -1,0 +1,42 @@
+// How output is cut up to be stored.
+#pragma once
+
+#include "gemm/tile.cuh"
+
+namespace distmm {
+
+// Output is stored in cells of 64 rows by 128 bytes. That cut depends on no tile size, so ranks
+// that exchange cells may run different tiles.
+constexpr int kCellRows = 64;
+constexpr int kCellBytes = kSwizzleBytes;
+
+template <class Element>
+constexpr int kCellCols = kCellBytes / sizeof(Element);
+
+// A part of the output that starts at a cell's first column. In memory it is a series of row-major
+// panels, each 2^panel_shift columns wide. An ordinary tensor is a single panel.
+struct Box {
+  Coord origin;
+  Coord extent;  // all zero for an empty box
+  int panel_shift = 30;
+  int panels = 1;  // in each batch
+
+  DISTMM_DEVICE Coord local(Coord at) const {
+    return {at.batch - origin.batch, at.row - origin.row, at.col - origin.col};
+  }
+
+  // The panel, counted through all batches, and the place in it.
+  DISTMM_DEVICE Coord in_panel(Coord local) const {
+    return {local.batch * panels + (local.col >> panel_shift), local.row,
+            local.col & ((1 << panel_shift) - 1)};
+  }
+
+  template <class Element>
+  DISTMM_DEVICE bool touches(Coord cell) const {
+    const Coord at = local(cell);
+    return at.batch >= 0 && at.batch < extent.batch && at.row > -kCellRows && at.row < extent.row &&
+           at.col >= 0 && at.col < extent.col;
+  }
+};
+
+}  // namespace distmm
