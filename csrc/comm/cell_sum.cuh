@@ -113,15 +113,15 @@ struct CellSum {
     if (rows_left <= 0 || at.col >= shard.extent.col) return;
     const Coord to = in_sink(exchange, cell, at);
     const i64 offset = buffer * shard.buffer_bytes + shard.offset(at, sizeof(Element));
-    const i64 step = kRowsPerPass * shard.row_bytes;
+    const i64 stride = kRowsPerPass * shard.row_bytes;
     const Finish<Out, Sum, kLaneCols, Source::slots, Source::finished> finish(sink, to.col);
     Out* const first = sink.address<Out>(to);
     const auto sum_into = [&](auto&& store) {
       sum_slots<Element, Sum, Source::slots, kPasses>(
-          Source::data(exchange, cell.owner) + offset, exchange.slot_bytes, step,
+          Source::data(exchange, cell.owner) + offset, exchange.slot_bytes, stride,
           ceil_div(rows_left, kRowsPerPass), [&](int pass, const auto& sum) {
             const auto words = finish(sum);
-            if constexpr (To != SumsTo::sink) broadcast(exchange, offset + pass * step, words);
+            if constexpr (To != SumsTo::sink) broadcast(exchange, offset + pass * stride, words);
             store(first + pass * kRowsPerPass * sink.row_stride, words);
           });
     };

@@ -140,21 +140,21 @@ struct GatherProtocol {
   // To `place(i)`, for each i from `begin` to `end`.
   template <class Place>
   DISTMM_DEVICE static void move(const u8* from, int bytes, int begin, int end, Place&& place) {
-    constexpr int kStep = kWarpSize * sizeof(Bytes16), kCount = kChunkBytes / kStep;
+    constexpr int kStride = kWarpSize * sizeof(Bytes16), kCount = kChunkBytes / kStride;
     const int first = ptx::lane_index() * sizeof(Bytes16);
     const int left = bytes - first;
     from = ptx::opaque(from + first);
     Bytes16 data[kCount]{};
     DISTMM_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (i * kStep < left) data[i] = ptx::load_once(from + i * kStep);
+      if (i * kStride < left) data[i] = ptx::load_once(from + i * kStride);
     }
     DISTMM_NO_UNROLL
     for (; begin < end; ++begin) {
       u8* const to = ptx::opaque(place(begin) + first);
       DISTMM_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        if (i * kStep < left) ptx::store_weak(to + i * kStep, data[i]);
+        if (i * kStride < left) ptx::store_weak(to + i * kStride, data[i]);
       }
     }
   }

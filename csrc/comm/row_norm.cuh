@@ -165,7 +165,7 @@ struct RowNorm {
         row_of(static_cast<const Out*>(norm.residual), norm.residual_strides, at);
     Out* const h = exchange.sink.address<Out>(at);
     const u8* const slots = Source::data(exchange, row.owner) + buffer * shard.buffer_bytes;
-    const i64 step = i64{Threads / kLanesPerRow} * shard.extent.row * shard.row_bytes;
+    const i64 stride_bytes = i64{Threads / kLanesPerRow} * shard.extent.row * shard.row_bytes;
     auto moments = Welford<Sum>::identity();
     DISTMM_NO_UNROLL
     for (int first = thread * N; first < cols; first += kSummed * stride) {
@@ -177,7 +177,7 @@ struct RowNorm {
       }
       sum_slots<Element, Sum, Source::slots, kSummed>(
           slots + shard.offset({row.at.batch, row.at.row, first}, sizeof(Element)),
-          exchange.slot_bytes, step, count, [&](int i, const Values& sum) {
+          exchange.slot_bytes, stride_bytes, count, [&](int i, const Values& sum) {
             const int col = first + i * stride, inside = lesser(N, cols - col);
             Words words =
                 Finish<Out, Sum, N, Source::slots, Source::finished>(exchange.sink, col)(sum);

@@ -7,19 +7,18 @@
 
 namespace distmm {
 
-// Sums `count` (at most `Count`) vectors of 16 bytes, `step_bytes` apart, over the slots, in rank
-// order, and calls `sink(i, sum)` for each. A step of some rows walks down a tile; a step of some
-// vectors walks along a row. All loads are issued before the first is used.
+// Sums `count` (at most `Count`) vectors of 16 bytes, `stride` bytes apart, over the slots, in rank
+// order, and calls `sink(i, sum)` for each. A stride of some rows walks down a tile; a stride of
+// some vectors walks along a row. All loads are issued before the first is used.
 template <class Wire, class Sum, int Ranks, int Count, class Sink>
-DISTMM_DEVICE void sum_slots(const u8* first, i64 slot_bytes, i64 step_bytes, int count,
-                             Sink&& sink) {
+DISTMM_DEVICE void sum_slots(const u8* first, i64 slot_bytes, i64 stride, int count, Sink&& sink) {
   // Left undefined, a register that a load may skip would stay reserved through the caller's loop.
   Bytes16 partials[Count][Ranks]{};
   DISTMM_UNROLL
   for (int i = 0; i < Count; ++i) {
     DISTMM_UNROLL
     for (int rank = 0; rank < Ranks; ++rank) {
-      if (i < count) partials[i][rank] = ptx::load_once(first + i * step_bytes + rank * slot_bytes);
+      if (i < count) partials[i][rank] = ptx::load_once(first + i * stride + rank * slot_bytes);
     }
   }
   DISTMM_UNROLL

@@ -30,9 +30,9 @@ struct BasicConfig {
   using Scheduler = SchedulerType<Mainloop>;
   using Element = typename Mainloop::Element;
   using Tile = typename Mainloop::Tile;
-  using Scales = TileScales<Element, typename Mainloop::Stage>;
-  using Stage = typename Scales::Stage;
-  using CTiles = typename Writer::template CTiles<Stage>;
+  using Scales = TileScales<Element, typename Mainloop::Accumulator>;
+  using Accumulator = typename Scales::Accumulator;
+  using CTiles = typename Writer::template CTiles<Accumulator>;
 
   // The mainloop's warps come first. Two more are the writer's to use, if it needs_sync.
   static constexpr int load_warp = Mainloop::warps;

@@ -79,9 +79,7 @@ class DenseWalk : public Tiles {
     stages_ = ceil_div(ceil_div(k_, Mainloop::stage_k) - Tiles::split(), Tiles::splits());
   }
 
-  DISTMM_DEVICE KRange k_range() const {
-    return {Tiles::split() * Mainloop::stage_k, k_, Tiles::splits(), stages_};
-  }
+  DISTMM_DEVICE KRange k_range() const { return {Tiles::split() * Mainloop::stage_k, k_, stages_}; }
 
   template <class Wait>
   DISTMM_DEVICE int count_stages(Wait&&) const {

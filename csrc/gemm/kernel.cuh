@@ -46,7 +46,7 @@ DISTMM_DEVICE void serve_writer(typename Config::Shared& shared, Walk walk,
   shared.scales().fetch(problem.scales, ahead, 0);
   for (u32 turn = 1; !walk.done(); walk.advance(), ++turn) {
     shared.scales().fetch(problem.scales, ahead, turn);
-    if constexpr (HasStoreWarp<typename Config::Writer, typename Config::Stage>) {
+    if constexpr (HasStoreWarp<typename Config::Writer, typename Config::Accumulator>) {
       Config::Writer::send(c_tma_ops, shared.c_tiles, walk.tile(), walk.shape(), walk.last(),
                            params);
     }
@@ -58,7 +58,7 @@ DISTMM_DEVICE void serve_writer(typename Config::Shared& shared, Walk walk,
 template <class Config, class Loader, class Order>
   requires OperandLoader<Loader, typename Config::CTiles, typename Config::Writer::Params> &&
            TileScheduler<typename Config::Scheduler, Order> &&
-           OutputWriter<typename Config::Writer, typename Config::Stage>
+           OutputWriter<typename Config::Writer, typename Config::Accumulator>
 DISTMM_DEVICE void matmul_kernel(const Loader& loader,
                                  const CTmaOps<Config::Writer::num_peers>& c_tma_ops,
                                  const Problem& problem, const Order& order,
@@ -89,13 +89,13 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
     u32 turn = 0;
-    Mainloop::run(shared.pipeline, loader, schedule.sums(),
-                  [&](auto& raw, Coord tile, const Shape& shape) {
-                    shared.scales().apply(raw, turn++, [&](typename Config::Stage& stage) {
-                      Writer::write_batched(c_tma_ops.maps, c_tiles, stage, tile, shape,
-                                            problem.alpha, params);
-                    });
-                  });
+    const auto write = [&](auto& sums, Coord tile, const Shape& shape) {
+      shared.scales().apply(sums, turn++, [&](typename Config::Accumulator& accumulator) {
+        Writer::write_batched(c_tma_ops.maps, c_tiles, accumulator, tile, shape, problem.alpha,
+                              params);
+      });
+    };
+    Mainloop::run(shared.pipeline, loader, schedule.sums(), write);
   } else {
     if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
     if (warp == Config::load_warp) {

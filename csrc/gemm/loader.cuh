@@ -6,33 +6,33 @@
 
 namespace distmm {
 
-// Operands sit in shared memory as panels: 64 of M or N by one step of K, swizzled. Either
-// dimension may be the contiguous one.
+// A *k-block* is 128 bytes of K. Operands sit in shared memory as panels: 64 of M or N by one
+// k-block, swizzled. Either dimension may be the contiguous one.
 constexpr int kPanelSide = 64;
 constexpr int kPanelBytes = kPanelSide * kSwizzleBytes;
 
 template <class Element>
-constexpr int kStepElements = kSwizzleBytes / sizeof(Element);
+constexpr int kKBlockElements = kSwizzleBytes / sizeof(Element);
 
-// How many steps of K make one stage of the pipeline. A small tile's step is shorter than the
+// How many k-blocks make one stage of the pipeline. A small tile's k-block takes less time than the
 // hand-over of a stage.
 template <class Tile>
-constexpr int kStageSteps = Tile::rows * Tile::cols <= 128 * 64 ? 2 : 1;
+constexpr int kStageKBlocks = Tile::rows * Tile::cols <= 128 * 64 ? 2 : 1;
 
-// One step of K for one tile.
+// One k-block for one tile.
 template <class Tile>
-struct alignas(1024) OperandStep {
+struct alignas(1024) KBlock {
   u8 a[Tile::rows / kPanelSide][kPanelBytes];
   u8 b[Tile::cols / kPanelSide][kPanelBytes];
 };
 
 // How an operand lies in memory. With K contiguous its map's box is all that a block loads in a
-// step; else it is one panel. TMA is slow at filling in rows that don't exist, so where an operand
-// has fewer than a tile, so has its box.
+// k-block; else it is one panel. TMA is slow at filling in rows that don't exist, so where an
+// operand has fewer than a tile, so has its box.
 struct OperandLayout {
   int transposed;  // M or N is contiguous, not K
   int batched;     // else one matrix serves every batch
-  int lines;       // of 128 bytes, that a block loads in a step
+  int lines;       // of 128 bytes, that a block loads in a k-block
 };
 
 // Where one operand of one tile is read from.
@@ -46,13 +46,13 @@ struct OperandSource {
     return {map, other, batch, first};
   }
 
-  // Starts the first box of a step on its way to L2.
+  // Starts the first box of a k-block on its way to L2.
   DISTMM_DEVICE void prefetch(int k) const {
     const int z = layout.batched ? batch : 0;
     ptx::tma_prefetch(map, layout.transposed ? first : k, layout.transposed ? k : first, z);
   }
 
-  // Calls `copy(panel, map, x, y, z)` for each box in one step of K for `Panels` panels, from panel
+  // Calls `copy(panel, map, x, y, z)` for each box in one k-block for `Panels` panels, from panel
   // `skip` of the tile on.
   template <int Panels, class Copy>
   DISTMM_DEVICE void for_each_box(u8 (*panels)[kPanelBytes], int skip, int k, Copy&& copy) const {

@@ -14,13 +14,13 @@ namespace distmm {
 
 // A finished tile, as a writer sees it. See writers/output_writer.cuh.
 template <class TileType>
-class TensorMemoryStage {
+class TensorMemoryAccumulator {
  public:
   using Tile = TileType;
   static constexpr int warps = 4;
   static constexpr int fragment_cols = 2;
 
-  DISTMM_DEVICE TensorMemoryStage(u32 address, ptx::Mbarrier& freed)
+  DISTMM_DEVICE TensorMemoryAccumulator(u32 address, ptx::Mbarrier& freed)
       : address_(address + (ptx::warp_index() * kWarpSize << 16)), freed_(freed) {}
 
   template <int First, int Cols, class Visit>
@@ -70,11 +70,11 @@ template <class ElementType, class TileType>
 struct MainloopSm100 {
   using Element = ElementType;
   using Tile = TileType;
-  using Stage = TensorMemoryStage<Tile>;
-  static constexpr int mma_warp = Stage::warps;
+  using Accumulator = TensorMemoryAccumulator<Tile>;
+  static constexpr int mma_warp = Accumulator::warps;
   static constexpr int warps = mma_warp + 1;
   // How many elements of K a stage holds.
-  static constexpr int stage_k = kStageSteps<Tile> * kStepElements<Element>;
+  static constexpr int stage_k = kStageKBlocks<Tile> * kKBlockElements<Element>;
   // Sums in tensor memory always start from zero, and always go to the writer.
   static constexpr bool resumes_sums = false;
 
@@ -88,11 +88,11 @@ struct MainloopSm100 {
   // The mainloop's shared memory, in at most `Bytes`.
   template <int Bytes>
   struct Pipeline {
-    using Steps = OperandStep<Share>[kStageSteps<Tile>];
-    static constexpr int depth = (Bytes - alignof(Steps)) / int{sizeof(Steps)};
+    using Stage = KBlock<Share>[kStageKBlocks<Tile>];
+    static constexpr int depth = (Bytes - alignof(Stage)) / int{sizeof(Stage)};
     static_assert(depth >= 2, "the writer's CTiles leaves no room for operands");
 
-    Steps stages[depth];
+    Stage stages[depth];
     // Of a pair's barriers, those that the multiplying thread waits on are the first block's.
     Ring<depth> ring;
     Ring<2> sums;
@@ -100,7 +100,7 @@ struct MainloopSm100 {
 
     DISTMM_DEVICE void init() {
       ring.init(Tile::cluster, 1);
-      sums.init(1, Stage::warps * kWarpSize * Tile::cluster);
+      sums.init(1, Accumulator::warps * kWarpSize * Tile::cluster);
     }
   };
 
@@ -154,7 +154,7 @@ struct MainloopSm100 {
     for (int i = 0; i < Shared::depth; ++i, at.advance()) shared.ring.wait_freed(at);
   }
 
-  // Calls `write(stage, tile, shape)` on the stage's warps for each tile of the walk.
+  // Calls `write(accumulator, tile, shape)` on the accumulator's warps for each tile of the walk.
   template <class Shared, class Loader, SumWalk Walk, class Write>
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
     walk.start();
@@ -166,8 +166,8 @@ struct MainloopSm100 {
     for (Ring<2>::Cursor sums; !walk.done(); walk.advance(), sums.advance()) {
       shared.sums.wait_filled(sums);
       ptx::tcgen05_fence_after_sync();  // the tile's MMAs precede this thread's loads
-      Stage stage(accumulator(shared, sums), shared.sums.freed[sums.index]);
-      write(stage, walk.tile(), walk.shape());
+      Accumulator accumulator(address_of(shared, sums), shared.sums.freed[sums.index]);
+      write(accumulator, walk.tile(), walk.shape());
     }
   }
 
@@ -179,15 +179,15 @@ struct MainloopSm100 {
   DISTMM_DEVICE static int place_in_pair() { return ptx::block_index() % Tile::cluster; }
 
   template <class Shared>
-  DISTMM_DEVICE static u32 accumulator(const Shared& shared, Ring<2>::Cursor sums) {
+  DISTMM_DEVICE static u32 address_of(const Shared& shared, Ring<2>::Cursor sums) {
     return shared.tensor_memory + sums.index * Tile::cols;
   }
 
-  template <class Steps>
-  DISTMM_DEVICE static void load_stage(Steps& steps, ptx::Mbarrier& landed, const TileSource& from,
+  template <class Stage>
+  DISTMM_DEVICE static void load_stage(Stage& to, ptx::Mbarrier& landed, const TileSource& from,
                                        KRange k, int stage) {
     const u32 lines = from.a.layout.lines + from.b.layout.lines;
-    const u32 bytes = kStageSteps<Tile> * lines * kSwizzleBytes;
+    const u32 bytes = kStageKBlocks<Tile> * lines * kSwizzleBytes;
     if constexpr (kPaired) {
       ptx::mbarrier_arrive_expect_pair(landed, bytes);
     } else {
@@ -202,10 +202,10 @@ struct MainloopSm100 {
     };
     constexpr int b_panels = Share::cols / kPanelSide;
     DISTMM_UNROLL
-    for (int i = 0; i < kStageSteps<Tile>; ++i) {
-      const int first = k.begin + stage * k.stride * stage_k + i * kStepElements<Element>;
-      from.a.for_each_box<Tile::rows / kPanelSide>(steps[i].a, 0, first, copy);
-      from.b.for_each_box<b_panels>(steps[i].b, place_in_pair() * b_panels, first, copy);
+    for (int i = 0; i < kStageKBlocks<Tile>; ++i) {
+      const int first = k.begin + stage * stage_k + i * kKBlockElements<Element>;
+      from.a.for_each_box<Tile::rows / kPanelSide>(to[i].a, 0, first, copy);
+      from.b.for_each_box<b_panels>(to[i].b, place_in_pair() * b_panels, first, copy);
     }
   }
 
@@ -219,16 +219,16 @@ struct MainloopSm100 {
     typename decltype(shared.ring)::Cursor at;
     for (Ring<2>::Cursor sums; !walk.done(); walk.advance(), sums.advance()) {
       const int stages = walk.count_stages([&] { shared.ring.wait_filled(at); });
-      const u32 d = accumulator(shared, sums);
+      const u32 d = address_of(shared, sums);
       shared.sums.wait_freed(sums);
       DISTMM_NO_UNROLL
       for (int stage = 0; stage < stages; ++stage, at.advance()) {
         shared.ring.wait_filled(at);
         ptx::tcgen05_fence_after_sync();  // both waits precede the MMAs
         DISTMM_UNROLL
-        for (int i = 0; i < kStageSteps<Tile> * kStepSlices; ++i) {
-          const u32 step = at.index * kStageSteps<Tile> + i / kStepSlices;
-          const u32 bytes = step * sizeof(OperandStep<Share>);
+        for (int i = 0; i < kStageKBlocks<Tile> * kStepSlices; ++i) {
+          const u32 k_block = at.index * kStageKBlocks<Tile> + i / kStepSlices;
+          const u32 bytes = k_block * sizeof(KBlock<Share>);
           ptx::tcgen05_mma<Element, Tile::cluster>(d, a.at(bytes, i % kStepSlices),
                                                    b.at(bytes, i % kStepSlices), instruction,
                                                    stage > 0 || i > 0);

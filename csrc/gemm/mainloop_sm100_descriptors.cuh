@@ -6,7 +6,7 @@
 
 namespace distmm {
 
-// One instruction takes this much of K, a slice of a step.
+// One instruction takes this much of K, a slice of a k-block.
 constexpr int kSliceBytes = 32;
 constexpr int kStepSlices = kSwizzleBytes / kSliceBytes;
 

@@ -14,13 +14,13 @@ namespace distmm {
 
 // A finished tile, as a writer sees it. See writers/output_writer.cuh.
 template <class TileType>
-class RegisterStage {
+class RegisterAccumulator {
  public:
   using Tile = TileType;
   static constexpr int warps = Tile::rows / 16;
   static constexpr int fragment_cols = 2;
 
-  DISTMM_DEVICE explicit RegisterStage(const float (&sums)[Tile::cols / 2])
+  DISTMM_DEVICE explicit RegisterAccumulator(const float (&sums)[Tile::cols / 2])
       : sums_(sums), thread_(late_thread_index()) {}
 
   template <int First, int Cols, class Visit>
@@ -53,10 +53,10 @@ template <class ElementType, class TileType, bool MayBorrow = false>
 struct MainloopSm90 {
   using Element = ElementType;
   using Tile = TileType;
-  using Stage = RegisterStage<Tile>;
-  static constexpr int warps = Stage::warps;
+  using Accumulator = RegisterAccumulator<Tile>;
+  static constexpr int warps = Accumulator::warps;
   // How many elements of K a stage holds.
-  static constexpr int stage_k = kHopperSteps<Tile> * kStepElements<Element>;
+  static constexpr int stage_k = kHopperKBlocks<Tile> * kKBlockElements<Element>;
   // Whether a scheduler may pass sums between blocks. A third warpgroup leaves too few registers
   // for that, and the loops for 8-bit operands lose more by it than they gain.
   static constexpr bool resumes_sums = sizeof(Element) == 2 && warps == 8;
@@ -75,11 +75,11 @@ struct MainloopSm90 {
   // The mainloop's shared memory, in at most `Bytes`.
   template <int Bytes>
   struct Pipeline {
-    using Steps = OperandStep<Tile>[kHopperSteps<Tile>];
-    static constexpr int depth = (Bytes - alignof(Steps)) / int{sizeof(Steps)};
+    using Stage = KBlock<Tile>[kHopperKBlocks<Tile>];
+    static constexpr int depth = (Bytes - alignof(Stage)) / int{sizeof(Stage)};
     static_assert(depth >= 2, "the writer's CTiles leaves no room for operands");
 
-    Steps stages[depth];
+    Stage stages[depth];
     Ring<depth> ring;
     SplitSum<warps> split_sum;
     Promotion<Tile, kRegisters> promotion;
@@ -99,8 +99,8 @@ struct MainloopSm90 {
     if (!ptx::elect_one()) return;
     const auto fetch_b = [&](int stage) {
       DISTMM_UNROLL
-      for (int step = 0; step < kHopperSteps<Tile>; ++step) {
-        from.b.prefetch(stage * stage_k + step * kStepElements<Element>);
+      for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
+        from.b.prefetch(stage * stage_k + i * kKBlockElements<Element>);
       }
     };
     fetch_b(walk.split());
@@ -140,16 +140,17 @@ struct MainloopSm90 {
       const KRange k = walk.k_range();
       // The usual layout gets a loop with no branch, which takes half as long to go round.
       if (from.a.layout.transposed | from.b.layout.transposed) {
-        load_tile(shared, at, from, k);
+        load_tile(shared, walk, at, from, k);
       } else {
         const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
         const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
-        load_tile(shared, at, {from.a.with(a), from.b.with(b)}, k);
+        load_tile(shared, walk, at, {from.a.with(a), from.b.with(b)}, k);
       }
     }
   }
 
-  // Calls `write(stage, tile, shape)` on every warp for each tile of the walk, if the block writes.
+  // Calls `write(accumulator, tile, shape)` on every warp for each tile of the walk, if the block
+  // writes.
   template <class Shared, class Loader, SumWalk Walk, class Write>
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
     if constexpr (kBorrows) ptx::take_registers<kRegisters>();
@@ -184,31 +185,31 @@ struct MainloopSm90 {
         if (!walk.writes()) continue;
       }
       if (resumes_sums && walk.hand_over(sums)) continue;
-      Stage stage(sums);
-      write(stage, walk.tile(), walk.shape());
+      Accumulator accumulator(sums);
+      write(accumulator, walk.tile(), walk.shape());
     }
   }
 
  private:
   // Where a cluster's blocks have different tiles, each fetches a share of b for all. All lanes
   // loop, which keeps the loop in uniform registers.
-  template <class Shared, class Cursor>
-  DISTMM_DEVICE static void load_tile(Shared& shared, Cursor& at, const TileSource& from,
-                                      KRange k) {
+  template <class Shared, class Walk, class Cursor>
+  DISTMM_DEVICE static void load_tile(Shared& shared, const Walk& walk, Cursor& at,
+                                      const TileSource& from, KRange k) {
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
     static_assert(share >= 1, "each block of a cluster loads whole panels of b");
     const int skip = ptx::block_index() % Tile::cluster * share;
     const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
     DISTMM_NO_UNROLL
-    for (int first = k.begin; first < k.end; first += k.stride * stage_k) {
+    for (int first = k.begin; first < k.end; first += walk.splits() * stage_k) {
       shared.ring.wait_freed(at);
       if (ptx::elect_one()) {
         ptx::Mbarrier& landed = shared.ring.filled[at.index];
-        ptx::mbarrier_arrive_expect(landed, kHopperSteps<Tile> * lines * kSwizzleBytes);
+        ptx::mbarrier_arrive_expect(landed, kHopperKBlocks<Tile> * lines * kSwizzleBytes);
         DISTMM_UNROLL
-        for (int step = 0; step < kHopperSteps<Tile>; ++step) {
-          auto& to = shared.stages[at.index][step];
-          const int at_k = first + step * kStepElements<Element>;
+        for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
+          auto& to = shared.stages[at.index][i];
+          const int at_k = first + i * kKBlockElements<Element>;
           from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
           from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, at_k);
         }
@@ -225,8 +226,8 @@ struct MainloopSm90 {
       reader.wait_filled();
       ptx::wgmma_fence();
       DISTMM_UNROLL
-      for (int step = 0; step < Reader::steps; ++step) {
-        Reader::template multiply<TransposeA, TransposeB>(sums, from, step, 0, add || step > 0);
+      for (int i = 0; i < Reader::k_blocks; ++i) {
+        Reader::template multiply<TransposeA, TransposeB>(sums, from, i, 0, add || i > 0);
       }
       ptx::wgmma_commit();
       return reader.advance();

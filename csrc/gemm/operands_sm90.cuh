@@ -8,14 +8,14 @@
 
 namespace distmm {
 
-// The steps of K in a stage. With more columns, single steps keep more of b in flight.
+// The k-blocks in a stage. With more columns, single k-blocks keep more of b in flight.
 template <class Tile>
-constexpr int kHopperSteps = Tile::cols == kPanelSide ? kStageSteps<Tile> : 1;
+constexpr int kHopperKBlocks = Tile::cols == kPanelSide ? kStageKBlocks<Tile> : 1;
 
 template <class Element, class Tile, class Shared>
 class OperandReader {
  public:
-  static constexpr int steps = kHopperSteps<Tile>;
+  static constexpr int k_blocks = kHopperKBlocks<Tile>;
 
   // Where a stage's panels start, as descriptors hold it.
   struct Starts {
@@ -37,16 +37,16 @@ class OperandReader {
 
   DISTMM_DEVICE void wait_filled() { shared_.ring.wait_filled(at_); }
 
-  // Issues one step of K for 2 * Count columns from `col` on.
+  // Issues one k-block for 2 * Count columns from `col` on.
   template <bool TransposeA = false, bool TransposeB = false, int Count>
-  DISTMM_DEVICE static void multiply(float (&sums)[Count], Starts from, int step, int col,
+  DISTMM_DEVICE static void multiply(float (&sums)[Count], Starts from, int k_block, int col,
                                      bool add) {
     const u32 b = from.b + col * kSwizzleBytes / 16;
     DISTMM_UNROLL
-    for (int slice = 0; slice < kStepElements<Element> / kInstructionK; ++slice) {
-      ptx::wgmma<Element, TransposeA, TransposeB>(sums, describe<TransposeA>(from.a, step, slice),
-                                                  describe<TransposeB>(b, step, slice),
-                                                  add || slice > 0);
+    for (int slice = 0; slice < kKBlockElements<Element> / kInstructionK; ++slice) {
+      ptx::wgmma<Element, TransposeA, TransposeB>(
+          sums, describe<TransposeA>(from.a, k_block, slice),
+          describe<TransposeB>(b, k_block, slice), add || slice > 0);
     }
   }
 
@@ -76,12 +76,12 @@ class OperandReader {
 
   // The descriptor of one instruction's share of consecutive panels.
   template <bool Transposed>
-  DISTMM_DEVICE static u64 describe(u32 start, int step, int slice) {
+  DISTMM_DEVICE static u64 describe(u32 start, int k_block, int slice) {
     constexpr u32 slice_bytes = kInstructionK * (Transposed ? kSwizzleBytes : sizeof(Element));
     constexpr u32 leading_bytes = Transposed ? kPanelBytes : 16;  // between panels; else unused
     constexpr u64 stride_bytes = 8 * kSwizzleBytes;               // between groups of 8 lines
     constexpr u64 swizzle_128 = 1;
-    const u32 offset = (step * sizeof(OperandStep<Tile>) + slice * slice_bytes) / 16;
+    const u32 offset = (k_block * sizeof(KBlock<Tile>) + slice * slice_bytes) / 16;
     return (start + offset + (leading_bytes / 16 << 16)) | stride_bytes / 16 << 32 |
            swizzle_128 << 62;
   }

@@ -1,5 +1,5 @@
 // Sums over K for 8-bit operands. Hopper's tensor cores keep fewer bits of such a sum than fp32
-// has, so each step of K starts from zero in registers of its own, and is then added to the total.
+// has, so each k-block starts from zero in registers of its own, and is then added to the total.
 // The two loops give the same bits, and differ in what the tensor cores do during those additions.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace distmm {
 // `Registers` is how many each thread has.
 template <class Tile, int Registers>
 class Promotion {
-  // A wide tile's step goes in two parts, side by side.
+  // A wide tile's k-block goes in two parts, side by side.
   static constexpr int kParts = ceil_div(Tile::cols, 128);
   static constexpr int kPartCols = Tile::cols / kParts;
   using Sums = float[Tile::cols / 2];
@@ -43,10 +43,10 @@ class Promotion {
 
  private:
   template <class Reader>
-  DISTMM_DEVICE static void issue(Partial& partial, typename Reader::Starts from, int step,
+  DISTMM_DEVICE static void issue(Partial& partial, typename Reader::Starts from, int k_block,
                                   int part) {
     ptx::wgmma_fence();
-    Reader::multiply(partial, from, step, part * kPartCols, false);
+    Reader::multiply(partial, from, k_block, part * kPartCols, false);
     ptx::wgmma_commit();
   }
 
@@ -60,7 +60,7 @@ class Promotion {
   // With two partials, the warpgroup adds one while the other is computed.
   template <class Reader>
   DISTMM_DEVICE static void overlap(Sums& sums, Reader& reader, int stages) {
-    constexpr int per_stage = Reader::steps * kParts;
+    constexpr int per_stage = Reader::k_blocks * kParts;
     static_assert(per_stage <= 2);
     Partial even, odd;
     const auto begin_stage = [&](Partial& partial) {
@@ -100,7 +100,7 @@ class Promotion {
   template <class Reader>
   DISTMM_DEVICE static void end_first(Sums& sums, typename Reader::Starts from, Partial& first,
                                       Partial& second) {
-    issue<Reader>(second, from, Reader::steps - 1, kParts - 1);
+    issue<Reader>(second, from, Reader::k_blocks - 1, kParts - 1);
     ptx::wgmma_wait<1>();
     add(sums, first, 0);
   }
@@ -109,7 +109,7 @@ class Promotion {
   // got ready before the wait, where it costs nothing.
   template <class Reader>
   DISTMM_DEVICE void alternate(Sums& sums, Reader& reader, int stages) {
-    static_assert(Reader::steps == 1);
+    static_assert(Reader::k_blocks == 1);
     Partial partial;
     const auto multiply = [&](auto from) {
       DISTMM_UNROLL
@@ -142,7 +142,7 @@ class Promotion {
     finish(in_flight);
   }
 
-  // Keeps the two warpgroups from falling into step, when both would add at once.
+  // Staggers the two warpgroups, so that they don't both add at once.
   DISTMM_DEVICE void take_turn(int warpgroup, int part) {
     wait_or_trap(turns_[warpgroup], part ^ warpgroup ^ 1);
     ptx::warp_sync();  // no lane is still waiting when the turn comes round again

@@ -24,13 +24,14 @@ struct Scales {
 
 // A finished tile with its scales applied. See writers/output_writer.cuh.
 template <class Sums, class Factors>
-class ScaledStage {
+class ScaledAccumulator {
  public:
   using Tile = typename Sums::Tile;
   static constexpr int warps = Sums::warps;
   static constexpr int fragment_cols = Sums::fragment_cols;
 
-  DISTMM_DEVICE ScaledStage(Sums& sums, const Factors& factors) : sums_(sums), factors_(factors) {}
+  DISTMM_DEVICE ScaledAccumulator(Sums& sums, const Factors& factors)
+      : sums_(sums), factors_(factors) {}
 
   template <int First, int Cols, class Visit>
   DISTMM_DEVICE void for_each_fragment(Visit&& visit) const {
@@ -51,7 +52,7 @@ class ScaledStage {
 };
 
 // The scales of the block's tiles, in shared memory. The store warp fetches them a tile ahead, so
-// that no epilogue waits for global memory. Each side counts its tiles in `turn`.
+// that no writer waits for global memory. Each side counts its tiles in `turn`.
 template <class Element, class Sums>
 class TileScales {
   using Tile = typename Sums::Tile;
@@ -60,7 +61,7 @@ class TileScales {
   };
 
  public:
-  using Stage = ScaledStage<Sums, Factors>;
+  using Accumulator = ScaledAccumulator<Sums, Factors>;
   static constexpr int bytes = 2 * sizeof(Factors) + sizeof(Ring<2>);
 
   DISTMM_DEVICE void init() { ring_.init(kWarpSize, Sums::warps * kWarpSize); }
@@ -82,13 +83,13 @@ class TileScales {
     ptx::mbarrier_arrive(ring_.filled[at.index]);
   }
 
-  // On the mainloop's warps: calls `write(stage)`.
+  // On the mainloop's warps: calls `write(accumulator)`.
   template <class Write>
   DISTMM_DEVICE void apply(Sums& sums, u32 turn, Write&& write) {
     const auto at = place(turn);
     ring_.wait_filled(at);
-    Stage stage(sums, factors_[at.index]);
-    write(stage);
+    Accumulator accumulator(sums, factors_[at.index]);
+    write(accumulator);
     ptx::mbarrier_arrive(ring_.freed[at.index]);
   }
 
@@ -119,7 +120,7 @@ template <class Element, class Sums>
   requires(sizeof(Element) > 1)
 class TileScales<Element, Sums> {
  public:
-  using Stage = Sums;
+  using Accumulator = Sums;
   static constexpr int bytes = 0;
 
   DISTMM_DEVICE void init() {}

@@ -62,9 +62,9 @@
 
 namespace distmm {
 
-// A part of K: every `stride`th stage from element `begin` on that starts before element `end`.
+// A part of K: every `splits()`th stage from element `begin` on that starts before element `end`.
 struct KRange {
-  int begin, end, stride;
+  int begin, end;
   int stages;  // how many that makes
 };
 

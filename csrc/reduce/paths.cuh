@@ -125,9 +125,9 @@ struct ShufflePath {
   }
 };
 
-// Every thread posts its state. At each step thread i joins the i-th group of `span` neighbours, so
-// whole warps drop out. A word of all the states is one row, which makes a group's word one load
-// with no bank conflict. Steps read one part of the rows and write the other, by turns.
+// Every thread posts its state. At each level thread i joins the i-th group of `span` neighbours,
+// so whole warps drop out. A word of all the states is one row, which makes a group's word one load
+// with no bank conflict. Levels read one part of the rows and write the other, by turns.
 template <int Threads, int Words>
 struct TreePath {
   static constexpr int span = Words <= 8 ? 4 : 2;  // a group must fit in registers
@@ -138,8 +138,8 @@ struct TreePath {
   template <class Team, class S>
   DISTMM_DEVICE static void run(const Team& team, S& state) {
     post(team.partials + team.rank, state);
-    team.sync();  // orders the states' writes before the first step's reads
-    step<Threads, 0>(team, state);
+    team.sync();  // orders the states' writes before the first level's reads
+    fold_level<Threads, 0>(team, state);
     team.await_result(state);
   }
 
@@ -153,7 +153,7 @@ struct TreePath {
 
   // Reduces the `Count` states that start at column `From`.
   template <int Count, int From, class Team, class S>
-  DISTMM_DEVICE static void step(const Team& team, const S& any) {
+  DISTMM_DEVICE static void fold_level(const Team& team, const S& any) {
     constexpr int groups = ceil_div(Count, span);
     constexpr int to = first_part - From;
     if constexpr (groups == 1) {
@@ -163,13 +163,13 @@ struct TreePath {
         post(team.partials + to + team.rank,
              fold_group<Count>(team.partials + From, team.rank, any));
       }
-      // Either barrier orders this step's reads and writes before the next step's.
+      // Either barrier orders this level's reads and writes before the next level's.
       if constexpr (groups > kWarpSize) {
         team.sync();
       } else if (team.rank < groups) {
         ptx::lanes_sync<groups>();
       }
-      step<groups, to>(team, any);
+      fold_level<groups, to>(team, any);
     }
   }
 

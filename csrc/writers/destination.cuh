@@ -9,7 +9,6 @@
 #pragma once
 
 #include "gemm/cells.cuh"
-#include "ptx/sync.cuh"
 #include "ptx/tma.cuh"
 
 namespace distmm {
@@ -28,9 +27,9 @@ struct SharedCell {
     return *reinterpret_cast<const Bytes16*>(&lines[row][swizzled(row, byte)]);
   }
 
-  // A whole warp calls this, and lane 0 starts the store. `outer` is the map's fourth coordinate.
+  // Only lane 0 calls this. `outer` is the map's fourth coordinate.
   DISTMM_DEVICE void store_by_tma(const ptx::TensorMap& map, Coord to, int outer) const {
-    if (ptx::lane_index() == 0) ptx::tma_store(map, lines, to.col, to.row, to.batch, outer);
+    ptx::tma_store(map, lines, to.col, to.row, to.batch, outer);
   }
 };
 

@@ -13,7 +13,8 @@ struct LocalDestination {
   // TMA clips a cell that overhangs the tensor.
   DISTMM_DEVICE void store(const SharedCell& cell) const {
     if (!tensor.touches<Element>(cell.at)) return;
-    cell.store_by_tma(map, tensor.in_panel(tensor.local(cell.at)), 0);
+    const Coord to = tensor.in_panel(tensor.local(cell.at));
+    if (ptx::lane_index() == 0) cell.store_by_tma(map, to, 0);
   }
 };
 

@@ -41,7 +41,7 @@ struct BasicLocalStore {
   }
 
   // Stores `map(row, col, fragment)` for each fragment of the epilogue's output, which is still in
-  // fp32, and releases the stage.
+  // fp32, and releases the accumulator.
   template <class Stage, class Map>
   DISTMM_DEVICE static void write_mapped(CTiles<Stage>& c_tiles, Stage& stage, float alpha,
                                          const Params& params, Map&& map) {

@@ -25,7 +25,8 @@
 //   collect(c_tiles, params)  Once a warp has no other work. Two warps have none from the start.
 //   leave(c_tiles, params)    Last.
 //
-// `stage` is the finished tile in fp32, wherever the architecture keeps it:
+// `stage` is the accumulator: the finished tile in fp32, wherever the architecture keeps it. Only a
+// writer's signatures call it that. Anywhere else a stage is one buffer of the operands' pipeline.
 //
 //   Stage::Tile::rows, ::cols
 //     For a user's writer, multiples of 64. They divide `tile_coord`.

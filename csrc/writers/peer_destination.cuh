@@ -20,7 +20,7 @@ struct PeerDestination {
       const Coord to = shard.in_panel(shard.local(cell.at));
       // TMA clips what overhangs a shard's end, but can't start before its beginning.
       if (Peers == 1 || to.row >= 0) {
-        cell.store_by_tma(maps[peer], to, buffer);
+        if (ptx::lane_index() == 0) cell.store_by_tma(maps[peer], to, buffer);
       } else {
         copy_cell<Element>(shard, buffer, cell.at,
                            [&](int row, int byte) { return cell.read(row, byte); });

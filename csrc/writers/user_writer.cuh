@@ -12,8 +12,8 @@ W named();
 template <class Element, template <class> class W>
 W<Element> named();
 
-// Enough of a stage to check signatures against, whatever the architecture.
-struct AnyStage {
+// Enough of an accumulator to check signatures against, whatever the architecture.
+struct AnyAccumulator {
   using Tile = TileShape<64, 64, 1>;
   static constexpr int warps = 4;
   static constexpr int fragment_cols = 2;
@@ -32,7 +32,7 @@ template <class W>
 concept NamesSend = !__is_final(W) && !requires { &Both<W>::send; };
 
 template <class W>
-using CTilesOf = typename W::template CTiles<AnyStage>;
+using CTilesOf = typename W::template CTiles<AnyAccumulator>;
 
 template <class W, class Element>
 struct Checked {
@@ -44,17 +44,17 @@ struct Checked {
   static_assert(
       requires { typename CTilesOf<W>; }, "writer: lacks template <class Stage> struct CTiles");
   static_assert(requires(CTilesOf<W> c) { c.init(); }, "writer: lacks init() in its CTiles");
-  static_assert(WritesTiles<W, AnyStage>,
+  static_assert(WritesTiles<W, AnyAccumulator>,
                 "writer: lacks a static "
                 "write_batched(c_tma_ops, c_tiles, stage, tile_coord, shape, alpha, params)");
-  static_assert(!NamesSend<W> || HasStoreWarp<W, AnyStage>,
+  static_assert(!NamesSend<W> || HasStoreWarp<W, AnyAccumulator>,
                 "writer: has a send, but not a static "
                 "send(c_tma_ops, c_tiles, tile_coord, shape, last, params)");
-  static_assert(!W::needs_sync || HasEnter<W, AnyStage>,
+  static_assert(!W::needs_sync || HasEnter<W, AnyAccumulator>,
                 "writer: sets needs_sync, but lacks a static bool enter(c_tiles, params)");
-  static_assert(!W::needs_sync || HasCollect<W, AnyStage>,
+  static_assert(!W::needs_sync || HasCollect<W, AnyAccumulator>,
                 "writer: sets needs_sync, but lacks a static collect(c_tiles, params)");
-  static_assert(!W::needs_sync || HasLeave<W, AnyStage>,
+  static_assert(!W::needs_sync || HasLeave<W, AnyAccumulator>,
                 "writer: sets needs_sync, but lacks a static leave(c_tiles, params)");
   static_assert(
       !requires { typename W::Stored; } ||

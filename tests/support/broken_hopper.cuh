@@ -10,7 +10,7 @@ template <class Walk>
 struct FirstStageOnly : Walk {
   DISTMM_DEVICE KRange k_range() {
     const KRange all = Walk::k_range();
-    return {all.begin, all.begin + 1, all.stride, 1};
+    return {all.begin, all.begin + 1, 1};
   }
 
   template <class Wait>
