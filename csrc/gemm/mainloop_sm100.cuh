@@ -226,11 +226,11 @@ struct MainloopSm100 {
         shared.ring.wait_filled(at);
         ptx::tcgen05_fence_after_sync();  // both waits precede the MMAs
         DISTMM_UNROLL
-        for (int i = 0; i < kStageKBlocks<Tile> * kStepSlices; ++i) {
-          const u32 k_block = at.index * kStageKBlocks<Tile> + i / kStepSlices;
+        for (int i = 0; i < kStageKBlocks<Tile> * kKBlockSlices; ++i) {
+          const u32 k_block = at.index * kStageKBlocks<Tile> + i / kKBlockSlices;
           const u32 bytes = k_block * sizeof(KBlock<Share>);
-          ptx::tcgen05_mma<Element, Tile::cluster>(d, a.at(bytes, i % kStepSlices),
-                                                   b.at(bytes, i % kStepSlices), instruction,
+          ptx::tcgen05_mma<Element, Tile::cluster>(d, a.at(bytes, i % kKBlockSlices),
+                                                   b.at(bytes, i % kKBlockSlices), instruction,
                                                    stage > 0 || i > 0);
         }
         ptx::tcgen05_commit<Tile::cluster>(shared.ring.freed[at.index]);

@@ -8,7 +8,7 @@ namespace distmm {
 
 // One instruction takes this much of K, a slice of a k-block.
 constexpr int kSliceBytes = 32;
-constexpr int kStepSlices = kSwizzleBytes / kSliceBytes;
+constexpr int kKBlockSlices = kSwizzleBytes / kSliceBytes;
 
 // Describes consecutive panels in shared memory. "Transposed" is as in OperandLayout.
 template <class Element>

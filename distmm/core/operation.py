@@ -100,7 +100,7 @@ class Operation:
     options: ClassVar[dict[str, Option]]
     frozen: ClassVar[list[tuple[str, Any, Any]]]
     collective: ClassVar[bool]
-    arrays_in: ClassVar[Callable[[Given], tuple[Any, ...]]]
+    arrays_and_out_in: ClassVar[Callable[[Given], tuple[Any, ...]]]
     options_in: ClassVar[Callable[[Given], tuple[Any, ...]]]
 
     @classmethod
@@ -114,7 +114,7 @@ class Operation:
         cls.options = {name: kind for name, kind in kinds if isinstance(kind, Option)}
         cls.frozen = [(name, x.convert, x.freeze) for name, x in cls.options.items() if x.freeze]
         cls.collective = "group" in cls.arguments
-        cls.arrays_in = itemgetter(*cls.arrays)
+        cls.arrays_and_out_in = itemgetter(*cls.arrays, "out")
         cls.options_in = itemgetter(*(name for name, x in cls.options.items() if not x.freeze))
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Checks that the caller's `out` can take a result, without overwriting what the call reads."""
+"""Checks that the caller's `out` overlaps neither itself nor what the call reads."""
 
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from distmm.core import arrays, checks
+from distmm.core import arrays
 
 if TYPE_CHECKING:
     from distmm.core.operation import Given, Operation
@@ -18,7 +18,6 @@ def check_outs(checked: "Operation", given: "Given", outs: list[Any]) -> None:
         result, out = checked.results[i], outs[i]
         if out is None:
             continue
-        checks.check_out(out, result.shape, result.dtype, given["a"].device)
         if not out.is_contiguous() and _overlaps_itself(out):
             raise ValueError(f"out has strides {out.stride()}, under which its elements overlap")
         storage = out.untyped_storage()

@@ -13,8 +13,8 @@ from distmm.comm import faults
 from distmm.comm.communicator import keep
 from distmm.comm.group import Group, communicator
 from distmm.comm.memory import SharingError
-from distmm.core import arrays, overlap
-from distmm.core.arrays import PLAIN
+from distmm.core import arrays, checks, overlap
+from distmm.core.arrays import PLAIN, map_leaves
 from distmm.jit.streams import capturing
 from distmm.registry import REGISTRY
 
@@ -30,8 +30,11 @@ class Plan:
 
     def __init__(self, operation: "type[Operation]", given: "Given") -> None:
         self.checked = checked = operation.check(given)
+        device, outs = given["a"].device, () if given["out"] is None else checked.outs(given)
+        for result, out in zip(checked.results, outs):  # noqa: B905 (there may be fewer)
+            if out is not None:
+                checks.check_out(out, result.shape, result.dtype, device)
         self.launch = checked.load(given.get("group"))
-        device = given["a"].device
         # Microseconds faster than torch.empty with keywords.
         self.allocators = [
             partial(_prototype(result.dtype, device).new_empty, *result.shape)
@@ -51,9 +54,7 @@ class Plan:
 def key_of(operation: "type[Operation]", given: "Given") -> Any:
     """All that a call's plan depends on, or None if a kernel can't take its arrays as they are."""
     key = [operation, REGISTRY.version, operation.options_in(given)]
-    if not _add_traits(key, operation.arrays_in(given)):
-        return None
-    if given["out"] is not None and not _add_traits([], (given["out"],)):
+    if not _add_traits(key, operation.arrays_and_out_in(given)):
         return None
     for name, convert, freeze in operation.frozen:
         if (value := given[name]) is not None:
@@ -81,7 +82,7 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
     """The call's results. With no `key`, this first makes the tensors plain."""
     if key is None and (key := key_of(operation, given)) is None:
         given = given | arrays.made_plain(operation.arrays, given)
-        key = key_of(operation, given | {"out": None})
+        key = key_of(operation, given | {"out": map_leaves(Tensor.resolve_neg, given["out"])})
     comm = communicator(given["group"]) if operation.collective else None
     plans = _local_plans if comm is None else comm.plans
     try:

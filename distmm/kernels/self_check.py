@@ -30,7 +30,7 @@ Guard = Callable[[str], AbstractContextManager[None]]
 OUT_DTYPE = torch.bfloat16
 # Enough for each block to use its first accumulator again.
 TILES_A_BLOCK = 3
-# With those, it takes the deepest pipeline round more than once. The last step is ragged.
+# With those, it takes the deepest pipeline round more than once. The last k-block is ragged.
 K_BYTES = 9 * 128 - 16
 _LINES = ("rows", "columns")
 

@@ -55,7 +55,7 @@ def register(operator: Any, operation: type[Operation], parameters: list[str]) -
 def run_tracked(operation: type[Operation], given: Given) -> list[Tensor]:
     """As the operator, in a third of its time."""
     given = operation.for_operator(operation.converted(given))
-    tensors = leaves(operation.arrays_in(given))
+    tensors = leaves(operation.arrays_and_out_in(given))
     return list(Distmm.apply(operation, given, *tensors))  # type: ignore[no-untyped-call]
 
 

@@ -1,4 +1,4 @@
-"""The all-reduce, the norms and the all-gather on modelled GPUs."""
+"""The all-reduce, the norms and the all-gather on simulated GPUs."""
 
 from dataclasses import dataclass, fields, replace
 

@@ -1,4 +1,4 @@
-"""Builds the model's runtime, and kernels against it, with g++."""
+"""Builds the simulator's runtime, and kernels against it, with g++."""
 
 import ctypes
 import re

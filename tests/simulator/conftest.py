@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def first_compiler(tmp_path_factory: pytest.TempPathFactory) -> Compiler:
     if not shutil.which("g++"):
-        pytest.skip("the model needs g++ 12 or later")
+        pytest.skip("the simulator needs g++ 12 or later")
     return Compiler.create(tmp_path_factory.mktemp("model"))
 
 

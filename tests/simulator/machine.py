@@ -1,4 +1,4 @@
-"""Modelled GPUs behind the CUDA driver's functions, so that the product's host code drives them."""
+"""Simulated GPUs behind the CUDA driver's functions, so that distmm's host code drives them."""
 
 import ctypes
 import os
@@ -67,7 +67,7 @@ class Machine(AbstractContextManager["Machine"]):
     """
 
     # As a `distmm.comm.memory.Memory`.
-    name = "modelled memory"
+    name = "simulated memory"
     granule = 1024
 
     def __init__(
@@ -109,7 +109,7 @@ class Machine(AbstractContextManager["Machine"]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._patches.undo()
         if error is not None:
-            print(f"the model's seed was {self._seed}")
+            print(f"the simulator's seed was {self._seed}")
 
     @property
     def now_ns(self) -> int:
@@ -162,7 +162,7 @@ class Machine(AbstractContextManager["Machine"]):
         self, kernel: Kernel, blocks: int, threads: int, addresses: Any, cluster: int = 0
     ) -> None:
         gpu, cluster = self.current, cluster or kernel.build.cluster
-        assert 1 <= blocks <= gpu.sm_count, "the model runs only grids that are wholly resident"
+        assert 1 <= blocks <= gpu.sm_count, "the simulator runs only grids that are wholly resident"
         assert blocks % cluster == 0 and threads <= 1024
         assert kernel.shared_bytes <= _MOST_SHARED_BYTES
         count = len(kernel.build.parameters)

@@ -1,4 +1,4 @@
-"""The Blackwell kernel and the model could share a misreading of the ISA. CUTLASS doesn't."""
+"""The Blackwell kernel and the simulator could share a misreading of the ISA. CUTLASS doesn't."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""The model's anchor: the Hopper kernel leaves the same bits there as on a GPU."""
+"""The simulator's anchor: the Hopper kernel leaves the same bits there as on a GPU."""
 
 import random
 

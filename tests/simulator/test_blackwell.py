@@ -90,8 +90,8 @@ def test_the_self_check_finds_a_wrong_sum(compiler):
 
 
 def test_the_self_check_finds_a_tile_that_sums_in_another_order(compiler):
-    pattern = r"a\.at\(bytes, i % kStepSlices\),\s+b\.at\(bytes, i % kStepSlices\)"
-    turned = "at(bytes, (i + Tile::rows / 64) % kStepSlices)"
+    pattern = r"a\.at\(bytes, i % kKBlockSlices\),\s+b\.at\(bytes, i % kKBlockSlices\)"
+    turned = "at(bytes, (i + Tile::rows / 64) % kKBlockSlices)"
     compiler = compiler.patched("gemm/mainloop_sm100.cuh", pattern, f"a.{turned}, b.{turned}")
     cases = (self_check.Case(torch.bfloat16, tile) for tile in (SMALL, SMALL._replace(rows=128)))
     with pytest.raises(self_check.KernelError, match="differ from another tile's"):

@@ -1,4 +1,4 @@
-"""The model's own behaviour, where the product's kernels don't show it."""
+"""The simulator's own behaviour, where the product's kernels don't show it."""
 
 import random
 import re
@@ -38,7 +38,7 @@ def test_every_wrapper_has_a_model():
         return {
             f"{header.name}: {name}"
             for header in folder.glob("*.cuh")
-            if header.name != "base.cuh"  # the model includes the product's
+            if header.name != "base.cuh"  # the simulator includes the product's
             for name in re.findall(r"(?m)^(?:DISTMM_DEVICE|\[\[).*? (\w+)\(", header.read_text())
         }
 

@@ -1,4 +1,4 @@
-"""The model can fail: each fault, planted in a copy of csrc/, is caught for the right reason."""
+"""The simulator catches each fault that is planted in a copy of csrc/, for the right reason."""
 
 import re
 from collections.abc import Callable

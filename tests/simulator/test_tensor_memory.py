@@ -1,4 +1,4 @@
-"""The model's tcgen05, where the product's kernels don't show it."""
+"""The simulator's tcgen05, where the product's kernels don't show it."""
 
 import random
 

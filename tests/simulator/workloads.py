@@ -152,7 +152,7 @@ class Scatter:
 
 
 class Ranks(Machine):
-    """A group on modelled GPUs. Rank r runs the fused kernel with `kernels[r]`, or PORTABLE."""
+    """A group on simulated GPUs. Rank r runs the fused kernel with `kernels[r]`, or PORTABLE."""
 
     def __init__(
         self,

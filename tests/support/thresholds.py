@@ -112,8 +112,8 @@ def cells(s):
 
 
 @threshold()
-def steps_of_k(s):
-    """A step is 128 bytes of K, and a row that is no multiple of 16 bytes is copied."""
+def k_blocks(s):
+    """A k-block is 128 bytes of K, and a row that is no multiple of 16 bytes is copied."""
     for k in (s.depth(128) - 1, s.depth(128), s.depth(128) + 1, s.depth(9 * 128 + 16)):
         yield f"K = {k}", {"m": 21, "n": 40, "k": k}
 

@@ -30,7 +30,8 @@ class Blackwell(GatedArchitecture):
         return tiles.choose(*call.shape, stored.itemsize, sms)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
-        return ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES) * tiles.step_cycles(tile)
+        k_blocks = ceil_div(call.k * call.dtype.itemsize, tiles.K_BLOCK_BYTES)
+        return k_blocks * tiles.k_block_cycles(tile)
 
 
 BLACKWELL = Blackwell()

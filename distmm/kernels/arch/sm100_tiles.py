@@ -6,8 +6,8 @@ Nothing here has been measured. The rates are NVIDIA's peak figure and a guess f
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
 
-STEP_BYTES = 128  # of K
-# Of 16-bit elements, on one SM. 8-bit ones go twice as fast, so a step takes as long.
+K_BLOCK_BYTES = 128
+# Of 16-bit elements, on one SM. 8-bit ones go twice as fast, so a k-block takes as long.
 _MULTIPLY_ADDS_PER_CYCLE = 4096
 # What one SM draws from L2 when all do.
 _BYTES_PER_CYCLE = 64
@@ -24,9 +24,9 @@ TILES = (
 )
 
 
-def step_cycles(tile: Tile) -> int:
-    """The least that one step of K can take."""
-    return tile.rows * tile.cols * (STEP_BYTES // 2) // _MULTIPLY_ADDS_PER_CYCLE
+def k_block_cycles(tile: Tile) -> int:
+    """The least that one k-block can take."""
+    return tile.rows * tile.cols * (K_BLOCK_BYTES // 2) // _MULTIPLY_ADDS_PER_CYCLE
 
 
 def choose(batch: int, m: int, n: int, stored_itemsize: int, sms: int) -> Tile:
@@ -37,9 +37,9 @@ def choose(batch: int, m: int, n: int, stored_itemsize: int, sms: int) -> Tile:
 
     def cost(tile: Tile) -> tuple[float, int]:
         waves = ceil_div(tile.units(batch, m, n), sms // tile.cluster)
-        loaded = (min(m, tile.rows) + tile.cols // tile.cluster) * STEP_BYTES
+        loaded = (min(m, tile.rows) + tile.cols // tile.cluster) * K_BLOCK_BYTES
         # 64 rows keep half of the tensor cores idle.
-        arithmetic = step_cycles(tile) * 128 // tile.rows
+        arithmetic = k_block_cycles(tile) * 128 // tile.rows
         return waves * max(arithmetic, loaded / _BYTES_PER_CYCLE), -m % (tile.rows * tile.cluster)
 
     fitting = [

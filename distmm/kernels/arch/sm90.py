@@ -46,8 +46,8 @@ class Hopper(Architecture):
         return tiles.choose(tiles.Work(*sides, call.k, *sizes), offered, limit)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
-        steps = ceil_div(call.k * call.dtype.itemsize, tiles.STEP_BYTES)
-        return steps // tile.splits * tiles.step_cycles(tile)
+        k_blocks = ceil_div(call.k * call.dtype.itemsize, tiles.K_BLOCK_BYTES)
+        return k_blocks // tile.splits * tiles.k_block_cycles(tile)
 
 
 @cache

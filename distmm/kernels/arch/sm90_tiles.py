@@ -8,7 +8,7 @@ from typing import NamedTuple
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
 
-STEP_BYTES = 128  # of K
+K_BLOCK_BYTES = 128
 LARGEST_CLUSTER = 8
 # A writer holds a whole tile, beside at least three stages of operands.
 LARGEST_BYTES = 72 * 1024
@@ -34,7 +34,7 @@ WIDEST_8_BIT = Tile(128, 256, 1)
 # For 16-bit operands and the local store. `choose` sets the head.
 RELAYED = (Tile(128, 256, 1, head=1), Tile(128, 192, 1, head=1))
 
-# Of 16-bit elements, on one SM. 8-bit ones go twice as fast, so a step takes as long.
+# Of 16-bit elements, on one SM. 8-bit ones go twice as fast, so a k-block takes as long.
 _MULTIPLY_ADDS_PER_CYCLE = 2048
 # The rest are fitted to times on an H200. Rates are in bytes a cycle for each SM.
 _MEMORY_RATE = 19.6
@@ -45,7 +45,7 @@ _LOAD_RATE, _SPLIT_LOAD_RATE = 76, 41
 _STORE_RATE = 28
 _EXCHANGE_RATE = 30
 _EXCHANGE_CYCLES = 800
-# What adding up a step of 8-bit products costs the tensor cores.
+# What adding up a k-block of 8-bit products costs the tensor cores.
 _PROMOTION_CYCLES = 72
 # A wave that leaves SMs idle is shorter, since the others get their power and their bandwidth.
 _IDLE_REFUND = 0.125
@@ -69,9 +69,9 @@ class Work(NamedTuple):
     sms: int
 
 
-def step_cycles(tile: Tile) -> int:
-    """The least that one step of K can take."""
-    return tile.rows * tile.cols * (STEP_BYTES // 2) // _MULTIPLY_ADDS_PER_CYCLE
+def k_block_cycles(tile: Tile) -> int:
+    """The least that one k-block can take."""
+    return tile.rows * tile.cols * (K_BLOCK_BYTES // 2) // _MULTIPLY_ADDS_PER_CYCLE
 
 
 def most_splits(tile: Tile) -> int:
@@ -95,8 +95,8 @@ def choose(work: Work, tiles: tuple[Tile, ...], split_limit: int) -> Tile:
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
     batch, m, n, k, itemsize, stored_itemsize, sms = work
-    # Each block of a split needs a stage of its own, which is at most two steps.
-    split_limit = min(split_limit, ceil_div(k * itemsize, 2 * STEP_BYTES))
+    # Each block of a split needs a stage of its own, which is at most two k-blocks.
+    split_limit = min(split_limit, ceil_div(k * itemsize, 2 * K_BLOCK_BYTES))
     for tile in tiles:
         rows, cols, cluster, _, head = tile
         units = tile.units(batch, m, n)
@@ -118,7 +118,7 @@ def _head(work: Work, tile: Tile) -> int:
     if not waves or not tails:
         return 0
     heads = ceil_div(tails, work.sms - tails)
-    stages = ceil_div(work.k * work.itemsize, STEP_BYTES)
+    stages = ceil_div(work.k * work.itemsize, K_BLOCK_BYTES)
     head = int((stages + _TAKE_OVER - heads * _HAND_OVER) / (heads + 1))
     return head if head >= 2 * _TAKE_OVER else 0
 
@@ -131,12 +131,12 @@ def _clusters(sms: int, blocks: int) -> int:
 def _cycles(work: Work, tile: Tile) -> float:
     batch, m, n, k, itemsize, stored_itemsize, sms = work
     rows = min(m, tile.rows)
-    step = max(
-        step_cycles(tile) + (_PROMOTION_CYCLES if itemsize == 1 else 0),
-        (rows + tile.cols) * STEP_BYTES / _BUSIEST_LOAD_RATE,
+    k_block = max(
+        k_block_cycles(tile) + (_PROMOTION_CYCLES if itemsize == 1 else 0),
+        (rows + tile.cols) * K_BLOCK_BYTES / _BUSIEST_LOAD_RATE,
     )
-    steps = ceil_div(k * itemsize, STEP_BYTES * tile.splits)
-    one_tile = steps * step
+    k_blocks = ceil_div(k * itemsize, K_BLOCK_BYTES * tile.splits)
+    one_tile = k_blocks * k_block
     loaded_lines = ceil_div(m, tile.rows) * n + ceil_div(n, tile.cols) * m
     line_bytes = batch * k * itemsize / sms  # each SM's share
     from_l2 = loaded_lines * line_bytes / (_LOAD_RATE if tile.splits == 1 else _SPLIT_LOAD_RATE)
@@ -147,7 +147,7 @@ def _cycles(work: Work, tile: Tile) -> float:
     before = math.ceil(fill) - 1
     last = 1 - _IDLE_REFUND * (before + 1 - fill) if before else 1
     if tile.head:
-        last *= 1 - _RELAY_WEIGHT * (tile.head - _TAKE_OVER) / steps
+        last *= 1 - _RELAY_WEIGHT * (tile.head - _TAKE_OVER) / k_blocks
     # Each part takes the longest of three limits, and a little more where another comes close.
     loads, share = from_l2**4 + from_memory**4, before / fill
     cycles = ((before * one_tile) ** 4 + share**4 * loads) ** 0.25

@@ -1,4 +1,4 @@
-// Small kernels that show the model's own behaviour.
+// Small kernels that show the simulator's own behaviour.
 #pragma once
 
 #include "ptx/clock.cuh"

@@ -24,7 +24,7 @@ DISTMM_DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, bool add) {
   model::wgmma(d, {a, b, 2 * Count, format, TransposeA, TransposeB, add});
 }
 
-// The model has no registers.
+// The simulator has no registers.
 template <int Registers>
 DISTMM_DEVICE void take_registers() {}
 template <int Registers>

@@ -1,5 +1,5 @@
-// The instructions that the model executes. The headers in ../ptx are thin wrappers around these.
-// Includes nothing, which keeps each kernel's compile short.
+// The instructions that the simulator executes. The headers in ../ptx are thin wrappers around
+// these. Includes nothing, which keeps each kernel's compile short.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -20,7 +20,7 @@ u64 globaltimer();
 void nanosleep(u32 ns);
 [[noreturn]] void trap();
 
-// memory.cpp. Weak accesses need no call: the compiler reports each to the model.
+// memory.cpp. Weak accesses need no call: the compiler reports each to the simulator.
 enum class Order { relaxed, acquire, release, acq_rel };
 enum class Scope { block, gpu, system };
 enum class Space { shared, global };

@@ -1,4 +1,4 @@
-// The state of the modelled GPUs, and what the runtime's files ask of each other.
+// The state of the simulated GPUs, and what the runtime's files ask of each other.
 #pragma once
 
 #include <bit>

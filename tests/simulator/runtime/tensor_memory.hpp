@@ -7,7 +7,7 @@ namespace model {
 
 struct TensorMemory {
   static constexpr u32 kRows = 128, kColumns = 512;  // the ISA calls the rows lanes
-  // No instruction of the model takes fewer rows, so one byte of `history` stands for as many.
+  // No instruction of the simulator takes fewer rows, so one byte of `history` stands for as many.
   static constexpr u32 kBandRows = 16;
 
   static TensorMemory& of(Block& block);
