@@ -160,7 +160,9 @@ def _runs_ours(layer: nn.Module) -> bool:
     """Whether our forward pass stands for `nn.Linear`'s alone. That may change at any time."""
     if not hasattr(layer, _ROLE):
         return False
-    role, forward = getattr(layer, _ROLE), getattr(layer.forward, "__func__", None)
+    role = getattr(layer, _ROLE)
+    # torch 2.11's compiler would take the default of a `getattr`.
+    forward = layer.forward.__func__ if isinstance(layer.forward, MethodType) else None
     if type(layer).forward is nn.Linear.forward and forward is role.forward:
         return True
     role.fall_back(f"it is a {type(layer).__name__} with a forward of its own")
