@@ -13,6 +13,7 @@ from distmm.core.arrays import leaves, map_leaves
 from distmm.core.operation import Given, Operation
 from distmm.core.plan import run
 from distmm.kernels.call import FP8, dtype_name
+from distmm.torch_ops import checkpoints
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -43,10 +44,12 @@ class Gradient:
 def register(operator: Any, operation: type[Operation], parameters: list[str]) -> None:
     def of_forward(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         _set_up(ctx, operation, dict(zip(parameters, inputs, strict=True)), leaves(output))
+        ctx.checkpoint = checkpoints.traced_checkpoint()
 
     def of_backward(ctx: Any, *arriving: Any) -> tuple[Any, ...]:
         requires = dict(zip(parameters, ctx.needs_input_grad, strict=False))
-        found = _backward(ctx, requires, arriving[0] if type(arriving[0]) is list else arriving)
+        with checkpoints.backward_of(ctx.checkpoint):
+            found = _backward(ctx, requires, arriving[0] if type(arriving[0]) is list else arriving)
         return tuple(map(found.get, requires))
 
     operator.register_autograd(of_backward, setup_context=of_forward)

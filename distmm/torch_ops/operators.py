@@ -61,7 +61,7 @@ def define(operation: type[Operation]) -> None:
 
     def fake(*values: Any) -> Any:
         if operation.collective:
-            ordering.save_traced_node()
+            ordering.note_traced(operator)
         results = checked(values).results
         return returned([values[0].new_empty(x.shape, dtype=x.dtype) for x in results])
 

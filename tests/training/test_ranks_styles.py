@@ -87,7 +87,8 @@ def test_a_compiled_block_agrees_and_stays_fused(mesh):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step(model, x, call)
     calls = [event.name for event in profile.events()]
-    assert calls.count(f"distmm::{GATHER}") == calls.count(f"distmm::{SCATTER}") == 4
+    assert calls.count(f"distmm::{GATHER}") == 5  # the checkpoint repeats one
+    assert calls.count(f"distmm::{SCATTER}") == 4
     assert not any("c10d" in name for name in calls)
 
 
