@@ -23,7 +23,9 @@ _WRAPPERS = ("AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
 def leaves(tree: Any) -> list[Any]:
     found = []
     for branch in tree if isinstance(tree, (list, tuple)) else (tree,):
-        if branch is not None:
+        if type(branch) in PLAIN:
+            found.append(branch)
+        elif branch is not None:
             found += leaves(branch) if isinstance(branch, (list, tuple)) else [branch]
     return found
 

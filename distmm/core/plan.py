@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _local_plans: dict[Hashable, Any] = {}
+_apart: dict[Hashable, Any] = {}  # addresses and strides at which a plan's `out` overlaps nothing
 
 
 class Plan:
@@ -35,6 +36,7 @@ class Plan:
             if out is not None:
                 checks.check_out(out, result.shape, result.dtype, device)
         self.launch = checked.load(given.get("group"))
+        self._token = object()  # stands for it in `_apart`, which must not keep it alive
         # Microseconds faster than torch.empty with keywords.
         self.allocators = [
             partial(_prototype(result.dtype, device).new_empty, *result.shape)
@@ -42,9 +44,13 @@ class Plan:
         ]
 
     def with_outs(self, given: "Given") -> list[Tensor]:
-        results = self.checked.outs(given)
-        overlap.check_outs(self.checked, given, results)
-        if len(results) == 1 == len(self.allocators) and results[0] is not None:
+        checked, results = self.checked, self.checked.outs(given)
+        tensors = arrays.leaves(checked.arrays_and_out_in(given))
+        places = self._token, *[(tensor.data_ptr(), tensor.stride()) for tensor in tensors]
+        if places not in _apart:
+            overlap.check_outs(checked, given, results)
+            keep(_apart, places, None)
+        if len(self.allocators) == 1 and results[0] is not None:
             torch._C._increment_version(results)
             return results
         torch._C._increment_version(arrays.leaves(results))
@@ -70,7 +76,7 @@ def _add_traits(key: list[Any], values: Any) -> bool:
         elif type(x) in PLAIN:
             if x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
                 return False
-            key += x.shape, x.dtype, x.device, x.layout
+            key += x.shape, x.dtype, x.layout, x.get_device() if x.is_cuda else x.device
         elif type(x) in (list, tuple) and _add_traits(key, x):
             key += list, len(x)
         else:
@@ -94,8 +100,8 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
     if given["out"] is not None:
         results = plan.with_outs(given)
     else:
-        first, *others = plan.allocators
-        results = [first(), *[new() for new in others]] if others else [first()]
+        new = plan.allocators
+        results = [new[0]()] if len(new) == 1 else [each() for each in new]
     if comm is None:
         plan.launch(given, results)
         return results

@@ -86,7 +86,7 @@ class Feeder:
 
 
 def _writable(out: Tensor) -> bool:
-    return out.stride()[-1] == 1 and not (out.is_conj() or out.is_neg())
+    return out.stride()[-1] == 1 and not (out.is_neg() or out.is_conj())
 
 
 def dense(vector: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,9 @@ from distmm.errors import DistmmError
 # The kernels' acquire and release instructions came with Volta.
 OLDEST_CAPABILITY = 70
 
-_ALREADY_CURRENT = nullcontext()
+# As `nullcontext()`, without two calls of Python functions in each launch.
+_NO_OP = staticmethod("".format)
+_ALREADY_CURRENT: Any = type("Current", (), {"__enter__": _NO_OP, "__exit__": _NO_OP})()
 
 
 class DriverError(DistmmError):

@@ -14,6 +14,7 @@ from distmm.splits import round_up
 
 # Up to this many rows a rank, there are too few to keep every warp busy with one of its own.
 BLOCK_ROWS = 128
+_KEYWORDS = ("normed", "residual", "weight", "norm_bias")
 
 
 class Norm(Struct):
@@ -42,12 +43,15 @@ class NormBinding:
 
     def run(self, launch: Bound, a: Tensor, b: Tensor, bias: Bias, out: Tensor, named: Any) -> None:
         """Takes the norm's keywords out of `named`, and calls `launch` with the rest."""
-        normed, weight = named.pop("normed"), named.pop("weight")
-        tensors = out, normed, named.pop("residual"), weight, named.pop("norm_bias")
-        aim = [x if x is None else (x.data_ptr(), x.stride()) for x in tensors], weight.dtype
+        normed, residual, weight, shift = map(named.pop, _KEYWORDS)
+        aim = (
+            (out.data_ptr(), out.stride(), normed.data_ptr(), normed.stride()),
+            (weight.data_ptr(), weight.dtype, shift is not None and shift.data_ptr()),
+            residual is not None and (residual.data_ptr(), residual.stride()),
+        )
         if aim == self._aim:
             return launch(a, b, bias, out, **named)
-        norm, self._aim = self._norm, None
+        norm, self._aim, tensors = self._norm, None, (out, normed, residual, weight, shift)
         h, y = self._fitted(out), self._fitted(normed)
         fitted = h, y, *map(self._filled, tensors[2:])
         _, _, residual, weights, norm_bias = fitted

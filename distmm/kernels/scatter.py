@@ -74,7 +74,7 @@ class FusedReduction(ExchangeKernel):
         self._binding = binding = ExchangeBinding(spec, params.exchange)
         link, ranks, sms, tile = binding.link, binding.link.size, spec.sms, spec.tile
         assert tile is not None
-        self._tile = tile
+        self._tile, self._stream = tile, -1
 
         band = tile.band(sms)
         # No row of the last band is normed before the matmul ends, so that band should be a small
@@ -104,9 +104,10 @@ class FusedReduction(ExchangeKernel):
                 self._describe_slots()
             _copies = kernel.load_from(a, b)
             binding.aim(bias, out)
-            blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
-            self._pace.finishers = (self._turns - 1) % blocks + 1
-            link.launch(kernel.launch, blocks, stream)
+            if stream != self._stream:
+                self._blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
+                self._stream, self._pace.finishers = stream, (self._turns - 1) % self._blocks + 1
+            link.launch(kernel.launch, self._blocks, stream)
 
     def _describe_slots(self) -> None:
         """One descriptor a peer, bounded by its shard. The kernel picks the buffer by its epoch."""

@@ -84,11 +84,12 @@ class Normed(Reduction):
             if residual is not None:
                 residual = residual if residual.dtype is h.dtype else residual.to(h.dtype)
                 residual = feeder.fold(residual)
-            named = {"residual": residual, "weight": weight, "norm_bias": norm_bias}
+            named = {"normed": y, "residual": residual, "weight": weight, "norm_bias": norm_bias}
             if feeder.direct and given["out"] is None:
-                feeder.kernel(given["a"], given["b"], None, h, normed=y, **named)
+                feeder.kernel(given["a"], given["b"], None, h, **named)
             else:
-                feeder.feed(given, h, normed=(normed := feeder.target_for(y)), **named)
+                named["normed"] = normed = feeder.target_for(y)
+                feeder.feed(given, h, **named)
                 feeder.write_back(y, normed)
 
         return launch
