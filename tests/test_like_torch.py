@@ -239,7 +239,7 @@ def test_so_is_one_beside_gradients_or_as_out(group, operation):
 def test_a_masked_array_is_refused(cpu_group, operation, name):
     given = mapped(torch.Tensor.numpy, arguments(operation, cpu_group))
     given["out"] = call(operation, given)
-    given[name] = mapped(lambda x: np.ma.masked_less(x, 0), given[name], np.ndarray)
+    given[name] = mapped(lambda x: np.ma.masked_equal(x, x.flat[0]), given[name], np.ndarray)
     with pytest.raises(TypeError, match="masked"):
         call(operation, given)
 

@@ -52,9 +52,8 @@ def _measure(setup: Setup, function: Any, kind: str) -> Row:
     named = {"weight": a.new_ones(shape.n)} if name.endswith("_norm") else {}
     group.prepare(function, a, *others, **named)
     order = torch.randperm(shape.m, generator=torch.Generator().manual_seed(0)).tolist()
-    ours, torchs = (
-        itertools.cycle([a[: m + 1] for m in order] if kind == _NEW else [a]) for _ in range(2)
-    )
+    inputs = [a[: m + 1] for m in order] if kind == _NEW else [a]
+    ours, torchs = itertools.cycle(inputs), itertools.cycle(inputs)
     contenders: dict[str, Contender] = {
         "distmm": lambda: function(next(ours), *others, **named),
         "torch.mm": lambda: torch.mm(next(torchs), b),

@@ -48,11 +48,8 @@ def _measure(setup: Setup, shape: Shape) -> Row:
         table = "ranks that take turns on a GPU: checked, not timed"
         return Row(table, f"{shape} agrees with {', '.join(list(contenders)[1:])}", {}, traffic)
     times = interleave(contenders, setup.rounds, partial(_slowest_rank, group))
-    ratios = {
-        f"speed-up over {name}": theirs.median / times["distmm"].median
-        for name, theirs in times.items()
-        if name != "distmm"
-    }
+    (_, own), *rivals = times.items()
+    ratios = {f"speed-up over {name}": rival.median / own.median for name, rival in rivals}
     table = f"matmul_reduce_scatter on {group.size} ranks ({group.device.type})"
     return Row(table, str(shape), times, {**ratios, **traffic}, "all")
 

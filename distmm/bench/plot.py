@@ -23,9 +23,7 @@ def draw(path: Path, rows: Sequence[Row], hardware: str) -> None:
         names = list(members[0].times)
         width = 0.8 / len(names)
         for place, name in enumerate(names):
-            shares = [
-                r.times[name].median / max(t.median for t in r.times.values()) for r in members
-            ]
+            shares = [r.times[name].median / max(r.times.values()).median for r in members]
             centres = [i - 0.4 + (place + 0.5) * width for i in range(len(members))]
             axes.bar(centres, shares, width, color=_COLOURS[place])
         axes.set_xticks(range(len(members)), [row.case for row in members], rotation=40, ha="right")

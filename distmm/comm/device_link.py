@@ -40,9 +40,8 @@ class DeviceLink(Link[int]):
         self._last_streams: dict[int | None, int] = {}
         with gpu.current():
             untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-            self._eager_event, self._captured_event = (
-                check(cu.cuEventCreate(untimed)) for _ in range(2)
-            )
+            self._eager_event = check(cu.cuEventCreate(untimed))
+            self._captured_event = check(cu.cuEventCreate(untimed))
             flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
             address = check(cu.cuMemHostAlloc(ctypes.sizeof(Report), flags))
             self._call.report = int(check(cu.cuMemHostGetDevicePointer(address, 0)))

@@ -1,5 +1,6 @@
 """The ranks that compute together."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -92,6 +93,13 @@ class Group:
     def __repr__(self) -> str:
         state = ", closed" if self._comm.closed else ""
         return f"Group(rank={self.rank}, size={self.size}, device={self.device}{state})"
+
+
+def dry(group: Group) -> Group:
+    """The same rank on its communicator's `dry` link, if it has one."""
+    twin = copy.copy(group)
+    twin._comm = group._comm.dry or group._comm
+    return twin
 
 
 def communicator(group: Any) -> Communicator:

@@ -142,6 +142,9 @@ def _assemble(channel: Channel, wanted: torch.device | None, settings: Settings)
             node = None
     apart = f"the ranks are on {len(nodes)} nodes" if len(nodes) > 1 else None
     comm = of(ranks, channel, link=link, node=node, unlinked=failures[0] if failures else apart)
+    if node is not None:
+        comm.node_group = Group(node, names.fresh(node.rank, node.size))
+        names.enrol(comm.node_group)
     if failures:
         comm.warn_of_fallback()
     return comm

@@ -133,7 +133,7 @@ def given_back(result: Tensor, like: Any, out: Any) -> Any:
 def _library(name: str, array: Any) -> str:
     if dispatchable(array):
         return "torch"
-    if isinstance(array, np.ma.MaskedArray):
+    if np.ma.is_masked(array):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; fill it first")
     if isinstance(array, np.ndarray):
         return "NumPy"

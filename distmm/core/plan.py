@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distmm.comm import faults
 from distmm.comm.communicator import keep
-from distmm.comm.group import Group, communicator
+from distmm.comm.group import communicator, dry
 from distmm.comm.memory import SharingError
 from distmm.core import arrays, checks, overlap
 from distmm.core.arrays import PLAIN, map_leaves
@@ -31,10 +31,7 @@ class Plan:
 
     def __init__(self, operation: "type[Operation]", given: "Given") -> None:
         self.checked = checked = operation.check(given)
-        device, outs = given["a"].device, () if given["out"] is None else checked.outs(given)
-        for result, out in zip(checked.results, outs):  # noqa: B905 (there may be fewer)
-            if out is not None:
-                checks.check_out(out, result.shape, result.dtype, device)
+        device = given["a"].device
         self.launch = checked.load(given.get("group"))
         self._token = object()  # stands for it in `_apart`, which must not keep it alive
         # Microseconds faster than torch.empty with keywords.
@@ -45,7 +42,7 @@ class Plan:
 
     def with_outs(self, given: "Given") -> list[Tensor]:
         checked, results = self.checked, self.checked.outs(given)
-        tensors = arrays.leaves(checked.arrays_and_out_in(given))
+        tensors = arrays.leaves(type(checked).arrays_and_out_in(given))
         places = self._token, *[(tensor.data_ptr(), tensor.stride()) for tensor in tensors]
         if places not in _apart:
             overlap.check_outs(checked, given, results)
@@ -84,10 +81,21 @@ def _add_traits(key: list[Any], values: Any) -> bool:
     return True
 
 
+def plan_for(operation: "type[Operation]", given: "Given", plans: dict[Hashable, Any]) -> Plan:
+    """For a key that has none. Calls that differ only in `out` share one, and so its kernels."""
+    if given["out"] is None:
+        return Plan(operation, given)
+    checked, key = operation.check(given), key_of(operation, given | {"out": None})
+    for result, out in zip(checked.results, operation.outs(given), strict=False):
+        if out is not None:
+            checks.check_out(out, result.shape, result.dtype, given["a"].device)
+    return plans.get(key) or keep(plans, key, Plan(operation, given))
+
+
 def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[Tensor]:
     """The call's results. With no `key`, this first makes the tensors plain."""
     if key is None and (key := key_of(operation, given)) is None:
-        given = given | arrays.made_plain(operation.arrays, given)
+        given = operation.converted(given) | arrays.made_plain(operation.arrays, given)
         key = key_of(operation, given | {"out": map_leaves(Tensor.resolve_neg, given["out"])})
     comm = communicator(given["group"]) if operation.collective else None
     plans = _local_plans if comm is None else comm.plans
@@ -96,7 +104,7 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
     except TypeError:  # an unhashable argument, which the checks will name
         plan = kept = None
     if plan is None:
-        plan = keep(plans, key, Plan(operation, given))
+        plan = keep(plans, key, plan_for(operation, given, plans))
     if given["out"] is not None:
         results = plan.with_outs(given)
     else:
@@ -110,7 +118,7 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
             # One thread drives all ranks. Loading a kernel of torch's or making room could wait
             # for the GPU, which it must not once a kernel waits for a rank that is yet to come.
             spares = overlap.sparing_inputs(plan.checked, given, results)
-            comm.run(plan.checked.load(Group(comm.dry)), given, spares)
+            comm.run(plan.checked.load(dry(given["group"])), given, spares)
         comm.run(plan.launch, given, results)
     except SharingError as error:  # the ranks have lost their link, and all make the call again
         comm.fall_back(str(error))

@@ -7,7 +7,7 @@ import torch
 
 from distmm.comm import faults
 from distmm.comm.communicator import keep
-from distmm.comm.group import Group, communicator
+from distmm.comm.group import Group, communicator, dry
 from distmm.comm.workspace import Need
 from distmm.core import arrays, checks, plan, shapes
 from distmm.jit import cache, driver, launch, streams
@@ -88,7 +88,10 @@ class Preparation:
             _load(driver.gpu(comm.device.index), self._builds)
         # One thread may have the other ranks still to prepare, so nothing may wait for them.
         if comm.dry is not None and self._operation.collective:
-            given = given | {"group": Group(comm.dry)}
+            given = given | {"group": dry(self._group)}
+            key = plan.key_of(self._operation, self._given)
+            if key is not None and key not in comm.plans:  # a user's kernel is made now
+                keep(comm.plans, key, plan.Plan(self._operation, self._given))
         signature = faults.extend(getattr(self._call, "signature", ""), step="prepare")
         with comm.lock, arrays.stream_of(self._a), torch.no_grad():
             comm.make_room(signature, self._need)

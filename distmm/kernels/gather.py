@@ -130,12 +130,14 @@ class FusedAllGather(LinkKernel):
         loader.row_bytes = _row_bytes(call)
         loader.own_first, loader.own_rows = self._own
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
-        call, gathered = self._call, named.pop("gathered")
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, gathered: Any, **scales: Tensor
+    ) -> None:
+        call = self._call
         if self._pitch != call.k or not a.is_contiguous() or a.data_ptr() % ALIGNMENT:
             a = padded_like(a).copy_(a)
         copy = gathered if gathered is None or self._pitch == call.k else padded_like(gathered)
-        self._launch(a, b, bias, out, copy, named) if call.n else self._parts[0](a, copy)
+        self._launch(a, b, bias, out, copy, scales) if call.n else self._parts[0](a, copy)
         if copy is not gathered:
             gathered.copy_(copy)
 

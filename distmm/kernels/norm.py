@@ -14,7 +14,7 @@ from distmm.splits import round_up
 
 # Up to this many rows a rank, there are too few to keep every warp busy with one of its own.
 BLOCK_ROWS = 128
-_KEYWORDS = ("normed", "residual", "weight", "norm_bias")
+KEYWORDS = ("normed", "residual", "weight", "norm_bias")
 
 
 class Norm(Struct):
@@ -43,7 +43,7 @@ class NormBinding:
 
     def run(self, launch: Bound, a: Tensor, b: Tensor, bias: Bias, out: Tensor, named: Any) -> None:
         """Takes the norm's keywords out of `named`, and calls `launch` with the rest."""
-        normed, residual, weight, shift = map(named.pop, _KEYWORDS)
+        normed, residual, weight, shift = map(named.pop, KEYWORDS)
         aim = (
             (out.data_ptr(), out.stride(), normed.data_ptr(), normed.stride()),
             (weight.data_ptr(), weight.dtype, shift is not None and shift.data_ptr()),

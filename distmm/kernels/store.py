@@ -71,7 +71,9 @@ class FusedMatmul(Kernel):
         self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
         self._add(spec)
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, params: Any = None, **scales: Tensor
+    ) -> None:
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
@@ -79,10 +81,10 @@ class FusedMatmul(Kernel):
             target = kernel.store_to(out)
             _copies = kernel.load_from(a, b)
             _heads = relay and relay.lend(a, stream)
-            if "scale_a" in named:
-                kernel.scale_by(named["scale_a"], named["scale_b"])
+            if scales:
+                kernel.scale_by(**scales)
             if self._writer:
-                self._writer.fill(self._params, bias, named.get("params", {}))
+                self._writer.fill(self._params, bias, params)
             else:
                 self._params.bias = 0 if bias is None else bias.data_ptr()
             kernel.launch.queue(kernel.blocks, stream)

@@ -55,13 +55,11 @@ class OfGather(Gradient):
     def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
         (a, *weights), results = saved, arriving
         own = tuple(self.a_shape)
-        self.dim, self.counts = shapes.check_gather(own, *self.split, *names.place(self.group_name))
-        self.shape = (*own[: self.dim], sum(self.counts), *own[self.dim + 1 :])
+        dim, counts = shapes.check_gather(own, *self.split, *names.place(self.group_name))
+        self.among = self.group_name, dim, counts
+        *_, k = self.shape = (*own[:dim], sum(counts), *own[dim + 1 :])
         if any(needs["b"]) and not self.returns_gathered:
-            nothing = a.new_empty(self.shape[-1], 0)
-            _, a = torch.ops.distmm.all_gather_matmul(
-                a, [nothing], self.group_name, self.dim, self.counts, True
-            )
+            _, a = torch.ops.distmm.all_gather_matmul(a, [a.new_empty(k, 0)], *self.among, True)
         found: Given = {"b": [None] * len(weights), "bias": [None] * len(self.bias_dtypes) or None}
         terms = []
         for i, (b, result) in enumerate(zip(weights, results, strict=False)):
@@ -77,9 +75,7 @@ class OfGather(Gradient):
             found["a"] = self._of_a(terms, of_gathered, weights[0])
         return found
 
-    def _of_a(
-        self, terms: list[tuple[Tensor, Tensor]], of_gathered: Tensor | None, like: Tensor
-    ) -> Tensor:
+    def _of_a(self, terms: list[tuple[Tensor, Tensor]], of_gathered: Any, like: Tensor) -> Any:
         alpha, k = self.alpha, self.shape[-1]
         if of_gathered is not None:
             terms = [(g, b * alpha if alpha != 1 else b) for g, b in terms]
@@ -92,10 +88,7 @@ class OfGather(Gradient):
         if len(terms) > 1:
             batch = torch.broadcast_shapes(*(b.shape[:-2] for b in bs))
             g, b = torch.cat(gs, -1), torch.cat([b.expand(*batch, -1, -1) for b in bs], -2)
-        of_a: Tensor = torch.ops.distmm.matmul_reduce_scatter(
-            g, b, self.group_name, self.dim, self.counts, "sum", alpha
-        )
-        return of_a
+        return torch.ops.distmm.matmul_reduce_scatter(g, b, *self.among, "sum", alpha)
 
     def _unbroadcast(self, g: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Moves the dimensions along which `a` was broadcast into K, so `g @ b` sums over them."""

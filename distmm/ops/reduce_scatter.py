@@ -57,10 +57,8 @@ class ReduceScatter(Reduction):
     gradient, kind = OfScatter, ReduceScatterCall
 
     def share(self, given: Given, rank: int, size: int) -> shapes.Shape:
-        whole = self.product.shape
-        self.dim, self.counts = shapes.check_split(
-            whole, given["scatter_dim"], given["counts"], size
-        )
+        whole, split = self.product.shape, (given["scatter_dim"], given["counts"])
+        self.dim, self.counts = shapes.check_split(whole, *split, size)
         return (*whole[: self.dim], self.counts[rank], *whole[self.dim + 1 :])
 
     def split(self, group: Group) -> tuple[shapes.Folding, int, shapes.Shape, Given]:

@@ -28,8 +28,7 @@ def partitions(gpu: Gpu, n: int) -> tuple[int, list[torch.cuda.Stream]]:
             description = check(cu.cuDevResourceGenerateDesc([share], 1))
             flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
             context = check(cu.cuGreenCtxCreate(description, gpu.handle, flags))
-            stream = check(
-                cu.cuGreenCtxStreamCreate(context, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
-            )
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            stream = check(cu.cuGreenCtxStreamCreate(context, flags, 0))
             streams.append(torch.cuda.ExternalStream(int(stream), gpu.index))
     return min(int(share.sm.smCount) for share in shares), list(streams)

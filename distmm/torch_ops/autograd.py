@@ -1,12 +1,13 @@
 """Joins an operation's `Gradient` to autograd, for eager calls and for its operator."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from distmm.core.arrays import leaves, map_leaves
@@ -48,7 +49,8 @@ def register(operator: Any, operation: type[Operation], parameters: list[str]) -
 
     def of_backward(ctx: Any, *arriving: Any) -> tuple[Any, ...]:
         requires = dict(zip(parameters, ctx.needs_input_grad, strict=False))
-        with checkpoints.backward_of(ctx.checkpoint):
+        by_aot = not torch.compiler.is_dynamo_compiling()
+        with checkpoints.backward_of(ctx.checkpoint) if by_aot else nullcontext():
             found = _backward(ctx, requires, arriving[0] if type(arriving[0]) is list else arriving)
         return tuple(map(found.get, requires))
 
@@ -85,20 +87,18 @@ class Distmm(torch.autograd.Function):
         return None, None, *each
 
 
-def refuse_other_derivatives(operation: type[Operation], tensors: list[Tensor]) -> None:
-    if torch._C._are_functorch_transforms_active() and any(
-        map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)
-    ):
+def is_mapped(operation: type[Operation], tensors: list[Tensor], allowed: bool) -> bool:
+    """Whether torch.func wraps one. Refuses that unless `allowed`, and always its derivatives."""
+    wrapped = [x for x in tensors if _functorch.is_functorch_wrapped_tensor(x)]
+    if wrapped and (not allowed or any(map(_functorch.is_gradtrackingtensor, wrapped))):
         raise NotImplementedError(
             f"{operation.name} doesn't work under vmap or another transform of torch.func; pass "
             "the batch as leading dimensions of a, and take gradients with torch.autograd"
         )
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise NotImplementedError(
-            f"{operation.name} has no forward-mode derivative, but was given a dual tensor"
-        )
+    duals = map(forward_ad.unpack_dual, tensors if forward_ad._current_level >= 0 else ())
+    if any(dual.tangent is not None for dual in duals):
+        raise NotImplementedError(f"{operation.name} has no forward-mode derivative")
+    return bool(wrapped)
 
 
 def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Tensor]) -> None:
@@ -108,6 +108,7 @@ def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Te
             f"{name} requires gradients, but a product of {dtype_name(FP8)} operands has none; "
             "detach it, or call under torch.no_grad()"
         )
+    ctx.absent = dict.fromkeys(operation.arrays, False)
     ctx.gradient = gradient = operation.gradient(given, results)
     ctx.save_for_backward(*gradient.saved(given, results))
     ctx.set_materialize_grads(gradient.zeros)
@@ -115,18 +116,19 @@ def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Te
 
 def _backward(ctx: Any, requires: Given, arriving: Sequence[Any]) -> Given:
     """`requires` is `ctx.needs_input_grad` by name, in the same order."""
+    gradient: Gradient = ctx.gradient
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd, which drops what isn't wanted
+        return gradient(ctx.absent | requires, ctx.saved_tensors, *arriving)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     wanted = {
         name: map_leaves(lambda flag: flag and _is_wanted(next(nodes)), flags)
         for name, flags in requires.items()
     }
-    gradient = ctx.gradient
     if wanted != requires and _weights_follow(ctx):
         gradient.arrived = arriving
     else:  # torch 2.11's pipelining brings back the sum of what arrived at several results
         arriving, gradient.arrived = gradient.arrived or arriving, ()
-    found: Given = gradient(defaultdict(bool, wanted), ctx.saved_tensors, *arriving)
-    return found
+    return gradient(ctx.absent | wanted, ctx.saved_tensors, *arriving)
 
 
 def _is_wanted(node: Any) -> bool:

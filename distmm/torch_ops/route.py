@@ -29,6 +29,8 @@ _autocasting = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _profiling = torch._C._autograd._profiler_enabled
 _tracing = torch._C._is_tracing
+_included = torch._C._dispatch_tls_is_dispatch_key_included
+_pre_dispatching = functools.partial(_included, torch._C.DispatchKey.PreDispatch)
 _transforming = torch._C._are_functorch_transforms_active
 
 
@@ -42,7 +44,8 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
 
         def enter(given: Given) -> Any:
             watched = is_dynamo_compiling() or _dispatch_modes() or _autocasting() or _profiling()
-            if not (watched or _tracing() or _transforming() or forward_ad._current_level >= 0):
+            watched = watched or _tracing() or _pre_dispatching() or _transforming()
+            if not (watched or forward_ad._current_level >= 0):
                 key = key_of(operation, given)
                 if key is not None and type(given.get("group")) is not Named:
                     return pack(given, run(operation, given, key))
@@ -92,17 +95,17 @@ def _on_tensors(operation: type[Operation], given: Given) -> list[Any]:
     tensors = arrays.leaves([given[name] for name in (*operation.arrays, "out")])
     tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     compiling = torch.compiler.is_compiling()
-    if not compiling:
-        autograd.refuse_other_derivatives(operation, tensors)
+    # With gradients or autocast, torch handles subclasses and `vmap` around the operator.
+    lenient = compiling or tracked or _autocasting()
+    mapped = not compiling and autograd.is_mapped(operation, tensors, lenient)
     for name in ("out", "writer"):
         if tracked and given.get(name) is not None:
             raise ValueError(f"{name} can't be used with tensors that require gradients")
     if given.get("writer") is not None:  # which the operator doesn't take
         return _untraced(_eagerly, operation, given, False)
-    subclasses = [tensor for tensor in tensors if type(tensor) not in arrays.PLAIN]
-    if compiling or _dispatch_modes() or _tracing() or (tracked and subclasses):
+    if compiling or mapped or _dispatch_modes() or _tracing() or _pre_dispatching():
         return _by_operator(operation, given)
-    if any(map(arrays.wrapped, subclasses)):
+    if any(type(x) not in arrays.PLAIN and (lenient or arrays.wrapped(x)) for x in tensors):
         return _by_operator(operation, given)
     return _eagerly(operation, given, tracked)
 

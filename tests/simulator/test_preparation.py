@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 
 import distmm
 from distmm.comm.communicator import Settings
-from distmm.comm.group import Group, communicator
+from distmm.comm.group import communicator, dry
 from distmm.core import prepare
 from distmm.jit import driver, launch
 from distmm.testing.split import SplitGroup
@@ -67,9 +67,9 @@ def test_every_smaller_m_finds_its_kernel_and_its_room(group, loaded, name):
     assert len(prepared) > 1 and group.workspace_bytes == needed
 
     loaded.clear()
-    dry = Group(communicator(group).dry)
-    communicator(dry).plans.clear()
+    twin = dry(group)
+    communicator(twin).plans.clear()
     for m in range(1, 701):
         rows, options = arguments(m)
-        function(rows, b, dry, **options)
+        function(rows, b, twin, **options)
     assert loaded == prepared and link.fabric.workspace is workspace

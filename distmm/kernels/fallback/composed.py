@@ -14,6 +14,7 @@ from distmm.kernels.call import ROWS, AllGatherCall, Bias, MatmulCall, ReduceSca
 from distmm.kernels.chunks import Transfer, gather_build
 from distmm.kernels.fallback.arithmetic import normalise
 from distmm.kernels.fallback.join import Join
+from distmm.kernels.norm import KEYWORDS
 from distmm.kernels.select import Explanation
 from distmm.kernels.spec import Collective, KernelSpec
 from distmm.registry import register_builtin
@@ -52,14 +53,16 @@ class ReductionThenNorm(Collective):
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         return KernelSpec(cls, call, parts=(select.specify(changed(call, norm=None)),))
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
-        residual, *of_norm = map(named.pop, ("residual", "weight", "norm_bias", "normed"))
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, *of_norm: Any, **named: Any
+    ) -> None:
+        normed, residual, weight, shift = *of_norm, *map(named.pop, KEYWORDS[len(of_norm) :])
         # `out` may be the residual, which a call that is made again must find unchanged.
         total = out if residual is None else out.new_empty(out.shape)
         self._parts[0](a, b, bias, total, **named)
         if residual is not None:
             torch.add(total, residual, out=out)
-        normalise(self._call, out, *of_norm)
+        normalise(self._call, out, weight, shift, normed)
 
 
 @register_builtin("all_gather_matmul")
@@ -87,9 +90,11 @@ class GatherThenMatmul(Collective):
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterable[Build]:
         return [gather_build(ranks)]
 
-    def __call__(self, a: Tensor, *others: Any, gathered: Tensor | None, **scales: Tensor) -> None:
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, gathered: Any, **scales: Tensor
+    ) -> None:
         join, multiply = self._parts
         if gathered is None:
             gathered = a.new_empty(*a.shape[:-2], self._call.m, self._call.k)
         join(a, gathered)
-        multiply(gathered, *others, **scales)
+        multiply(gathered, b, bias, out, **scales)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from distmm.comm import faults
-from distmm.comm.group import Group
 from distmm.comm.topology import node_of
 from distmm.kernels import select
 from distmm.kernels.call import COLS, Bias, ReduceScatterCall, changed
@@ -27,9 +26,9 @@ _PIPELINED_ROWS = 128
 class NetworkReduceScatter(Collective):
     @classmethod
     def amend(cls, choice: select.Explanation, call: ReduceScatterCall) -> select.Explanation:
-        if call.comm.node is None or not call.comm.node_by_node:
+        if not call.comm.node_by_node:
             return choice
-        inner = select.explain(changed(call, group=Group(call.comm.node)))
+        inner = select.explain(changed(call, group=call.comm.node_group))
         transport = f"{inner.transport} within a node, {choice.transport} between nodes"
         return replace(inner, transport=transport)
 
@@ -74,9 +73,8 @@ class AcrossNodes(Collective):
     @staticmethod
     def _node_calls(call: ReduceScatterCall) -> list[ReduceScatterCall]:
         comm, calls = call.comm, []
-        assert comm.node is not None
         plain = {"out_dtype": call.network_dtype, "average": False, "has_bias": False}
-        summed = changed(call, group=Group(comm.node), **plain)
+        summed = changed(call, group=comm.node_group, **plain)
         for step, shares in enumerate(_steps(call)):
             counts = tuple(len(shares[rank]) for rank in node_of(comm.nodes, comm.rank))
             side = {("batch", "m", "n")[call.axis]: sum(counts)}
