@@ -42,7 +42,7 @@ NORM = [
     (ValueError, r"residual must have shape \[4, 8\]", lambda: {"residual": ones(8)}),
     (TypeError, "residual has dtype int32", lambda: {"residual": ones(4, 8, dtype=torch.int32)}),
     (TypeError, "out must be a pair", lambda: {"out": ones(4, 8)}),
-    (ValueError, "out overlaps h", lambda: {"out": (ones(4, 8),) * 2}),
+    (ValueError, "out overlaps y", lambda: {"out": (ones(4, 8),) * 2}),
     (ValueError, "overlaps residual", lambda: {"residual": (x := ones(4, 8)), "out": (x, None)}),
     (
         ValueError,

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
 
 def check_outs(checked: "Operation", given: "Given", outs: list[Any]) -> None:
     others = arrays.labelled(checked.arrays, given)
-    for i in reversed(range(len(outs))):
-        result, out = checked.results[i], outs[i]
+    for result, out in zip(checked.results, outs, strict=False):
         if out is None:
             continue
         if not out.is_contiguous() and _overlaps_itself(out):

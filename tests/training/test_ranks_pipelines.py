@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support.styles import assert_alike, block, step
+from support.styles import OLDER_TORCH, assert_alike, block, step
 from support.training import Collectives, leaf
 from torch.distributed.pipelining.stage import stage_backward_input, stage_backward_weight
 from torch.distributed.tensor import parallel
@@ -12,6 +12,7 @@ from torch.distributed.tensor import parallel
 import distmm
 from examples.train_llama import WIDTH
 
+FREES_NODES = "its pipelining frees any autograd.Function's node unless the result is held"
 OPERATIONS = [
     "matmul",
     "all_gather_matmul",
@@ -44,6 +45,7 @@ def stage(name, group):
     if name.endswith("norm"):
         parameters.append(named.setdefault("weight", leaf(4, seed=6)))
     results = getattr(distmm, name)(x, b, **named)
+    x.held = results if OLDER_TORCH else None
     results = [y.sin() for y in ([results] if isinstance(results, torch.Tensor) else results)]
     arriving = [leaf(*y.shape, seed=7 + i).detach() for i, y in enumerate(results)]
     return x, parameters, results, arriving
@@ -91,6 +93,7 @@ def test_one_weight_of_several_may_be_wanted(group):
     torch.testing.assert_close(parameters[2].grad, expected[3])
 
 
+@pytest.mark.skipif(OLDER_TORCH, reason=FREES_NODES)
 def test_a_block_in_a_pipeline(mesh):
     model, x = block(mesh, distmm.nn), leaf(3, 4, WIDTH, seed=mesh.get_rank())
     y = model(x)
