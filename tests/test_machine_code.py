@@ -6,12 +6,14 @@ import sys
 
 import pytest
 from support.launching import PROGRAMS, ROOT, environment, run
+from support.machine import FULL
 
 from distmm.jit import nvrtc
 from distmm.kernels.arch.sm90_tiles import RELAYED, TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
 LOCAL = sum(tile.cluster == 1 for tile in TILES) + len(RELAYED)
+SIZES = 2 if FULL else 1  # of group
 OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")
 
 
@@ -37,12 +39,15 @@ def compile_to(request, tmp_path_factory):
         assert f"by NVRTC {major}." in run(command, **extra, **cold)[1]
         return out
 
+    build.major = major
     return build
 
 
 @pytest.fixture(scope="module")
 def hopper(compile_to):
-    return compile_to("--arch", "sm_90a", "--ranks", 3, 8, *OPERATIONS)
+    """Unless the run is full, each NVRTC builds every tile for one of the two numbers of ranks."""
+    ranks = [3, 8] if FULL else [{12: 3, 13: 8}[compile_to.major]]
+    return compile_to("--arch", "sm_90a", "--ranks", *ranks, *OPERATIONS)
 
 
 def texts(folder, pattern, count):
@@ -74,7 +79,7 @@ def reachable(lines, start):
 
 
 def test_no_spills_and_no_serialised_wgmma(hopper):
-    for log in texts(hopper, "*.log", 4 + LOCAL + 2 * len(TILES)):
+    for log in texts(hopper, "*.log", 2 + LOCAL + SIZES * (1 + len(TILES))):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
 
@@ -111,7 +116,7 @@ def test_only_a_relay_passes_data_between_blocks(hopper):
 
 
 def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):
-    for ptx in texts(hopper, "reduce_scatter-*.ptx", 2 * len(TILES)):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", SIZES * len(TILES)):
         stream = " ".join(instructions(ptx))
         handover = "fence.proxy.async.shared::cta bar.warp.sync mbarrier.arrive.shared::cta.b64"
         # The other fence follows the barriers' set-up.
@@ -119,7 +124,7 @@ def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):
 
 
 def test_a_tile_is_written_and_fenced_before_its_flag(hopper):
-    for ptx in texts(hopper, "reduce_scatter-*.ptx", 2 * len(TILES)):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", SIZES * len(TILES)):
         stream = instructions(ptx)
         full_wait = stream.index("cp.async.bulk.wait_group")
         assert stream[full_wait : full_wait + 4] == [
@@ -134,7 +139,7 @@ def test_a_tile_is_written_and_fenced_before_its_flag(hopper):
 
 
 def test_slots_are_read_only_after_an_acquire(hopper):
-    for ptx in texts(hopper, "reduce_scatter-*.ptx", 2 * len(TILES)):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", SIZES * len(TILES)):
         lines = ptx.splitlines()
         reads = {i for i, line in enumerate(lines) if "ld.global.cg.v4.u32" in line}
         acquires = [i for i, line in enumerate(lines) if "ld.acquire.sys.global.u64" in line]

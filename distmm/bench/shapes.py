@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 
 class Shape(NamedTuple):
@@ -21,9 +22,7 @@ class Shape(NamedTuple):
     def size_class(self) -> str:
         return "M >= 1024" if self.m >= 1024 else "M < 1024"
 
-    def operands(
-        self, device: torch.device, dtype: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def operands(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Random, with `b` stored [N, K] as a linear layer's weight is."""
         a = torch.randn(self.m, self.k, dtype=dtype, device=device)
         return a, torch.randn(self.n, self.k, dtype=dtype, device=device).T

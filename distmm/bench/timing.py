@@ -12,6 +12,7 @@ from distmm.bench.shapes import Shape
 from distmm.comm.group import Group
 
 Contender = Callable[[], object]
+Clock = Callable[[Contender], float]
 
 _WARM_UP_ROUNDS = 2
 _CYCLES_PER_MICROSECOND = 2000
@@ -43,9 +44,7 @@ class Row:
 Case = Callable[[], Row]
 
 
-def interleave(
-    contenders: Mapping[str, Contender], rounds: int, clock: Callable[[Contender], float]
-) -> dict[str, Time]:
+def interleave(contenders: Mapping[str, Contender], rounds: int, clock: Clock) -> dict[str, Time]:
     """Each round runs every contender once, starting with another, so all see the same heat."""
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -56,9 +55,7 @@ def interleave(
     return {name: _summarise(values[_WARM_UP_ROUNDS:]) for name, values in samples.items()}
 
 
-def gpu_clock(
-    lead_microseconds: int = 300, align: Contender = lambda: None
-) -> Callable[[Contender], float]:
+def gpu_clock(lead_microseconds: int = 300, align: Contender = lambda: None) -> Clock:
     """Times the current stream from a cold L2. It idles first, so that the host gets ahead."""
 
     def clock(contender: Contender) -> float:

@@ -42,9 +42,8 @@ def _gpus() -> Table:
     indices = range(torch.cuda.device_count())
     for index in indices:
         found = torch.cuda.get_device_properties(index)
-        peers = [
-            j for j in indices if j != index and driver.check(cu.cuDeviceCanAccessPeer(index, j))
-        ]
+        others = (j for j in indices if j != index)
+        peers = [j for j in others if driver.check(cu.cuDeviceCanAccessPeer(index, j))]
         arch = driver.arch_name(found.major * 10 + found.minor)
         table.add_row(str(index), found.name, arch, ", ".join(map(str, peers)) or "none")
     return table

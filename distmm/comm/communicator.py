@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -37,9 +38,10 @@ class Settings:
     max_workspace_bytes: int | None = None
 
 
-def keep(plans: dict[Hashable, Any], key: Hashable, plan: _Plan) -> _Plan:
+def keep(plans: Any, key: Hashable, plan: _Plan) -> _Plan:
+    """In an `OrderedDict`. The oldest makes way, so that new plans reuse its memory."""
     if len(plans) >= _KEPT_PLANS:
-        plans.clear()
+        plans.popitem(last=False)
     plans[key] = plan
     return plan
 
@@ -65,7 +67,7 @@ class Communicator:
 
     def __post_init__(self) -> None:
         self.node_by_node = self.node is not None
-        self.plans: dict[Hashable, Any] = {}
+        self.plans: dict[Hashable, Any] = OrderedDict()
         self.closed = self._forked = False
         self._confirmed: set[str] = set()
         self._fault: DistmmError | None = None  # set once the caller has been told

@@ -28,13 +28,13 @@ def signature(**fields: object) -> str:
 
 
 def extend(text: str, **fields: object) -> str:
-    return _SEPARATOR.join(filter(None, (text, signature(**fields))))
+    return (text and text + _SEPARATOR) + signature(**fields)
 
 
 @lru_cache(maxsize=1024)
 def pack(text: str, generation: int) -> bytes:
     """A digest of the signature and of the workspace in use, then as much of the text as fits."""
-    digest = hashlib.sha256(f"{generation} {text}".encode()).digest()[:_DIGEST_BYTES]
+    digest = hashlib.blake2b(f"{generation} {text}".encode()).digest()[:_DIGEST_BYTES]
     return (digest + text.encode())[:SIGNATURE_BYTES].ljust(SIGNATURE_BYTES, b"\0")
 
 

@@ -23,9 +23,7 @@ class HostLink(Link[Mapping]):
         self._controls = [Control.from_buffer(view) for view in fabric.controls]
         # Views are made once: after a matmul has emptied the caches, each costs microseconds.
         own = self._controls[self.rank]
-        self._sent = [
-            [peer.headers[buffer][self.rank] for peer in self._controls] for buffer in (0, 1)
-        ]
+        self._sent = [[peer.headers[i][self.rank] for peer in self._controls] for i in (0, 1)]
         self._received = [own.headers[buffer][: self.size] for buffer in (0, 1)]
         self._flags: list[Any] = []
         self._epoch = 0

@@ -17,8 +17,8 @@ class Need(NamedTuple):
     buffer_bytes: int = 0
 
     def total(self, granule: int) -> int:
-        flag_bytes, buffer_bytes = (round_up(nbytes, _ALIGNMENT) for nbytes in self)
-        return round_up(flag_bytes + 2 * buffer_bytes, granule)
+        nbytes = round_up(self.flag_bytes, _ALIGNMENT) + 2 * round_up(self.buffer_bytes, _ALIGNMENT)
+        return round_up(nbytes, granule)
 
     def covers(self, other: "Need") -> bool:
         return self.flag_bytes >= other.flag_bytes and self.buffer_bytes >= other.buffer_bytes

@@ -156,9 +156,7 @@ class Operation:
         call, specs = self.specify(group)
         return self.bind(call, *[spec.bind() for spec in specs])
 
-    @classmethod
-    def preparation(cls, group: Group, args: Any, kwargs: Given) -> Preparation:
-        return Preparation(cls, group, args, kwargs)
+    preparation: ClassVar[Any] = classmethod(Preparation)  # for `Group`, which can't import it
 
 
 def powers_below(limit: int) -> list[int]:

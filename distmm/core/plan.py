@@ -1,9 +1,11 @@
 """The one loop that runs every call: find its plan, allocate its results, launch."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Hashable
-from functools import cache, partial
-from itertools import zip_longest
+from functools import lru_cache, partial
+from itertools import accumulate, zip_longest
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,8 +24,11 @@ if TYPE_CHECKING:
     from distmm.core.operation import Given, Operation
 
 
-_local_plans: dict[Hashable, Any] = {}
-_apart: dict[Hashable, Any] = {}  # addresses and strides at which a plan's `out` overlaps nothing
+_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+_local_plans: dict[Hashable, Any] = OrderedDict()
+# The addresses and strides at which a plan's `out` overlaps nothing.
+_apart: dict[Hashable, Any] = OrderedDict()
 
 
 class Plan:
@@ -31,14 +36,9 @@ class Plan:
 
     def __init__(self, operation: "type[Operation]", given: "Given") -> None:
         self.checked = checked = operation.check(given)
-        device = given["a"].device
-        self.launch = checked.load(given.get("group"))
+        self.launch, device = checked.load(given.get("group")), given["a"].device
         self._token = object()  # stands for it in `_apart`, which must not keep it alive
-        # Microseconds faster than torch.empty with keywords.
-        self.allocators = [
-            partial(_prototype(result.dtype, device).new_empty, *result.shape)
-            for result in checked.results
-        ]
+        self.allocators = [_allocator(x.shape, x.dtype, device) for x in checked.results]
 
     def with_outs(self, given: "Given") -> list[Tensor]:
         checked, results = self.checked, self.checked.outs(given)
@@ -131,6 +131,11 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
     return results
 
 
-@cache
-def _prototype(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(0, dtype=dtype, device=device)
+@lru_cache(16)
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """Microseconds faster than `torch.empty`. The way that inductor uses takes the current GPU."""
+    if (index := device.index) is None or 0 in shape:
+        return partial(torch.empty(0, dtype=dtype, device=device).new_empty, *shape)
+    strides = tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1]
+    general = partial(torch.empty, shape, dtype=dtype, device=device)
+    return lambda: _empty_on_gpu(shape, strides, dtype) if _current_gpu() == index else general()

@@ -18,9 +18,8 @@ def missing() -> str | None:
     try:
         version()
     except (RuntimeError, OSError) as error:
-        return (
-            f"NVRTC didn't load ({str(error).splitlines()[0]}); install distmm's cu12 or cu13 extra"
-        )
+        reason = str(error).splitlines()[0]
+        return f"NVRTC didn't load ({reason}); install distmm's cu12 or cu13 extra"
     return None
 
 

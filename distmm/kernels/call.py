@@ -19,7 +19,7 @@ _Call = TypeVar("_Call", bound="MatmulCall")
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """What products and partials of these operands are summed in."""
-    return torch.float32 if dtype == FP8 else torch.promote_types(dtype, torch.float32)
+    return torch.float32 if dtype.itemsize < 4 else dtype
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -84,8 +84,7 @@ class MatmulCall:
     @property
     def flags(self) -> list[str]:
         """What a kernel class must set to be offered this call, which older ones don't expect."""
-        used = {"takes_fp8": self.dtype == FP8, "takes_writer": self.writer is not None}
-        return [flag for flag in used if used[flag]]
+        return ["takes_fp8"] * (self.dtype == FP8) + ["takes_writer"] * (self.writer is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,11 +113,12 @@ class ReduceScatterCall(MatmulCall):
 
     @property
     def starts(self) -> tuple[int, ...]:
-        return tuple(accumulate(self.counts[:-1], initial=0))
+        return (0, *accumulate(self.counts[:-1]))
 
     def shard_shape(self, rank: int) -> tuple[int, int, int]:
-        batch, m, n = (self.counts[rank] if i == self.axis else s for i, s in enumerate(self.shape))
-        return (batch, m, n)
+        shape = list(self.shape)
+        shape[self.axis] = self.counts[rank]
+        return shape[0], shape[1], shape[2]
 
     def shard(self, product: torch.Tensor, rank: int) -> torch.Tensor:
         """The view of a whole product that the rank owns."""
@@ -160,7 +160,7 @@ class AllGatherCall(MatmulCall):
 
     @property
     def starts(self) -> tuple[int, ...]:
-        return tuple(accumulate(self.counts[:-1], initial=0))
+        return (0, *accumulate(self.counts[:-1]))
 
     @property
     def operation(self) -> str:

@@ -91,8 +91,9 @@ def _choose(call: MatmulCall) -> tuple[Device, Registration | None, Declined]:
     """The most specific kernel that doesn't decline."""
     device = call.comm.target if isinstance(call, GroupCall) else describe(call.device)
     declined: Declined = []
+    flags = call.flags
     for entry in REGISTRY.candidates(call.operation, device):
-        lacking = [flag for flag in call.flags if not getattr(entry.kernel, flag, False)]
+        lacking = [flag for flag in flags if not getattr(entry.kernel, flag, False)]
         declines = getattr(entry.kernel, "declines", None)
         reason = _NO_FLAG + lacking[0] if lacking else declines and declines(call)
         if not reason:

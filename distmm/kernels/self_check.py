@@ -132,9 +132,7 @@ def main(name: str, index: int) -> int:
     architecture: gate.GatedArchitecture = pkgutil.resolve_name(name)()
     torch.cuda.set_device(index)
     gpu = driver.gpu(index)
-    print(
-        f"{architecture.name} on {gpu.model}, driver {driver.version()}, torch {torch.__version__}"
-    )
+    print(architecture.name, f"on {gpu.model}, driver {driver.version()}, torch", torch.__version__)
     builds = [matmul_build(architecture, x, OUT_DTYPE, tile) for x, tile in cases(architecture)]
     list(cache.compile_all(builds, gpu.arch))
     # The default action ends the process even inside a call to the driver.

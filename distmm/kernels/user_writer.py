@@ -104,9 +104,8 @@ class UserWriter:
             )
             kind = _TYPES[place] if place < len(_TYPES) else None
             if not (pointer or (kind and kind.format)):
-                raise self._error(
-                    f"must declare {name} as a pointer, an integer, a bool, a float or a double"
-                )
+                kinds = "a pointer, an integer, a bool, a float or a double"
+                raise self._error(f"must declare {name} as {kinds}")
             self._members.append(Member(name, offset, nbytes, bool(pointer), kind))
         self._check_all_given(size, alignment)
         fields = (("_bytes", ctypes.c_uint8 * size),)
@@ -173,9 +172,8 @@ class UserWriter:
             if offset - end >= alignment and size > 1:  # an empty struct has one byte
                 before = [m.name for m in given if m.offset < end]
                 where = f"after {before[-1]}" if before else "at the start"
-                raise self._error(
-                    f"has a member {where} in its Params for which params has no value"
-                )
+                fault = f"has a member {where} in its Params for which params has no value"
+                raise self._error(fault)
             end = offset + step
 
     def _error(self, fault: str) -> TypeError:

@@ -27,10 +27,8 @@ def within_limit(spec: KernelSpec) -> KernelSpec:
     return KernelSpec(InWindows, spec.call, parts=parts, origins=origins)
 
 
-def _windows(
-    spec: KernelSpec, granule: int, limit: int, origin: Triple
-) -> Iterator[tuple[Triple, KernelSpec]]:
-    """Halve the call until each part's workspace is within the limit."""
+def _windows(spec: KernelSpec, granule: int, limit: int, origin: Triple) -> Iterator[Any]:
+    """Halve the call until each part's workspace is within the limit. Yields origins and specs."""
     call, needed = spec.call, spec.need.total(granule)
     if needed <= limit:
         # A rank that retries after an error must not pair its first window with another's second.
@@ -62,7 +60,7 @@ def _windows(
 
 def limit_of(call: ReduceScatterCall, given: int | None) -> int | None:
     """On a GPU, a reduce-scatter also runs in parts rather than pad many short rows."""
-    if call.device.type != "cuda" or call.operation != "matmul_reduce_scatter":
+    if call.operation != "matmul_reduce_scatter" or call.comm.target.type != "gpu":
         return given
     largest = math.prod(call.shape) // call.shape[call.axis] * max(call.counts)
     bound = 2 * len(call.counts) * largest * call.wire_dtype.itemsize + _SPARE_BYTES

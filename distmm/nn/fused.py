@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
@@ -13,8 +14,6 @@ from distmm.ops.all_gather import all_gather_matmul
 from distmm.ops.all_reduce import matmul_all_reduce
 from distmm.ops.reduce_scatter import matmul_reduce_scatter
 from distmm.splits import chunk_counts
-
-Tensor = torch.Tensor
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 

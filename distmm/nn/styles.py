@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, parallel
 from torch.nn.modules import module as everywhere
@@ -16,7 +16,6 @@ from distmm.comm import names
 from distmm.comm.group import Group, communicator
 from distmm.nn import fused
 
-Tensor = torch.Tensor
 Layouts = tuple[Placement, ...]
 
 # Attributes: of our linear layers, of those that a gather has multiplied for, of a gathered input.

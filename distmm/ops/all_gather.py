@@ -28,15 +28,17 @@ def _each_weight(given: Given) -> list[Given]:
     b, several = given["b"], isinstance(given["b"], (list, tuple))
     if several and not b:
         raise ValueError("b is an empty list, but must hold at least one weight")
-    listed = [name for name in ("b", "bias", "scale_b", "out") if given[name] is not None]
-    for name in listed:
-        if isinstance(given[name], (list, tuple)) != several:
+    weights = [given.copy() for _ in b] if several else [given]
+    for name in ("b", "bias", "scale_b", "out"):
+        if (value := given[name]) is None:
+            continue
+        if isinstance(value, (list, tuple)) != several:
             raise TypeError(f"{name} must be a list exactly if b is one")
-        if several and len(given[name]) != len(b):
-            raise ValueError(f"{name} has {len(given[name])} entries, but b has {len(b)}")
-    if not several:
-        return [given]
-    return [given | {name: given[name][i] for name in listed} for i in range(len(b))]
+        if several and len(value) != len(b):
+            raise ValueError(f"{name} has {len(value)} entries, but b has {len(b)}")
+        for i, entry in enumerate(value if several else ()):
+            weights[i][name] = entry
+    return weights
 
 
 class OfGather(Gradient):
@@ -183,7 +185,7 @@ class AllGather(Operation):
     def bind(self, call: AllGatherCall, *kernels: Bound) -> Launch:
         gather, *others = kernels
         whole, lead = self._whole, self._lead
-        returns_gathered = len(self.results) > len(self._products)
+        returns_gathered, flat = len(self.results) > len(self._products), whole == (call.m, call.k)
         followers = {
             i: Feeder(follower, self._foldings[i], others.pop(0))
             for i, follower in self._followers.items()
@@ -202,7 +204,7 @@ class AllGather(Operation):
             weights = [given] if isinstance(given["b"], Tensor) else _each_weight(given)
             gathered = a.new_empty(whole) if followers and not returns_gathered else None
             gathered = results[-1] if returns_gathered else gathered
-            folded = None if gathered is None else gathered.view(*batch, call.m, call.k)
+            folded = gathered if gathered is None or flat else gathered.view(*batch, call.m, call.k)
             if lead is not None:
                 leader.feed(weights[lead], results[lead], gathered=folded)
             else:
@@ -237,15 +239,13 @@ class AllGather(Operation):
         """Autograd doesn't follow a list that may hold None, so a list is whole or left out."""
         weights = _each_weight(given)
         b = [weight["b"] for weight in weights]
-        changes: Given = {"b": b}
+        changes: Given = {"b": b, "bias": None, "scale_b": None}
         for name, value in (("bias", 0), ("scale_b", 1)):
-            if present := arrays.leaves(given[name]):
+            if given[name] is not None and (present := arrays.leaves(given[name])):
                 changes[name] = [
                     present[0].new_full(w["b"].shape[-1:], value) if w[name] is None else w[name]
                     for w in weights
                 ]
-            else:
-                changes[name] = None
         # Without it, the weights' gradients would take a second gather.
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in b):
             changes["return_gathered"] = True

@@ -64,10 +64,11 @@ class Normed(Reduction):
             operands = dtype_name(self.product.dtype)
             raise TypeError(f"a has dtype {operands}, but a norm takes real numbers")
         wide = accumulator(self.product.dtype)
-        _check("residual", given["residual"], shape, dtype)
-        _check("weight", given["weight"], shape[-1:], wide)
-        _check("norm_bias", given["norm_bias"], shape[-1:], wide)
-        narrow = all(x is None or x.dtype == dtype for x in (given["weight"], given["norm_bias"]))
+        weight, shift, residual = given["weight"], given["norm_bias"], given["residual"]
+        _check("residual", residual, shape, dtype)
+        _check("weight", weight, shape[-1:], wide)
+        _check("norm_bias", shift, shape[-1:], wide)
+        narrow = weight.dtype == dtype and (shift is None or shift.dtype == dtype)
         self._weights_dtype = dtype if narrow else wide
         self.norm = Norm(given["norm"], given["eps"])
         self.results = [Result(shape, dtype, "y"), Result(shape, dtype, "h", may_be="residual")]

@@ -61,7 +61,7 @@ def run_tracked(operation: type[Operation], given: Given) -> list[Tensor]:
     """As the operator, in a third of its time."""
     given = operation.for_operator(operation.converted(given))
     tensors = leaves(operation.arrays_and_out_in(given))
-    return list(Distmm.apply(operation, given, *tensors))  # type: ignore[no-untyped-call]
+    return list(_apply(operation, given, *tensors))
 
 
 class Distmm(torch.autograd.Function):
@@ -72,9 +72,9 @@ class Distmm(torch.autograd.Function):
             given["group"] = given["group"].name
         _set_up(ctx, operation, given, results)
         ctx.requires = {
-            name: map_leaves(_requires_grad, given[name])
+            name: [*map(_requires_grad, x)] if type(x) is list else x.requires_grad
             for name in operation.arrays
-            if given[name] is not None
+            if (x := given[name]) is not None
         }
         return tuple(results)
 
@@ -87,8 +87,12 @@ class Distmm(torch.autograd.Function):
         return None, None, *each
 
 
-def is_mapped(operation: type[Operation], tensors: list[Tensor], allowed: bool) -> bool:
-    """Whether torch.func wraps one. Refuses that unless `allowed`, and always its derivatives."""
+# Without the slow wrapper that serves torch.func.
+_apply: Any = super(torch.autograd.Function, Distmm).apply
+
+
+def refuse_transforms(operation: type[Operation], tensors: list[Tensor], allowed: bool) -> None:
+    """`vmap` may be `allowed`, but never a derivative of torch.func's or a forward-mode one."""
     wrapped = [x for x in tensors if _functorch.is_functorch_wrapped_tensor(x)]
     if wrapped and (not allowed or any(map(_functorch.is_gradtrackingtensor, wrapped))):
         raise NotImplementedError(
@@ -98,7 +102,6 @@ def is_mapped(operation: type[Operation], tensors: list[Tensor], allowed: bool) 
     duals = map(forward_ad.unpack_dual, tensors if forward_ad._current_level >= 0 else ())
     if any(dual.tangent is not None for dual in duals):
         raise NotImplementedError(f"{operation.name} has no forward-mode derivative")
-    return bool(wrapped)
 
 
 def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Tensor]) -> None:
@@ -108,7 +111,7 @@ def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Te
             f"{name} requires gradients, but a product of {dtype_name(FP8)} operands has none; "
             "detach it, or call under torch.no_grad()"
         )
-    ctx.absent = dict.fromkeys(operation.arrays, False)
+    ctx.arrays = operation.arrays
     ctx.gradient = gradient = operation.gradient(given, results)
     ctx.save_for_backward(*gradient.saved(given, results))
     ctx.set_materialize_grads(gradient.zeros)
@@ -117,8 +120,9 @@ def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Te
 def _backward(ctx: Any, requires: Given, arriving: Sequence[Any]) -> Given:
     """`requires` is `ctx.needs_input_grad` by name, in the same order."""
     gradient: Gradient = ctx.gradient
+    absent = dict.fromkeys(ctx.arrays, False)
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, which drops what isn't wanted
-        return gradient(ctx.absent | requires, ctx.saved_tensors, *arriving)
+        return gradient(absent | requires, ctx.saved_tensors, *arriving)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     wanted = {
         name: map_leaves(lambda flag: flag and _is_wanted(next(nodes)), flags)
@@ -128,7 +132,7 @@ def _backward(ctx: Any, requires: Given, arriving: Sequence[Any]) -> Given:
         gradient.arrived = arriving
     else:  # torch 2.11's pipelining brings back the sum of what arrived at several results
         arriving, gradient.arrived = gradient.arrived or arriving, ()
-    return gradient(ctx.absent | wanted, ctx.saved_tensors, *arriving)
+    return gradient(absent | wanted, ctx.saved_tensors, *arriving)
 
 
 def _is_wanted(node: Any) -> bool:

@@ -11,8 +11,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._C import DispatchKey
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch as modes
 
 from distmm.comm.group import Group, communicator
 from distmm.comm.names import Named
@@ -27,10 +29,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _autocasting = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_profiling = torch._C._autograd._profiler_enabled
 _tracing = torch._C._is_tracing
-_included = torch._C._dispatch_tls_is_dispatch_key_included
-_pre_dispatching = functools.partial(_included, torch._C.DispatchKey.PreDispatch)
+_included, _PRE_DISPATCH = torch._C._dispatch_tls_is_dispatch_key_included, DispatchKey.PreDispatch
 _transforming = torch._C._are_functorch_transforms_active
 
 
@@ -43,9 +43,10 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
         pack = operation.pack
 
         def enter(given: Given) -> Any:
-            watched = is_dynamo_compiling() or _dispatch_modes() or _autocasting() or _profiling()
-            watched = watched or _tracing() or _pre_dispatching() or _transforming()
-            if not (watched or forward_ad._current_level >= 0):
+            # Globals are read faster than torch's C++ state. The modes include pre-dispatch ones.
+            watched = is_dynamo_compiling() or modes._is_in_torch_dispatch_mode or _dispatch_modes()
+            watched = watched or profiler._is_profiler_enabled or forward_ad._current_level >= 0
+            if not (watched or _autocasting() or _tracing() or _transforming()):
                 key = key_of(operation, given)
                 if key is not None and type(given.get("group")) is not Named:
                     return pack(given, run(operation, given, key))
@@ -97,15 +98,17 @@ def _on_tensors(operation: type[Operation], given: Given) -> list[Any]:
     compiling = torch.compiler.is_compiling()
     # With gradients or autocast, torch handles subclasses and `vmap` around the operator.
     lenient = compiling or tracked or _autocasting()
-    mapped = not compiling and autograd.is_mapped(operation, tensors, lenient)
+    unusual = not compiling and (_transforming() or forward_ad._current_level >= 0)
+    if unusual:
+        autograd.refuse_transforms(operation, tensors, lenient)
     for name in ("out", "writer"):
         if tracked and given.get(name) is not None:
             raise ValueError(f"{name} can't be used with tensors that require gradients")
     if given.get("writer") is not None:  # which the operator doesn't take
         return _untraced(_eagerly, operation, given, False)
-    if compiling or mapped or _dispatch_modes() or _tracing() or _pre_dispatching():
-        return _by_operator(operation, given)
-    if any(type(x) not in arrays.PLAIN and (lenient or arrays.wrapped(x)) for x in tensors):
+    seen = compiling or (unusual and lenient) or _dispatch_modes() or _tracing()
+    seen = seen or (modes._is_in_torch_dispatch_mode and _included(_PRE_DISPATCH))
+    if seen or any(lenient or arrays.wrapped(x) for x in tensors if type(x) not in arrays.PLAIN):
         return _by_operator(operation, given)
     return _eagerly(operation, given, tracked)
 
@@ -114,7 +117,7 @@ def _eagerly(operation: type[Operation], given: Given, tracked: bool) -> list[An
     if isinstance(given.get("group"), Named):
         given = given | {"group": group_named(given["group"].name, given["a"].device)}
     step = autograd.run_tracked if tracked else run
-    if not _profiling():
+    if not profiler._is_profiler_enabled:
         return step(operation, given)
     inputs = [given[name] for name in operation.arrays]
     with torch._C._profiler._RecordFunctionFast(f"distmm::{operation.name}", inputs):

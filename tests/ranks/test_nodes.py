@@ -9,10 +9,10 @@ from support import data, operations
 from support.machine import DEVICE
 
 import distmm
+from distmm.comm.communicator import Communicator
 from distmm.comm.group import communicator
 from distmm.comm.host_link import HostLink
 from distmm.comm.memory import DeviceMemory, HostMemory, SharingError
-from distmm.kernels.fallback.multinode import AcrossNodes
 
 pytestmark = pytest.mark.nodes
 
@@ -188,7 +188,7 @@ def test_a_rank_that_stalls_inside_a_call_is_named_on_every_node(
         operands = fresh.operands((70, 8), (8, 8))
         fresh.check(operands)
         if fresh.groups[0].rank == 2:
-            monkeypatch.setattr(AcrossNodes, "_sum_in_node", stall)
+            monkeypatch.setattr(Communicator, "run_on_node", stall)
         with pytest.raises(distmm.PeerTimeoutError, match=r"^rank 2 didn't join"):
             # A GPU that only receives the failed node's NaN hears why at its next call.
             (result,) = fresh.reduce_scatter(operands).values()

@@ -26,7 +26,7 @@ _KERNEL = (
 _NVRTC_OFFSETOF = re.compile(r"__INTADDR__\(&\(\((.+?)\*\)0\)->(\w+)\)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """Stands in for `distmm.jit.launch.Function`."""
 
