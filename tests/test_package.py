@@ -105,6 +105,18 @@ def test_bench_writes_its_figures(tmp_path, launcher, baseline):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "suite", ["matmul", "fp8", "split", "all-reduce", "norm", "all-gather", "link", "host"]
+)
+def test_each_suite_for_one_gpu_checks_and_times(tmp_path, suite):
+    figures = tmp_path / "figures.json"
+    options = ["--suite", suite, "--shape", "40x64x64", "--rounds", 1, "--json", figures]
+    run([sys.executable, "-m", "distmm", "bench", *options])
+    rows = json.loads(figures.read_text())["rows"]
+    assert rows and all(row["ratios"] for row in rows)
+
+
 def test_a_bad_option_is_one_line():
     status, output = run([sys.executable, "-m", "distmm", "compile", "--arch", "x"], check=False)
     assert status == 1 and output.startswith("distmm compile: --arch is x; choose from")

@@ -85,11 +85,19 @@ def plan_for(operation: "type[Operation]", given: "Given", plans: dict[Hashable,
     """For a key that has none. Calls that differ only in `out` share one, and so its kernels."""
     if given["out"] is None:
         return Plan(operation, given)
-    checked, key = operation.check(given), key_of(operation, given | {"out": None})
-    for result, out in zip(checked.results, operation.outs(given), strict=False):
+    key = key_of(operation, given | {"out": None})
+    plan: Plan = _find(plans, key) or keep(plans, key, Plan(operation, given))
+    for result, out in zip(plan.checked.results, operation.outs(given), strict=False):
         if out is not None:
             checks.check_out(out, result.shape, result.dtype, given["a"].device)
-    return plans.get(key) or keep(plans, key, Plan(operation, given))
+    return plan
+
+
+def _find(plans: dict[Hashable, Any], key: Any) -> Any:
+    try:
+        return plans.get(key)
+    except TypeError:  # an unhashable argument, which the checks will name
+        return None
 
 
 def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[Tensor]:
@@ -99,10 +107,7 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
         key = key_of(operation, given | {"out": map_leaves(Tensor.resolve_neg, given["out"])})
     comm = communicator(given["group"]) if operation.collective else None
     plans = _local_plans if comm is None else comm.plans
-    try:
-        plan = kept = plans.get(key)
-    except TypeError:  # an unhashable argument, which the checks will name
-        plan = kept = None
+    plan = kept = _find(plans, key)
     if plan is None:
         plan = keep(plans, key, plan_for(operation, given, plans))
     if given["out"] is not None:

@@ -1,6 +1,7 @@
 """One model under torch's parallel styles and under ours."""
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 
 from examples.train_llama import Block
@@ -57,3 +58,16 @@ def assert_alike(ours, theirs, **tolerances):
             assert found.shape == expected.shape, name
             found, expected = found.full_tensor(), expected.full_tensor()
         torch.testing.assert_close({name: found}, {name: expected}, **tolerances)
+
+
+def rows(mesh, *shape, dtype=torch.float64):
+    return leaf(*shape, dtype=dtype, seed=mesh.get_rank())
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def whole_of(x):
+    return x.to_local() if isinstance(x, DTensor) else x

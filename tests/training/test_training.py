@@ -18,7 +18,16 @@ def run_ranks(ranks, files, markers):
 
 def test_two_ranks():
     markers = "not compiles" if DEVICE == "cuda" else ""
-    files = ["gradients", "pipelines", "operators", "checkpoints", "styles", "symm_mem", "llama"]
+    files = [
+        "gradients",
+        "pipelines",
+        "operators",
+        "checkpoints",
+        "styles",
+        "fallbacks",
+        "symm_mem",
+        "llama",
+    ]
     assert run_ranks(2, files, markers) > 100
 
 
