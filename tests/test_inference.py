@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import data, downloads
 from support.launching import launch
+from support.machine import FULL
 
 import distmm
 from distmm.comm.device_link import BARRIER
@@ -18,7 +19,7 @@ def generate(ranks, *options):
     return launch("mpirun", ranks, *example, *options, **settings)[1]
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 4] if FULL else [2])
 def test_gpt2_gives_the_tokens_of_one_process(ranks):
     assert "the 12 tokens match" in generate(ranks, "--device", "cpu")
 

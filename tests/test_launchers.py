@@ -19,16 +19,19 @@ def run_ranks(launcher, ranks, *selection):
     return counts[0]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
-@pytest.mark.parametrize("launcher", ["mpirun", "torchrun"])
+JOBS = [(launcher, ranks) for launcher in ("mpirun", "torchrun") for ranks in (2, 3, 4, 8)]
+if DEVICE == "cpu" and not FULL:  # each size once, and each launcher twice
+    JOBS = [("torchrun", 2), ("mpirun", 3), ("torchrun", 4), ("mpirun", 8)]
+
+
+@pytest.mark.parametrize(("launcher", "ranks"), JOBS)
 def test_ranks(launcher, ranks):
-    if DEVICE == "cpu" and (FULL or (launcher, ranks) == ("mpirun", 3)):
+    if DEVICE == "cpu" and (FULL or ranks == 3):
         markers = ""
-    elif DEVICE == "cpu" and (launcher, ranks) == ("mpirun", 2):
+    elif DEVICE == "cpu" and ranks == 2:
         markers = "sample or not sweep"
     elif DEVICE == "cpu":
-        markers = "(sample or soak) and not nodes"
-        markers += " or nodes_in_blocks" * (launcher == "mpirun" or ranks == 4)
+        markers = "(sample or soak) and not nodes" + " or nodes_in_blocks" * (ranks == 4)
     else:  # ranks that share a GPU take turns on it
         markers = "not nodes" if ranks == 2 else "sample and not nodes"
     assert run_ranks(launcher, ranks, "tests/ranks", "-m", markers) > 50

@@ -1,4 +1,7 @@
-"""What NVRTC 12 and 13 make of the kernels. One GPU would forgive a missing fence; this doesn't."""
+"""What NVRTC 12 and 13 make of the kernels. One GPU would forgive a missing fence; this doesn't.
+
+Unless DISTMM_TEST_FULL is set, NVRTC 12 builds only one tile of each collective's writer.
+"""
 
 import os
 import re
@@ -13,11 +16,11 @@ from distmm.kernels.arch.sm90_tiles import RELAYED, TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
 LOCAL = sum(tile.cluster == 1 for tile in TILES) + len(RELAYED)
-SIZES = 2 if FULL else 1  # of group
+RANKS = [3, 8] if FULL else [8]
 OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")
 
 
-@pytest.fixture(scope="module", params=[12, 13], ids="NVRTC {}".format)
+@pytest.fixture(scope="module", params=[12, 13] if FULL else [13], ids="NVRTC {}".format)
 def compile_to(request, tmp_path_factory):
     major, extra = request.param, {}
     if nvrtc.version()[0] != major:
@@ -39,15 +42,12 @@ def compile_to(request, tmp_path_factory):
         assert f"by NVRTC {major}." in run(command, **extra, **cold)[1]
         return out
 
-    build.major = major
     return build
 
 
 @pytest.fixture(scope="module")
 def hopper(compile_to):
-    """Unless the run is full, each NVRTC builds every tile for one of the two numbers of ranks."""
-    ranks = [3, 8] if FULL else [{12: 3, 13: 8}[compile_to.major]]
-    return compile_to("--arch", "sm_90a", "--ranks", *ranks, *OPERATIONS)
+    return compile_to("--arch", "sm_90a", "--ranks", *RANKS, *OPERATIONS)
 
 
 def texts(folder, pattern, count):
@@ -79,7 +79,7 @@ def reachable(lines, start):
 
 
 def test_no_spills_and_no_serialised_wgmma(hopper):
-    for log in texts(hopper, "*.log", 2 + LOCAL + SIZES * (1 + len(TILES))):
+    for log in texts(hopper, "*.log", 2 + LOCAL + len(RANKS) * (1 + len(TILES))):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
 
@@ -116,7 +116,7 @@ def test_only_a_relay_passes_data_between_blocks(hopper):
 
 
 def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):
-    for ptx in texts(hopper, "reduce_scatter-*.ptx", SIZES * len(TILES)):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", len(RANKS) * len(TILES)):
         stream = " ".join(instructions(ptx))
         handover = "fence.proxy.async.shared::cta bar.warp.sync mbarrier.arrive.shared::cta.b64"
         # The other fence follows the barriers' set-up.
@@ -124,7 +124,7 @@ def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):
 
 
 def test_a_tile_is_written_and_fenced_before_its_flag(hopper):
-    for ptx in texts(hopper, "reduce_scatter-*.ptx", SIZES * len(TILES)):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", len(RANKS) * len(TILES)):
         stream = instructions(ptx)
         full_wait = stream.index("cp.async.bulk.wait_group")
         assert stream[full_wait : full_wait + 4] == [
@@ -139,7 +139,7 @@ def test_a_tile_is_written_and_fenced_before_its_flag(hopper):
 
 
 def test_slots_are_read_only_after_an_acquire(hopper):
-    for ptx in texts(hopper, "reduce_scatter-*.ptx", SIZES * len(TILES)):
+    for ptx in texts(hopper, "reduce_scatter-*.ptx", len(RANKS) * len(TILES)):
         lines = ptx.splitlines()
         reads = {i for i, line in enumerate(lines) if "ld.global.cg.v4.u32" in line}
         acquires = [i for i, line in enumerate(lines) if "ld.acquire.sys.global.u64" in line]
@@ -148,6 +148,7 @@ def test_slots_are_read_only_after_an_acquire(hopper):
         assert not re.search(r"\b(atom|red)\.[\w.]*sys", ptx)  # PCIe peers may lack them
 
 
+@pytest.mark.parametrize("compile_to", [12, 13], ids="NVRTC {}".format, indirect=True)
 def test_the_other_writers_spill_nothing_and_fence_their_flags(compile_to):
     names = ("matmul_all_reduce", "matmul_all_reduce_norm", "all_gather_matmul")
     options = ("--arch", "sm_90a", "--operation", *names)

@@ -86,14 +86,14 @@ def plan_for(operation: "type[Operation]", given: "Given", plans: dict[Hashable,
     if given["out"] is None:
         return Plan(operation, given)
     key = key_of(operation, given | {"out": None})
-    plan: Plan = _find(plans, key) or keep(plans, key, Plan(operation, given))
+    plan = _find(plans, key) or keep(plans, key, Plan(operation, given))
     for result, out in zip(plan.checked.results, operation.outs(given), strict=False):
         if out is not None:
             checks.check_out(out, result.shape, result.dtype, given["a"].device)
     return plan
 
 
-def _find(plans: dict[Hashable, Any], key: Any) -> Any:
+def _find(plans: dict[Hashable, Plan], key: Any) -> Plan | None:
     try:
         return plans.get(key)
     except TypeError:  # an unhashable argument, which the checks will name

@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     """Hopper runs every case. The other architectures skip the portable kernel, and take turns."""
-    every = 1 if FULL else 3
+    every = 1 if FULL else 4
     seen = Counter()
 
     def runs(item):
@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
             return False
         count = seen[item.function, params["compiler"]]
         seen[item.function, params["compiler"]] += 1
-        # Shifting by one each round keeps a parameter with three values from always taking one.
+        # Shifting by one each round keeps a parameter with four values from always taking one.
         return (count + count // every) % every == 0
 
     items[:] = filter(runs, items)

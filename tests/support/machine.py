@@ -6,7 +6,7 @@ import torch
 
 DEVICE = os.environ.get("DISTMM_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
 HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-# Whether Blackwell and the sweep get every case and every build, rather than a sample.
+# Whether to run every job, build and case, where the default is a sample.
 FULL = bool(os.environ.get("DISTMM_TEST_FULL"))
 # The sweep draws its options from it.
 SEED = os.environ.get("DISTMM_TEST_SEED", "0")
