@@ -171,7 +171,7 @@ def _gather_alone(setup: Setup, share: float) -> Row:
 
 def _keep_own_slot(group: distmm.Group, address: int) -> None:
     """Move the slot that one of two ranks fills for itself to the GPU, where it would really be."""
-    (plan,) = communicator(group).plans.values()
+    (plan,) = set(communicator(group).plans.values())
     kernel = plan.launch.__self__.kernel.__self__
     exchange = kernel._binding.exchange
     slots = [exchange.slots, exchange.slots + exchange.slot_bytes]

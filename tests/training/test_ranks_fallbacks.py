@@ -73,7 +73,7 @@ class Pair(nn.Module):
         return self.down(self.gate(x).sin() * self.up(x))
 
 
-def stack(mesh, styles, local=False):
+def stack(mesh, styles, local=False, dtype=torch.float64):
     """Each style once: a gather for two column layers, a row layer, and a column layer alone."""
 
     def plan(styles):
@@ -85,7 +85,7 @@ def stack(mesh, styles, local=False):
             "1": styles.ColwiseParallel(input_layouts=Shard(1)),
         }
 
-    return build(lambda: nn.Sequential(Pair(), nn.Linear(6, 4)), plan, mesh, styles)
+    return build(lambda: nn.Sequential(Pair(), nn.Linear(6, 4)), plan, mesh, styles, dtype)
 
 
 LINEARS = ["0.up", "0.down", "1"]
@@ -261,10 +261,11 @@ def test_a_strict_group_names_each_layer_that_falls_back_once(mesh):
     ],
 )
 def test_a_strict_group_says_why(mesh, change, name, reason):
-    model = stack(mesh, distmm.nn)
+    dtype = torch.bfloat16  # on a GPU, a strict group refuses float64
+    model = stack(mesh, distmm.nn, dtype=dtype)
     change(model, name)
     with fallbacks(mesh, True) as messages:
-        model(rows(mesh, 2, 3, 6))
+        model(rows(mesh, 2, 3, 6, dtype=dtype))
     (message,) = messages
     assert message.startswith(f"Sequential.{name} falls back") and reason in message
 
