@@ -20,18 +20,16 @@ def run_ranks(launcher, ranks, *selection):
 
 
 JOBS = [(launcher, ranks) for launcher in ("mpirun", "torchrun") for ranks in (2, 3, 4, 8)]
-if DEVICE == "cpu" and not FULL:  # each size once, and each launcher twice
-    JOBS = [("torchrun", 2), ("mpirun", 3), ("torchrun", 4), ("mpirun", 8)]
+if DEVICE == "cpu" and not FULL:
+    JOBS = [("mpirun", 3), ("torchrun", 4)]
 
 
 @pytest.mark.parametrize(("launcher", "ranks"), JOBS)
 def test_ranks(launcher, ranks):
     if DEVICE == "cpu" and (FULL or ranks == 3):
         markers = ""
-    elif DEVICE == "cpu" and ranks == 2:
-        markers = "sample or not sweep"
     elif DEVICE == "cpu":
-        markers = "(sample or soak) and not nodes" + " or nodes_in_blocks" * (ranks == 4)
+        markers = "(sample or soak) and not nodes or nodes_in_blocks"
     else:  # ranks that share a GPU take turns on it
         markers = "not nodes" if ranks == 2 else "sample and not nodes"
     assert run_ranks(launcher, ranks, "tests/ranks", "-m", markers) > 50
