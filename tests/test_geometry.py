@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distmm.comm.topology import nodes_of
-from distmm.comm.workspace import Need, Workspace
+from distmm.comm.workspace import Need, Workspace, packet_need
 from distmm.core import shapes
 from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
@@ -80,15 +80,18 @@ def test_slots_hold_each_shard_with_a_flag_for_each_cell(data, size, axis):
         start += count
 
 
-@given(st.lists(st.builds(Need, st.integers(8, 2**20), st.integers(16, 2**26)), max_size=6))
+SLOT_NEEDS = st.builds(Need, st.integers(8, 2**20), st.integers(16, 2**26), st.just(0))
+
+
+@given(st.lists(SLOT_NEEDS | st.builds(packet_need, st.integers(16, 2**24)), max_size=6))
 def test_a_grown_workspace_serves_every_call_so_far_with_little_to_spare(needs):
     workspace, granule = Workspace(), 2 << 20
     for count, need in enumerate(needs, 1):
         workspace = workspace.successor(need, granule, None)
         assert all(workspace.capacity.covers(earlier) for earlier in needs[:count])
         assert workspace.capacity.total(granule) <= workspace.nbytes
-        flags, buffer = map(max, zip(*needs[:count], strict=True))
-        assert workspace.nbytes <= flags + 2 * buffer + granule + 3072
+        flags, buffer, packets = map(max, zip(*needs[:count], strict=True))
+        assert workspace.nbytes <= flags + 2 * (buffer + packets) + granule + 3072
 
 
 @given(st.lists(st.integers(16, 2**26), max_size=8), st.none() | st.integers(2**27 + 2**22, 2**28))

@@ -138,8 +138,7 @@ struct Call {
     return faulted(epoch) ? fail(epoch, 0) : true;
   }
 
- private:
-  // Until `missing()`, a set of ranks that is the same on all lanes, is empty.
+  // On a whole warp: until `missing()`, a set of ranks that is the same on all lanes, is empty.
   template <class Missing, class Pause>
   DISTMM_DEVICE bool wait(Missing&& missing, u64 epoch, int patience, Pause&& pause) const {
     const int lane = ptx::lane_index();
@@ -161,6 +160,7 @@ struct Call {
     }
   }
 
+ private:
   DISTMM_DEVICE void post(u64 epoch) const {
     const int lane = ptx::lane_index();
     for (int peer = 0; peer < ranks && lane < kSignatureWords; ++peer) {

@@ -6,6 +6,7 @@
 #include "gemm/loader.cuh"
 #include "gemm/problem.cuh"
 #include "gemm/scheduler.cuh"
+#include "ptx/launch.cuh"
 #include "ptx/sync.cuh"
 
 namespace distmm {
@@ -19,7 +20,7 @@ namespace detail {
 
 template <class Config, class Loader>
 DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
-                          const ptx::TensorMap* c_tma_ops, const Problem& problem) {
+                          const ptx::TensorMap* c_tma_ops) {
   if (ptx::thread_index() == 0) {
     shared.pipeline.init();
     shared.c_tiles.init();
@@ -27,11 +28,6 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
     shared.scheduler().init();
     ptx::fence_mbarrier_init();       // the barriers exist before another block signals them
     ptx::fence_proxy_async_shared();  // and before TMA does
-    if constexpr (!Config::waits_for_peers) {
-      // A writer's hooks may end a block early, or count on its fixed share of the tiles.
-      Queues* const queues = Config::Writer::needs_sync ? nullptr : problem.queues;
-      shared.roll().init(queues, Config::Tile::cluster_place());
-    }
   } else if (ptx::thread_index() == Config::load_warp * kWarpSize) {
     loader.prefetch();
   } else if (ptx::thread_index() == Config::store_warp * kWarpSize) {
@@ -77,7 +73,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   const auto schedule =
       shared.scheduler().template schedule<Config::waits_for_peers>(order, problem, roll);
 
-  detail::set_up<Config>(shared, loader, c_tma_ops.maps, problem);
+  detail::set_up<Config>(shared, loader, c_tma_ops.maps);
   auto loads = schedule.loads();
   // The load warp can ask for the first operands while another warp makes the barriers.
   constexpr bool finds_tile = requires { loads.find_tile(); };
@@ -88,6 +84,14 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
       loads.find_tile();
       Mainloop::prefetch(loader.source(loads.tile()), loads, Writer::needs_sync);
     }
+  }
+  // Up to here the launch before may still be running, and writing the operands.
+  ptx::wait_for_last_launch();
+  ptx::allow_next_launch();
+  if constexpr (!Config::waits_for_peers) {
+    // A writer's hooks may end a block early, or count on its fixed share of the tiles.
+    Queues* const queues = Writer::needs_sync ? nullptr : problem.queues;
+    if (ptx::thread_index() == 0) roll.init(queues, Config::Tile::cluster_place());
   }
   if constexpr (Writer::needs_sync) {
     if (!Writer::enter(c_tiles, params)) return;

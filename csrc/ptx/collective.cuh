@@ -43,6 +43,10 @@ template <int Lanes, class T>
 DISTMM_DEVICE T redux_add(T value) {
   return __reduce_add_sync(kFirstLanes<Lanes>, value);
 }
+template <int Lanes>
+DISTMM_DEVICE u32 redux_or(u32 value) {
+  return __reduce_or_sync(kFirstLanes<Lanes>, value);
+}
 template <int Lanes, class T>
 DISTMM_DEVICE T redux_max(T value) {
   return __reduce_max_sync(kFirstLanes<Lanes>, value);

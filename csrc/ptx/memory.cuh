@@ -25,6 +25,26 @@ DISTMM_DEVICE void store_relaxed_sys(u64* address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// Two words of 64 bits. Each is accessed as a whole, but the ISA orders neither before the other.
+DISTMM_DEVICE Bytes16 load_pair_relaxed_sys(const void* address) {
+  Bytes16 v;
+  asm volatile(
+      "{ .reg .b64 a, b; ld.relaxed.sys.global.v2.b64 {a, b}, [%4];"
+      " mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b; }"
+      : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+      : "l"(address)
+      : "memory");
+  return v;
+}
+
+DISTMM_DEVICE void store_pair_relaxed_sys(void* address, const Bytes16& v) {
+  asm volatile(
+      "{ .reg .b64 a, b; mov.b64 a, {%1, %2}; mov.b64 b, {%3, %4};"
+      " st.relaxed.sys.global.v2.b64 [%0], {a, b}; }" ::"l"(address),
+      "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3])
+      : "memory");
+}
+
 // Makes an acquire of each of this thread's earlier relaxed loads, which may overlap in time where
 // acquire loads would go one by one. Before Hopper or CUDA 12.8, only the stronger fence exists.
 DISTMM_DEVICE void fence_acquire_sys() {

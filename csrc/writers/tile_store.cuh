@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gemm/pipeline.cuh"
+#include "ptx/collective.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/tma.cuh"
@@ -49,6 +50,23 @@ class TileStore {
   template <class Source, class Finish>
   DISTMM_DEVICE void put(Accumulator& accumulator, Source& source, Finish&& finish) {
     put_from<0>(accumulator, source, next_tile(put_[ptx::thread_index() / kWarpSize]), finish);
+  }
+
+  // In place of `put` and `send`, where no other warp is to stand between a tile and its stores.
+  // All the accumulator's warps call `read(cell)` once the output is whole, and `cell(i)` gives
+  // them its ith cell.
+  template <class Source, class Finish, class Read>
+  DISTMM_DEVICE void put_and_read(Accumulator& accumulator, Source& source, Coord corner,
+                                  Finish&& finish, Read&& read) {
+    constexpr int kBarrier = 2;
+    put_all<0>(accumulator, source, finish);
+    accumulator.release();
+    ptx::named_barrier_sync(kBarrier, Accumulator::warps);
+    read([&](int cell) {
+      const auto lines = slabs_[cell / cells_down] + cell % cells_down * kCellRows;
+      return SharedCell{lines, cell_at(corner, cell)};
+    });
+    ptx::named_barrier_sync(kBarrier, Accumulator::warps);  // the reads precede the next tile
   }
 
   // The store warp calls this for the output whose first element is `corner`. It calls
@@ -127,6 +145,12 @@ class TileStore {
     if constexpr ((First + kRunCols) % cell_cols) {
       put_run<First + kRunCols>(accumulator, source, slab, finish);
     }
+  }
+
+  template <int Slab, class Source, class Finish>
+  DISTMM_DEVICE void put_all(Accumulator& accumulator, Source& source, Finish& finish) {
+    put_run<Slab * cell_cols>(accumulator, source, Slab, finish);
+    if constexpr (Slab + 1 < slabs) put_all<Slab + 1>(accumulator, source, finish);
   }
 
   template <int Slab, class Source, class Finish>

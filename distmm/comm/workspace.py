@@ -1,6 +1,7 @@
-"""A rank's workspace: flags, then two buffers of slots that calls use in turn."""
+"""A rank's workspace: flags, two buffers of slots that calls use in turn, and two of packets."""
 
 from dataclasses import dataclass, field
+from operator import ge
 from typing import Generic, NamedTuple, TypeVar
 
 from distmm.splits import round_up
@@ -8,6 +9,7 @@ from distmm.splits import round_up
 View = TypeVar("View")
 
 _ALIGNMENT = 1024
+_LEAST_PACKET_BYTES = 256 * 1024
 
 
 class Need(NamedTuple):
@@ -15,18 +17,29 @@ class Need(NamedTuple):
 
     flag_bytes: int = 0
     buffer_bytes: int = 0
+    packet_bytes: int = 0  # of each buffer; see csrc/comm/packets.cuh
 
     def total(self, granule: int) -> int:
         nbytes = round_up(self.flag_bytes, _ALIGNMENT) + 2 * round_up(self.buffer_bytes, _ALIGNMENT)
-        return round_up(nbytes, granule)
+        return round_up(nbytes + 2 * self.packet_bytes, granule)
+
+    @property
+    def packets_offset(self) -> int:
+        """Of a workspace's capacity."""
+        return self.flag_bytes + 2 * self.buffer_bytes
 
     def covers(self, other: "Need") -> bool:
-        return self.flag_bytes >= other.flag_bytes and self.buffer_bytes >= other.buffer_bytes
+        return all(map(ge, self, other))
 
     def joined(self, other: "Need", granule: int, limit: int | None) -> "Need | None":
         """What covers both, if that is within the limit."""
         both = Need(*map(max, self, other))
         return both if limit is None or both.total(granule) <= limit else None
+
+
+def packet_need(nbytes: int) -> Need:
+    """A power of two, since packets get no spare room and rising needs should grow it seldom."""
+    return Need(packet_bytes=max(_LEAST_PACKET_BYTES, 1 << (nbytes - 1).bit_length()))
 
 
 @dataclass(eq=False)
@@ -53,5 +66,6 @@ class Workspace(Generic[View]):
         # What is spare goes mostly to the slots, and a little to the flags.
         spare = (nbytes - need.total(1)) // _ALIGNMENT
         flag_bytes = round_up(need.flag_bytes, _ALIGNMENT) + spare // 16 * _ALIGNMENT
-        buffer_bytes = (nbytes - flag_bytes) // (2 * _ALIGNMENT) * _ALIGNMENT
-        return Workspace(self.generation + 1, need, Need(flag_bytes, buffer_bytes), nbytes)
+        slots = nbytes - flag_bytes - 2 * need.packet_bytes
+        capacity = Need(flag_bytes, slots // (2 * _ALIGNMENT) * _ALIGNMENT, need.packet_bytes)
+        return Workspace(self.generation + 1, need, capacity, nbytes)

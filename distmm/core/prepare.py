@@ -70,9 +70,12 @@ class Demands(NamedTuple):
         needs = sorted({part.need for part in parts}, reverse=True)
         return cls({part.build for part in parts if part.build}, needs)
 
-    @property
-    def buffer_bytes(self) -> int:
-        return max(need.buffer_bytes for need in self.needs)
+    def has_room_of(self, other: "Demands") -> bool:
+        """Flags aside, which get room to spare."""
+        return all(
+            any(mine.covers(need._replace(flag_bytes=0)) for mine in self.needs)
+            for need in other.needs
+        )
 
 
 class Preparation:
@@ -148,7 +151,7 @@ def _sweep(call: MatmulCall, dense: int) -> Iterator[Demands]:
         low, high = _with_rows(call, first), _with_rows(call, last)
         yield from (high, low)
         between = (_with_rows(call, m) for m in range(first + 1, last))
-        if high.buffer_bytes < low.buffer_bytes:  # another protocol takes over
+        if not high.has_room_of(low):  # another protocol takes over
             yield from between
         elif high.builds != low.builds:
             yield from (Demands(demands.builds, []) for demands in between)

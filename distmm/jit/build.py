@@ -37,6 +37,7 @@ class Build:
     threads: str
     shared_bytes: str = "0"
     cluster: int = 1
+    early: bool = False  # whether it may start before the last launch has ended; see ptx/launch.cuh
     prelude: str = ""
     defines: tuple[str, ...] = ()  # macros that the headers see
     inlined: str = ""  # the text of headers from outside the tree

@@ -12,6 +12,7 @@ from distmm.jit.driver import Gpu, check
 from distmm.jit.streams import refuse_in_capture
 
 _SHARED_LIMIT = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_MOST_BLOCKS = 2**31 - 1
 
 
 class Function:
@@ -44,21 +45,17 @@ class Launch:
         self._parameters = parameters
         self._pointers = array("Q", map(ctypes.addressof, parameters))
         self._address, _ = self._pointers.buffer_info()
-        self._clustered = None
-        if cluster > 1:
-            self._clustered = _clustered(self._function, cluster)
-            self._resident = _resident(gpu, self._function, cluster)
+        self._config = _configure(self._function, cluster, build.early)
+        self._most = _resident(gpu, self._function, cluster) if cluster > 1 else _MOST_BLOCKS
+        self._configured = 0, 0
 
     def queue(self, blocks: int, stream: int) -> None:
         """The GPU's context must be current."""
-        f = self._function
-        if (config := self._clustered) is not None:
-            config.gridDimX, config.hStream = min(blocks, self._resident), stream
-            result = cu.cuLaunchKernelEx(config, f.handle, self._address, 0)
-        else:
-            result = cu.cuLaunchKernel(
-                f.handle, blocks, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, self._address, 0
-            )
+        config = self._config
+        if self._configured != (blocks, stream):
+            config.gridDimX, config.hStream = min(blocks, self._most), stream
+            self._configured = blocks, stream
+        result = cu.cuLaunchKernelEx(config, self._function.handle, self._address, 0)
         if result[0]:
             check(result)
 
@@ -67,18 +64,25 @@ class Launch:
 def _resident(gpu: Gpu, function: Function, cluster: int) -> int:
     """A cluster lies within one group of SMs, so some SMs may be left over."""
     with gpu.current():
-        fit = cu.cuOccupancyMaxActiveClusters(function.handle, _clustered(function, cluster))
+        fit = cu.cuOccupancyMaxActiveClusters(function.handle, _configure(function, cluster, False))
     return int(check(fit)) * cluster
 
 
-def _clustered(function: Function, blocks: int) -> cu.CUlaunchConfig:
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    sides = attribute.value.clusterDim
-    sides.x, sides.y, sides.z = blocks, 1, 1
-    config = cu.CUlaunchConfig()
+def _configure(function: Function, cluster: int, early: bool) -> cu.CUlaunchConfig:
+    config, attributes = cu.CUlaunchConfig(), _attributes(cluster, early)
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.gridDimX, config.blockDimX = blocks, function.threads
+    config.gridDimX, config.blockDimX = cluster, function.threads
     config.sharedMemBytes = function.shared_bytes
-    config.attrs, config.numAttrs = [attribute], 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
     return config
+
+
+@cache
+def _attributes(cluster: int, early: bool) -> list[cu.CUlaunchAttribute]:
+    clustered, overlapping = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+    clustered.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = clustered.value.clusterDim
+    sides.x, sides.y, sides.z = cluster, 1, 1
+    overlapping.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlapping.value.programmaticStreamSerializationAllowed = 1
+    return [clustered] * (cluster > 1) + [overlapping] * early

@@ -15,6 +15,7 @@ class Architecture(ABC):
     arch: str
     header: str  # of its mainloop
     dtypes: Sequence[torch.dtype]
+    sends_packets = False  # whether its small collectives take the low-latency protocol
 
     @abstractmethod
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:

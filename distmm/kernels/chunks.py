@@ -114,7 +114,7 @@ class GatherBinding:
         if link.fabric.workspace is self._workspace:
             return False
         workspace = self._workspace = link.reserve(self._signature, self.need)
-        flag_bytes, gather.buffer_bytes = workspace.capacity
+        flag_bytes, gather.buffer_bytes, _ = workspace.capacity
         gather.call = link.call(self._signature)
         gather.flags[: link.size] = workspace.views
         gather.landings[: link.size] = [view + flag_bytes for view in workspace.views]

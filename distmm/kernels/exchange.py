@@ -177,7 +177,7 @@ class ExchangeBinding:
         if link.fabric.workspace is self._workspace:
             return False
         workspace = self._workspace = link.reserve(self._signature, self._need)
-        flag_bytes, buffer_bytes = workspace.capacity
+        flag_bytes, buffer_bytes, _ = workspace.capacity
         slot = flag_bytes + link.rank * self.layout.slot_bytes
         # On a mirror, what goes to an owner takes that owner's own slot and flags here.
         slot_step, flag_step = (

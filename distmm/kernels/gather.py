@@ -103,7 +103,7 @@ class FusedAllGather(LinkKernel):
         arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
         if call.n == 0:  # on this rank; the others still need its rows
             return KernelSpec(cls, call, parts=(DeviceGather.specify(_transfer(call)),))
-        tile = cls.forced_tile or arch.choose(call, call.out_dtype, link.sm_count)
+        tile = cls.forced_tile or arch.choose(call, call.out_dtype, link.sm_count).compiled
         build = all_gather_build(arch, call.dtype, call.out_dtype, link.size, tile)
         return KernelSpec(cls, call, build, _transfer(call).need, tile, link.sm_count)
 

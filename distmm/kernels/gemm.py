@@ -78,6 +78,7 @@ def gemm_build(
         threads="Chosen::threads",
         shared_bytes="sizeof(Chosen::Shared)",
         cluster=tile.cluster,
+        early=True,
         **others,
     )
 

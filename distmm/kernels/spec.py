@@ -46,6 +46,7 @@ class Kernel:
     takes_fp8 = True
     forced_tile: ClassVar[Tile | None] = None
     forced_steps: ClassVar[int | None] = None  # of an all-reduce
+    forced_packets: ClassVar[bool | None] = None  # wherever they can serve, or nowhere
 
     def __init__(self, call: Any, spec: KernelSpec | None = None) -> None:
         self._call = call
@@ -64,9 +65,12 @@ class Kernel:
         return ()
 
     @classmethod
-    def forcing(cls, tile: Tile | None = None, steps: int | None = None) -> type[Any]:
+    def forcing(
+        cls, tile: Tile | None = None, steps: int | None = None, packets: bool | None = None
+    ) -> type[Any]:
         """This class with those choices made for it. Tests and the self-check use no other seam."""
-        return type(cls.__name__, (cls,), {"forced_tile": tile, "forced_steps": steps})
+        choices = {"forced_tile": tile, "forced_steps": steps, "forced_packets": packets}
+        return type(cls.__name__, (cls,), choices)
 
 
 class Collective(Kernel):

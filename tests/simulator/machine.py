@@ -104,8 +104,7 @@ class Machine(AbstractContextManager["Machine"]):
         patch(cu, "cuStreamGetId", lambda stream: (*_OK, stream))
         patch(torch.Tensor, "data_ptr", lambda tensor: self._address_of(tensor))
         patch(torch._C, "_cuda_getCurrentRawStream", lambda index: index + 1, raising=False)
-        patch(cu, "cuLaunchKernel", self._launch_kernel)
-        patch(cu, "cuLaunchKernelEx", self._launch_clusters)
+        patch(cu, "cuLaunchKernelEx", self._launch_configured)
         patch(cu, "cuOccupancyMaxActiveClusters", lambda *_: (*_OK, self.current.sm_count))
         patch(cu, "cuTensorMapEncodeTiled", self._encode_tiled)
         patch(cu, "cuDriverGetVersion", lambda: (*_OK, 13020))  # its tensor maps need no repair
@@ -175,7 +174,13 @@ class Machine(AbstractContextManager["Machine"]):
             raise ModelError(with_source_lines(report.decode()))
 
     def _queue(
-        self, kernel: Kernel, blocks: int, threads: int, addresses: Any, cluster: int = 0
+        self,
+        kernel: Kernel,
+        blocks: int,
+        threads: int,
+        addresses: Any,
+        cluster: int = 0,
+        early: int = 0,
     ) -> None:
         gpu, cluster = self.current, cluster or kernel.build.cluster
         held = gpu.held or Held(0)
@@ -184,27 +189,31 @@ class Machine(AbstractContextManager["Machine"]):
         count = len(kernel.build.parameters)
         self._runtime.model_launch(
             *(gpu.index, kernel.entry, blocks, threads, cluster, kernel.shared_bytes),
-            *(c_uint64(gpu.delay_ns), gpu.sm_count - held.sms, c_uint64(held.ns)),
+            *(c_uint64(gpu.delay_ns), gpu.sm_count - held.sms, c_uint64(held.ns), early),
             *(count, (c_void_p * count)(*addresses)),
             (c_int * count)(*map(ctypes.sizeof, kernel.build.parameters)),
         )
         gpu.delay_ns = 0
 
-    def _launch_clusters(self, config: Any, kernel: Kernel, *rest: int) -> tuple[Any, ...]:
-        (attribute,) = config.attrs
-        sides = attribute.value.clusterDim
-        assert kernel.build.cluster == 1 and sides.x <= 8 and (sides.y, sides.z) == (1, 1)
+    def _launch_configured(self, config: Any, kernel: Kernel, *rest: int) -> tuple[Any, ...]:
+        attributes = {}
+        for attribute in config.attrs:
+            if attribute.id == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+                sides = attribute.value.clusterDim
+                assert kernel.build.cluster == 1 and sides.x <= 8 and (sides.y, sides.z) == (1, 1)
+                attributes["cluster"] = sides.x
+            else:
+                assert attribute.id.name.endswith("PROGRAMMATIC_STREAM_SERIALIZATION")
+                attributes["early"] = attribute.value.programmaticStreamSerializationAllowed
         grid = (getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ")
-        stream = int(config.hStream)
-        return self._launch_kernel(
-            kernel, *grid, config.sharedMemBytes, stream, *rest, cluster=sides.x
-        )
+        shared_bytes, stream = config.sharedMemBytes, int(config.hStream)
+        return self._launch_kernel(kernel, *grid, shared_bytes, stream, *rest, **attributes)
 
-    def _launch_kernel(self, kernel: Kernel, *arguments: int, cluster: int = 0) -> tuple[Any, ...]:
+    def _launch_kernel(self, kernel: Kernel, *arguments: int, **attributes: int) -> tuple[Any, ...]:
         blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, _, pointers, _ = arguments
         assert (grid_y, grid_z, block_y, block_z, shared_bytes) == (1, 1, 1, 1, kernel.shared_bytes)
         addresses = (c_void_p * len(kernel.build.parameters)).from_address(pointers)
-        self._queue(kernel, blocks, threads, addresses, cluster)
+        self._queue(kernel, blocks, threads, addresses, **attributes)
         if self._eager:
             self.synchronize()
         return _OK

@@ -19,7 +19,7 @@ _USUAL_K = 4096
 _USES = {
     "matmul": (192, 1, True),  # a cluster gains nothing unless the writer sends
     "writer": (192, 1, False),  # in a split of K, some blocks give their writer no tile
-    "all_gather_matmul": (128, 1, False),  # a third warpgroup would leave too few registers
+    "all_gather_matmul": (128, 1, True),  # a third warpgroup would leave too few registers
     "matmul_reduce_scatter": (192, 2, True),
     "matmul_reduce_scatter_norm": (128, 2, True),
     "matmul_all_reduce": (128, 2, True),
@@ -32,6 +32,7 @@ class Hopper(Architecture):
     arch = "sm_90a"
     header = "gemm/mainloop_sm90.cuh"
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+    sends_packets = True
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         splits_k = str(tiles.most_splits(tile) > 1).lower()

@@ -65,7 +65,7 @@ class CpuReduceScatter(LinkKernel):
 
     def _views_of(self, workspace: Workspace[Mapping], buffer: int, ndim: int) -> _Views:
         call, rank = self._call, self._link.rank
-        flag_bytes, buffer_bytes = workspace.capacity
+        flag_bytes, buffer_bytes, _ = workspace.capacity
         start = (flag_bytes + buffer * buffer_bytes) // call.wire_dtype.itemsize
         strides = (call.m * call.n, call.n, 1)
 

@@ -106,7 +106,7 @@ class _HostGather(Kernel):
         comm, signature, sizes, _ = self._call
         link = cast(HostLink, comm.link)
         workspace = link.reserve(signature, self._need)
-        flag_bytes, buffer_bytes = workspace.capacity
+        flag_bytes, buffer_bytes, _ = workspace.capacity
 
         def slot(buffer: int, rank: int) -> Tensor:
             memory = torch.frombuffer(workspace.views[rank], dtype=torch.uint8)

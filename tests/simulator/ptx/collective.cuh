@@ -28,6 +28,10 @@ template <int Lanes, class T>
 DISTMM_DEVICE T redux_add(T value) {
   return model::redux(kFirstLanes<Lanes>, value, [](u32 a, u32 b) { return a + b; });
 }
+template <int Lanes>
+DISTMM_DEVICE u32 redux_or(u32 value) {
+  return model::redux(kFirstLanes<Lanes>, value, [](u32 a, u32 b) { return a | b; });
+}
 template <int Lanes, class T>
 DISTMM_DEVICE T redux_max(T value) {
   return model::redux(kFirstLanes<Lanes>, value, [](u32 a, u32 b) { return T(a) < T(b) ? b : a; });

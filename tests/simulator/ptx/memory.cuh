@@ -16,6 +16,14 @@ DISTMM_DEVICE void store_release_sys(u64* address, u64 value) {
 DISTMM_DEVICE void store_relaxed_sys(u64* address, u64 value) {
   model::store(address, 8, value, model::Order::relaxed, model::Scope::system);
 }
+DISTMM_DEVICE Bytes16 load_pair_relaxed_sys(const void* address) {
+  const u64* const words = static_cast<const u64*>(address);
+  return bit_cast<Bytes16>(Vector<u64, 2>{load_relaxed_sys(words), load_relaxed_sys(words + 1)});
+}
+DISTMM_DEVICE void store_pair_relaxed_sys(void* address, const Bytes16& v) {
+  auto& words = *static_cast<Vector<u64, 2>*>(address);  // checks the alignment
+  for (int i = 0; i < 2; ++i) store_relaxed_sys(&words[i], bit_cast<Vector<u64, 2>>(v)[i]);
+}
 DISTMM_DEVICE void fence_acquire_sys() { model::fence_acquire(model::Scope::system); }
 
 DISTMM_DEVICE u32 load_relaxed_shared(const u32* address) {

@@ -20,6 +20,7 @@ u64 nanoseconds();
 u64 globaltimer();  // the same, unless it has been set back
 void nanosleep(u32 ns);
 [[noreturn]] void trap();
+void wait_for_last_launch();
 
 // memory.cpp. Weak accesses need no call: the compiler reports each to the simulator.
 enum class Order { relaxed, acquire, release, acq_rel };

@@ -54,6 +54,7 @@ struct Thread {
   std::shared_ptr<TensorMmas> tensor_mmas;
   View tensor_fence;   // at its last tcgen05.fence::after_thread_sync
   Stamp tensor_loads;  // those that it has waited for
+  bool waited_for_last_launch = false;
 
   u32 bit() const { return 1u << index % kLanes; }
 };
@@ -136,6 +137,7 @@ struct Launch {
   u64 delay;
   int places;                           // for blocks, that are free now
   u64 held_ns;                          // until there are places for all; zero for never
+  bool early;                           // it may start before the last launch has ended
   View host;                            // when it was queued
   std::vector<Block::Page> parameters;  // a page of their addresses, then their values
   std::deque<Block> blocks;
@@ -223,6 +225,7 @@ std::string locate(const void* pc);
 std::string waits();
 [[noreturn]] void fail(const std::string& message);
 [[noreturn]] void undefined(const Thread& thread, const std::string& what);
+void require_last_launch_ended(const Thread& thread);  // before it touches global memory
 // Runs `body`. Returns the message of its failure, or null.
 const char* attempt(const std::function<void()>& body);
 

@@ -27,6 +27,7 @@ void touch(Thread& thread, const void* address, size_t bytes, bool write, bool s
   if (Region& shared = *thread.block->region; shared.holds(address, bytes)) {
     shared.touch(address, bytes, thread.view, access);
   } else {
+    require_last_launch_ended(thread);
     touch_global(address, bytes, thread.view, access);
   }
 }

@@ -193,6 +193,14 @@ u64 nanoseconds() { return machine->now; }
 u64 globaltimer() { return machine->now - machine->clock_lag; }
 void trap() { undefined(caller(), "trap"); }
 
+// Launches don't overlap here. A thread only has to act as if they did.
+void wait_for_last_launch() { caller().waited_for_last_launch = true; }
+void require_last_launch_ended(const Thread& thread) {
+  if (thread.block->launch->early && !thread.waited_for_last_launch) {
+    undefined(thread, "global memory is touched while the last launch may still be running");
+  }
+}
+
 // A thread may be held up for any time. Sleeps that grow with the launch's age reach a timeout of
 // minutes in about a thousand polls.
 void nanosleep(u32 ns) {
@@ -214,7 +222,7 @@ void model_set_clock_back(u64 ns) { machine->clock_lag += ns; }
 
 // Queues a launch, to start `delay` ns after the GPU's last one ends.
 void model_launch(int rank, void (*entry)(const void* const*), int grid, int threads, int cluster,
-                  int shared_bytes, u64 delay, int places, u64 held_ns, int count,
+                  int shared_bytes, u64 delay, int places, u64 held_ns, int early, int count,
                   const void* const* parameters, const int* sizes) {
   const auto [found, is_new] = machine->gpus.try_emplace(rank);
   Gpu& gpu = found->second;
@@ -222,8 +230,9 @@ void model_launch(int rank, void (*entry)(const void* const*), int grid, int thr
     gpu.pace = power_of_two(3);
     gpu.view.self = {new_actor("stream", rank, 0, 0), 1};
   }
-  Launch& launch = gpu.queue.emplace_back(Launch{entry, rank, grid, threads, cluster, shared_bytes,
-                                                 delay, places, held_ns, machine->host});
+  Launch& launch =
+      gpu.queue.emplace_back(Launch{entry, rank, grid, threads, cluster, shared_bytes, delay,
+                                    places, held_ns, bool(early), machine->host});
   std::vector<int> first_pages{1};
   for (int i = 0; i < count; ++i) first_pages.push_back(first_pages[i] + (sizes[i] + 1023) / 1024);
   launch.parameters.resize(first_pages.back());

@@ -59,6 +59,7 @@ TiledMap read_map(Thread& thread, const void* opaque) {
 }
 
 Copy issue(Thread& thread, const void* opaque, const void* shared, Coordinates box) {
+  require_last_launch_ended(thread);
   const TiledMap map = read_map(thread, opaque);
   if (box.count != map.dimensions) undefined(thread, "the tensor map has other dimensions");
   if (box.at[0] * map.strides[0] % 16 != 0) undefined(thread, "a box must start on 16 bytes");

@@ -1,0 +1,56 @@
+// Stores that say by themselves that they have landed, so that no fence or flag has to follow.
+//
+// A *packet* is 16 bytes: two words of 64 bits, which may land apart. Each word has a low half that
+// isn't zero. Packets have a double buffer of their own in the workspace, which is all zeros
+// between calls. So every packet that is sent must be received, by one thread, which zeroes its
+// place. The barrier of the next call orders those zeros before what peers send in the call after
+// that.
+#pragma once
+
+#include "comm/block_state.cuh"
+#include "ptx/collective.cuh"
+
+namespace distmm {
+
+DISTMM_DEVICE void send_packet(void* to, const Bytes16& packet) {
+  ptx::store_pair_relaxed_sys(to, packet);
+}
+
+// Where a thread awaits a packet, if it does, and from which rank.
+struct Awaited {
+  bool wanted;
+  const u8* place;
+  int sender;
+};
+
+// On a whole warp. Each lane gets its `Count` packets, the ith from `awaited(i)`. The first look is
+// at once, and `pause()` comes between looks. After a fault, which may take `patience` timeouts,
+// the block has failed and the packets mean nothing.
+template <int Count, class Where, class Pause>
+DISTMM_DEVICE void receive_packets(const Call& call, BlockState& state, Bytes16 (&packets)[Count],
+                                   Where&& awaited, int patience, Pause&& pause) {
+  const auto landed = [&](int i) { return packets[i][0] != 0 && packets[i][2] != 0; };
+  DISTMM_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const u32 mark = !awaited(i).wanted;
+    packets[i] = {mark, 0, mark, 0};
+  }
+  const auto missing = [&]() -> u32 {
+    DISTMM_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if (!landed(i)) packets[i] = ptx::load_pair_relaxed_sys(awaited(i).place);
+    }
+    const bool failed = ptx::load_relaxed_shared(&state.failed);
+    u32 late = 0;
+    DISTMM_UNROLL
+    for (int i = 0; i < Count; ++i) late |= u32{!landed(i)} << awaited(i).sender;
+    return ptx::redux_or<kWarpSize>(failed ? 0 : late);
+  };
+  if (!call.wait(missing, state.epoch, patience, pause)) state.fail();
+  DISTMM_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    if (awaited(i).wanted) ptx::store_pair_relaxed_sys(const_cast<u8*>(awaited(i).place), {});
+  }
+}
+
+}  // namespace distmm
