@@ -130,47 +130,65 @@ struct Call {
   // every rank. Returns whether theirs match it.
   DISTMM_DEVICE bool barrier(u64 epoch, bool posts) const {
     const int lane = ptx::lane_index();
-    if (posts) post(epoch);
+    // One word has the digest, and enough of the epoch to tell it from the last in that place.
+    const u64 stamp = signature[0] << 8 | u8(epoch);
+    if (posts && lane < ranks) ptx::store_release_sys(header_on(lane, epoch).signature, stamp);
     const Header& theirs = own().headers[epoch % 2][lane % kMaxRanks];
-    if (!wait_for_ranks(&theirs.epoch, epoch, [] { ptx::sleep(100); })) return false;
-    const bool differs = lane < ranks && ptx::load_relaxed_sys(theirs.signature) != signature[0];
-    if (ptx::warp_ballot(differs)) return fail(epoch, kMismatch);
-    return faulted(epoch) ? fail(epoch, 0) : true;
+    u64 found = lane < ranks ? ~stamp : stamp;
+    const auto missing = [&] {
+      if (u8(found) != u8(epoch)) found = ptx::load_acquire_sys(theirs.signature);
+      return ptx::warp_ballot(u8(found) != u8(epoch));
+    };
+    const auto pause = [] { ptx::sleep(40); };
+    if (!wait(missing, epoch, 1, pause)) return false;
+    const bool differs = ptx::warp_ballot(found != stamp);
+    if (differs) [[unlikely]] {
+      // Every rank finds the same, so all now tell each other their calls in full.
+      if (posts) describe(epoch);
+      if (!wait_for_ranks(&theirs.epoch, epoch, pause)) return false;
+    }
+    return differs || faulted(epoch) ? fail(epoch, differs ? kMismatch : 0) : true;
   }
 
   // On a whole warp: until `missing()`, a set of ranks that is the same on all lanes, is empty.
   template <class Missing, class Pause>
   DISTMM_DEVICE bool wait(Missing&& missing, u64 epoch, int patience, Pause&& pause) const {
     const int lane = ptx::lane_index();
-    u64 start = 0;
+    u64 start = 0, fault = 0;
     u32 gone = 0;  // known before `missing()` looks, since a rank may send and then exit
-    for (u32 tries = 1;; ++tries) {
+    DISTMM_NO_UNROLL
+    for (u32 tries = 1; fault == 0; ++tries) {
       const u32 late = missing();
-      if (late == 0) return true;
-      if (late & gone) return fail(epoch, kDeparted | (late & gone));
+      if (late == 0) [[likely]]
+        return true;
+      if (late & gone) fault = kDeparted | (late & gone);
       pause();
-      if (tries % 64 != 0) continue;
-      if (faulted(epoch)) return fail(epoch, 0);
+      if (tries % 64 != 0 || fault != 0) [[likely]]
+        continue;
+      if (faulted(epoch)) break;
       const u64 departure = late >> lane & 1 ? ptx::load_relaxed_sys(&own().departures[lane]) : 0;
       const u64 now = ptx::nanoseconds();
       if (start == 0 || now < start) start = now;  // the driver may set the clock back
-      if (ptx::warp_ballot(now - start > patience * timeout_ns)) return fail(epoch, late);
+      if (ptx::warp_ballot(now - start > patience * timeout_ns)) fault = late;
       const u64 dead = now - start > kLongWaitNs ? ptx::load_acquire_sys(&report->gone) : 0;
       gone = ptx::warp_ballot((departure != 0 && departure <= epoch) || (dead >> lane & 1));
     }
+    return fail(epoch, fault);  // one copy of it, since a kernel has several waits
   }
 
  private:
-  DISTMM_DEVICE void post(u64 epoch) const {
+  DISTMM_DEVICE Header& header_on(int peer, u64 epoch) const {
+    return controls[peer]->headers[epoch % 2][rank];
+  }
+
+  DISTMM_DEVICE void describe(u64 epoch) const {
     const int lane = ptx::lane_index();
-    for (int peer = 0; peer < ranks && lane < kSignatureWords; ++peer) {
-      Header& header = controls[peer]->headers[epoch % 2][rank];
-      ptx::store_relaxed_sys(&header.signature[lane], signature[lane]);
+    DISTMM_NO_UNROLL
+    for (int peer = 0; peer < ranks && lane > 0 && lane < kSignatureWords; ++peer) {
+      ptx::store_relaxed_sys(&header_on(peer, epoch).signature[lane], signature[lane]);
     }
     ptx::warp_sync();  // the whole signature precedes the release of its epoch
-    if (lane < ranks) {
-      ptx::store_release_sys(&controls[lane]->headers[epoch % 2][rank].epoch, epoch);
-    }
+    if (lane < ranks) ptx::store_release_sys(&header_on(lane, epoch).epoch, epoch);
   }
 
   DISTMM_DEVICE bool faulted(u64 epoch) const {
@@ -192,6 +210,7 @@ struct Call {
       }
       report->faults[lane] = ptx::load_relaxed_sys(&own().faults[lane]);
     }
+    DISTMM_NO_UNROLL
     for (int peer = 0; peer < ranks && lane < kSignatureWords; ++peer) {
       report->signatures[peer][lane] =
           ptx::load_relaxed_sys(&own().headers[epoch % 2][peer].signature[lane]);

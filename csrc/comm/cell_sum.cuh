@@ -15,7 +15,8 @@ struct CellSum {
   // The block's warps share its cells out in strips of rows, or whole.
   DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
     const u64 epoch = state.epoch;
-    const u32 pieces = kWholeCells ? 1 : strips(exchange.shards[exchange.call.rank]);
+    const int largest = Source::finished ? 0 : exchange.call.rank;
+    const u32 pieces = kWholeCells ? 1 : strips(exchange.shards[largest]);
     const auto pause = [&] { state.pause(exchange.poll_cycles); };
     BlockState::Piece piece;
     Cell cell{};
@@ -24,17 +25,20 @@ struct CellSum {
       piece = state.take_after(piece, Source::work, pieces);
       if (piece.item != landed) {
         if (!nth_cell(exchange, piece.item, cell)) return true;
-        if (cell.index < 0) continue;
-        if (!Source::wait(exchange, epoch, cell.owner, cell.index, pause)) return false;
+        if (cell.index >= 0 && !Source::wait(exchange, epoch, cell.owner, cell.index, pause)) {
+          return false;
+        }
       }
+      if (cell.index < 0) continue;
       if constexpr (kWholeCells) {
         const int count = strips(exchange.shards[cell.owner]);
         DISTMM_NO_UNROLL
-        for (int strip = 0; strip < count; ++strip) sum_strip(exchange, epoch % 2, cell, strip);
+        for (int strip = 0; strip < count; ++strip)
+          sum_strip(exchange, state, epoch % 2, cell, strip);
       } else {
-        sum_strip(exchange, epoch % 2, cell, piece.index);
+        sum_strip(exchange, state, epoch % 2, cell, piece.index);
       }
-      if constexpr (To != SumsTo::sink) publish(exchange, cell, epoch);
+      if constexpr (To != SumsTo::sink && !Source::in_packets) publish(exchange, cell, epoch);
     }
   }
 
@@ -59,12 +63,12 @@ struct CellSum {
   using Second = Sums<Out, Source::ranks, To == SumsTo::peers>;
   static_assert(To == SumsTo::sink || sizeof(Element) == sizeof(Out), "both steps share cells");
 
-  static constexpr bool kWholeCells = Source::finished || To != SumsTo::sink;
-  // Up to 16 loads in flight on each lane.
-  static constexpr int kPasses = Source::finished     ? 16
-                                 : Source::slots <= 2 ? 8
-                                 : Source::slots <= 4 ? 4
-                                                      : 2;
+  static constexpr bool kWholeCells =
+      !Source::in_packets && (Source::finished || To != SumsTo::sink);
+  static constexpr int kPasses = Source::loads_in_flight / (Source::finished     ? 1
+                                                            : Source::slots <= 2 ? 2
+                                                            : Source::slots <= 4 ? 4
+                                                                                 : 8);
   static constexpr int kCols = kCellCols<Element>;
   static constexpr int kLaneCols = sizeof(Bytes16) / sizeof(Element);
   static constexpr int kStripRows = kPasses * kRowsPerPass;
@@ -100,8 +104,8 @@ struct CellSum {
     return {corner.batch + at.batch, corner.row + at.row, corner.col + at.col};
   }
 
-  DISTMM_DEVICE static void sum_strip(const Exchange& exchange, int buffer, const Cell& cell,
-                                      int strip) {
+  DISTMM_DEVICE static void sum_strip(const Exchange& exchange, BlockState& state, int buffer,
+                                      const Cell& cell, int strip) {
     const Shard& shard = exchange.shards[cell.owner];
     const TensorSink& sink = exchange.sink;
     const int lane = ptx::lane_index();
@@ -109,26 +113,33 @@ struct CellSum {
                    greater(cell.at.row, 0) + strip * kStripRows + lane / kLanesPerRow,
                    cell.at.col + lane % kLanesPerRow * kLaneCols};
     const int rows_left = lesser(cell.at.row + kCellRows, shard.extent.row) - at.row;
-    if (rows_left <= 0 || at.col >= shard.extent.col) return;
+    const int count = at.col < shard.extent.col ? ceil_div(greater(0, rows_left), kRowsPerPass) : 0;
+    if (!Source::in_packets && count == 0) return;
     const Coord to = in_sink(exchange, cell, at);
     const i64 offset = buffer * shard.buffer_bytes + shard.offset(at, sizeof(Element));
     const i64 stride = kRowsPerPass * shard.row_bytes;
-    const Finish<Out, Sum, kLaneCols, Source::slots, Source::finished> finish(sink, to.col);
+    const Finish<Element, Sum, Out, Source::slots, Source::finished> finish(sink, to.col);
     Out* const first = sink.address<Out>(to);
+    const Vectors from{Source::data(exchange, cell.owner) + offset, exchange.slot_bytes, stride,
+                       count};
+    const bool whole = sink.takes_whole<kLaneCols>(to.col);
+    Bytes16 values[kPasses * Source::slots];
+    // A peer would take whatever is sent to it for a sum.
+    if (!Source::read(exchange, state, cell.owner, from, values)) return;
     const auto sum_into = [&](auto&& store) {
-      sum_slots<Element, Sum, Source::slots, kPasses>(
-          Source::data(exchange, cell.owner) + offset, exchange.slot_bytes, stride,
-          ceil_div(rows_left, kRowsPerPass), [&](int pass, const auto& sum) {
-            const auto words = finish(sum);
-            if constexpr (To != SumsTo::sink) broadcast(exchange, offset + pass * stride, words);
-            store(first + pass * kRowsPerPass * sink.row_stride, words);
-          });
+      DISTMM_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (pass >= count) break;
+        const auto words = finish(values + pass * Source::slots);
+        if constexpr (To != SumsTo::sink) broadcast(exchange, offset + pass * stride, words);
+        store(first + pass * kRowsPerPass * sink.row_stride, words);
+      }
     };
     // The usual case gets its own copy, with no branch and little code. After a short matmul, the
     // sum's instructions are still to be fetched.
     if constexpr (To == SumsTo::peers) {
       sum_into([](Out*, const auto&) {});
-    } else if (sink.takes_whole<kLaneCols>(to.col)) {
+    } else if (whole) {
       sum_into([](Out* place, const auto& words) { store_words(place, words); });
     } else {
       sum_into([&](Out* place, const auto& words) { sink.store_inside(place, to.col, words); });
@@ -138,7 +149,7 @@ struct CellSum {
   DISTMM_DEVICE static void broadcast(const Exchange& exchange, i64 offset, const Bytes16& words) {
     DISTMM_UNROLL
     for (int part = 0; part < Second::parts; ++part) {
-      ptx::store_weak(Second::slot_on(exchange, Second::owner(exchange, part)) + offset, words);
+      Source::send(Second::slot_on(exchange, Second::owner(exchange, part)) + offset, words);
     }
   }
 

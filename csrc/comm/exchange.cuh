@@ -37,12 +37,32 @@ struct Exchange {
 };
 
 // A source is what lands in this rank's workspace: `parts` shards, each in `slots` slots.
+// A collector calls `wait` for some cells on a whole warp, and then `read` on any of its lanes.
+// Both return false after a fault.
+
+// Slots that flags guard. comm/packet_exchange.cuh has the other kind.
+template <int Slots>
+struct Flagged {
+  static constexpr int slots = Slots;
+  static constexpr bool in_packets = false;
+  static constexpr int loads_in_flight = 16;  // on each lane
+
+  template <int Count>
+  DISTMM_DEVICE static bool read(const Exchange&, BlockState&, int, const Vectors& from,
+                                 Bytes16 (&values)[Count]) {
+    load_slots<Slots>(from, values);
+    return true;
+  }
+
+  // Stores a sum in a peer's slot.
+  DISTMM_DEVICE static void send(void* to, const Bytes16& values) { ptx::store_weak(to, values); }
+};
 
 // Every rank's partial of this rank's shard.
 template <class Wire, int Ranks>
-struct Partials {
+struct Partials : Flagged<Ranks> {
   using Element = Wire;
-  static constexpr int parts = 1, slots = Ranks, ranks = Ranks;
+  static constexpr int parts = 1, ranks = Ranks, patience = 1;
   static constexpr bool finished = false;
   static constexpr Work work = Work::first;
 
@@ -61,16 +81,18 @@ struct Partials {
   DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
                                  int cells, Pause&& pause) {
     const u64* flags = exchange.shards[owner].flags + cell * Ranks;
-    return exchange.call.wait_for_flags<Ranks, Ranks>(flags, cells, 0, epoch, 1, pause);
+    return exchange.call.wait_for_flags<Ranks, Ranks>(flags, cells, 0, epoch, patience, pause);
   }
 };
 
 // In an all-reduce's second step, the shards that their owners have summed. They lie in a second
 // set of slots and flags, after the partials'.
 template <class Out, int Ranks, bool WithOwn>
-struct Sums {
+struct Sums : Flagged<1> {
   using Element = Out;
-  static constexpr int parts = Ranks - !WithOwn, slots = 1, ranks = Ranks;
+  static constexpr int parts = Ranks - !WithOwn, ranks = Ranks;
+  // An owner may itself be waiting. Twice the patience lets it name the culprit first.
+  static constexpr int patience = 2;
   static constexpr bool finished = true;
   static constexpr Work work = Work::second;
 
@@ -92,12 +114,11 @@ struct Sums {
     return exchange.shards[peer].flags + (exchange.most_cells + cell) * Ranks;
   }
 
-  // An owner may itself be waiting. Twice the patience lets it name the culprit first.
   template <class Pause>
   DISTMM_DEVICE static bool wait(const Exchange& exchange, u64 epoch, int owner, i64 cell,
                                  int cells, Pause&& pause) {
     const u64* flags = flags_on(exchange, exchange.call.rank, cell);
-    return exchange.call.wait_for_flags<Ranks, 1>(flags, cells, owner, epoch, 2, pause);
+    return exchange.call.wait_for_flags<Ranks, 1>(flags, cells, owner, epoch, patience, pause);
   }
 
   template <class Pause>

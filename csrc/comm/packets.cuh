@@ -24,11 +24,13 @@ struct Awaited {
 };
 
 // On a whole warp. Each lane gets its `Count` packets, the ith from `awaited(i)`. The first look is
-// at once, and `pause()` comes between looks. After a fault, which may take `patience` timeouts,
-// the block has failed and the packets mean nothing.
+// at once, and `pause()` comes between looks. Returns false after a fault, which may take
+// `patience` timeouts, or if the block had failed. It then has, and nothing made of the packets may
+// leave the block's own share of the result.
 template <int Count, class Where, class Pause>
-DISTMM_DEVICE void receive_packets(const Call& call, BlockState& state, Bytes16 (&packets)[Count],
-                                   Where&& awaited, int patience, Pause&& pause) {
+[[nodiscard]] DISTMM_DEVICE bool receive_packets(const Call& call, BlockState& state,
+                                                 Bytes16 (&packets)[Count], Where&& awaited,
+                                                 int patience, Pause&& pause) {
   const auto landed = [&](int i) { return packets[i][0] != 0 && packets[i][2] != 0; };
   DISTMM_UNROLL
   for (int i = 0; i < Count; ++i) {
@@ -36,21 +38,26 @@ DISTMM_DEVICE void receive_packets(const Call& call, BlockState& state, Bytes16 
     packets[i] = {mark, 0, mark, 0};
   }
   const auto missing = [&]() -> u32 {
+    // Skipping those that have landed would take so many predicates that some loads go late.
     DISTMM_UNROLL
     for (int i = 0; i < Count; ++i) {
-      if (!landed(i)) packets[i] = ptx::load_pair_relaxed_sys(awaited(i).place);
+      if (awaited(i).wanted) packets[i] = ptx::load_pair_relaxed_sys(awaited(i).place);
     }
-    const bool failed = ptx::load_relaxed_shared(&state.failed);
     u32 late = 0;
     DISTMM_UNROLL
     for (int i = 0; i < Count; ++i) late |= u32{!landed(i)} << awaited(i).sender;
-    return ptx::redux_or<kWarpSize>(failed ? 0 : late);
+    return ptx::redux_or<kWarpSize>(late);
   };
-  if (!call.wait(missing, state.epoch, patience, pause)) state.fail();
+  if (ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) ||
+      !call.wait(missing, state.epoch, patience, pause)) [[unlikely]] {
+    state.fail();
+    return false;
+  }
   DISTMM_UNROLL
   for (int i = 0; i < Count; ++i) {
     if (awaited(i).wanted) ptx::store_pair_relaxed_sys(const_cast<u8*>(awaited(i).place), {});
   }
+  return true;
 }
 
 }  // namespace distmm

@@ -2,26 +2,33 @@
 #pragma once
 
 #include "comm/cell_sum.cuh"
+#include "comm/packet_exchange.cuh"
 #include "comm/row_norm.cuh"
 
 namespace distmm {
 
-// With every rank's shard the whole product, these two are an all-reduce in one step.
-template <class Wire, class Sum, class Out, int Ranks>
-using SumOfShard = ExchangeProtocol<Wire, Ranks, CellSum<Partials<Wire, Ranks>, Sum, Out>>;
+// How a source travels is `WithFlags` or `InPackets`.
+template <class Source>
+using WithFlags = Source;
 
-template <class Wire, class Sum, class Out, int Ranks>
-using NormOfShard = ExchangeProtocol<Wire, Ranks, RowNorm<Partials<Wire, Ranks>, Sum, Out>>;
+// With every rank's shard the whole product, these two are an all-reduce in one step.
+template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
+using SumOfShard = ExchangeProtocol<Wire, Ranks, CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out>>;
+
+template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
+using NormOfShard = ExchangeProtocol<Wire, Ranks, RowNorm<Sent<Partials<Wire, Ranks>>, Sum, Out>>;
 
 // A reduce-scatter, then a broadcast of each shard.
-template <class Wire, class Sum, class Out, int Ranks>
-using SumOfAll = ExchangeProtocol<Wire, Ranks,
-                                  TwoSteps<CellSum<Partials<Wire, Ranks>, Sum, Out, SumsTo::both>,
-                                           CellSum<Sums<Out, Ranks, false>, Sum, Out>>>;
+template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
+using SumOfAll =
+    ExchangeProtocol<Wire, Ranks,
+                     TwoSteps<CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out, SumsTo::both>,
+                              CellSum<Sent<Sums<Out, Ranks, false>>, Sum, Out>>>;
 
-template <class Wire, class Sum, class Out, int Ranks>
-using NormOfAll = ExchangeProtocol<Wire, Ranks,
-                                   TwoSteps<CellSum<Partials<Wire, Ranks>, Sum, Out, SumsTo::peers>,
-                                            RowNorm<Sums<Out, Ranks, true>, Sum, Out>>>;
+template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
+using NormOfAll =
+    ExchangeProtocol<Wire, Ranks,
+                     TwoSteps<CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out, SumsTo::peers>,
+                              RowNorm<Sent<Sums<Out, Ranks, true>>, Sum, Out>>>;
 
 }  // namespace distmm

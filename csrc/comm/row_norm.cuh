@@ -26,8 +26,9 @@ struct RowNorm {
     Row row;
     while (!exchange.norm.by_block && nth_row(exchange, state.take(Source::work), row)) {
       if (row.at.row < 0) continue;
+      prefetch<kWarpSize>(exchange, row, ptx::lane_index());
       if (!wait(exchange, state, row, 0, 1)) return false;
-      normalise<kWarpSize>(exchange, state.epoch % 2, row, ptx::lane_index(), reducer);
+      normalise<kWarpSize>(exchange, state, row, ptx::lane_index(), reducer);
     }
     return true;
   }
@@ -44,11 +45,14 @@ struct RowNorm {
     Row row;
     for (u32 turn = 0; nth_row(exchange, take(turn), row); ++turn) {
       if (row.at.row < 0) continue;
-      const bool landed = wait(exchange, state, row, ptx::warp_index(), kTeam / kWarpSize);
-      // Each warp's acquires precede every warp's reads.
-      ptx::named_barrier_sync(kBarrier, kTeam / kWarpSize);
-      if (reducer.min(int{landed}) == 0) return state.fail();
-      normalise<kTeam>(exchange, state.epoch % 2, row, ptx::thread_index(), reducer);
+      prefetch<kTeam>(exchange, row, ptx::thread_index());
+      if constexpr (!Source::in_packets) {
+        const bool landed = wait(exchange, state, row, ptx::warp_index(), kTeam / kWarpSize);
+        // Each warp's acquires precede every warp's reads.
+        ptx::named_barrier_sync(kBarrier, kTeam / kWarpSize);
+        if (reducer.min(int{landed}) == 0) return state.fail();
+      }
+      normalise<kTeam>(exchange, state, row, ptx::thread_index(), reducer);
     }
   }
 
@@ -75,7 +79,8 @@ struct RowNorm {
   using Words = WordsOf<Out, N>;
 
   // How many of a lane's vectors are in flight in each pass, as registers allow.
-  static constexpr int kSummed = (Source::slots <= 2   ? 6
+  static constexpr int kSummed = (Source::slots == 1   ? 8
+                                  : Source::slots <= 2 ? 6
                                   : Source::slots <= 4 ? 3
                                                        : 2) /
                                  (sizeof(Words) > 16 ? 2 : 1);
@@ -121,6 +126,35 @@ struct RowNorm {
                         [&] { state.pause(exchange.poll_cycles); });
   }
 
+  // Starts what the row needs from memory on its way to L2, while the slots are awaited.
+  template <int Threads>
+  DISTMM_DEVICE static void prefetch(const Exchange& exchange, const Row& row, int thread) {
+    constexpr int kLineCols = 128 / sizeof(Out);
+    const Norm& norm = exchange.norm;
+    const Out* const residual = row_of(static_cast<const Out*>(norm.residual),
+                                       norm.residual_strides, in_sink(exchange, row));
+    DISTMM_NO_UNROLL
+    for (int col = thread * kLineCols; col < exchange.sink.extent.col; col += Threads * kLineCols) {
+      if (norm.residual) ptx::prefetch(residual + col);
+      if (Threads > kWarpSize) ptx::prefetch(static_cast<const Out*>(norm.weight) + col);
+    }
+  }
+
+  // A sum of two 16-bit values rounds as it would by way of fp32, which has over twice their bits.
+  DISTMM_DEVICE static Words add(Words a, const Words& b) {
+    if constexpr (sizeof(Out) == 2 && ptx::kAddsPairs) {
+      DISTMM_UNROLL
+      for (int j = 0; j < a.size; ++j) a[j] = ptx::add_pairs<Out>(a[j], b[j]);
+      return a;
+    } else {
+      Values total = ptx::widen_vector<Sum, Out>(a);
+      const Values more = ptx::widen_vector<Sum, Out>(b);
+      DISTMM_UNROLL
+      for (int j = 0; j < N; ++j) total[j] += more[j];
+      return bit_cast<Words>(ptx::round_vector<Out>(total));
+    }
+  }
+
   // Of the first `count` values.
   DISTMM_DEVICE static Welford<Sum> moments_of(const Values& x, int count) {
     Sum total = 0, m2 = 0;
@@ -133,12 +167,12 @@ struct RowNorm {
   }
 
   template <int Threads, class Reducer>
-  DISTMM_DEVICE static void normalise(const Exchange& exchange, int buffer, const Row& row,
+  DISTMM_DEVICE static void normalise(const Exchange& exchange, BlockState& state, const Row& row,
                                       int thread, const Reducer& reducer) {
     const Norm& norm = exchange.norm;
     const Coord at = in_sink(exchange, row);
     const int cols = exchange.sink.extent.col;
-    Welford<Sum> moments = sum_row<Threads>(exchange, buffer, row, thread);
+    Welford<Sum> moments = sum_row<Threads>(exchange, state, row, thread);
     if (norm.centred) {
       // A lone warp has no scratch, which the tree that large states otherwise take would need.
       constexpr ReducePath path = Threads == kWarpSize ? ReducePath::shuffle : ReducePath::by_size;
@@ -158,8 +192,8 @@ struct RowNorm {
 
   // Writes the thread's share of h, and returns its moments: about zero, unless `centred`.
   template <int Threads>
-  DISTMM_DEVICE static Welford<Sum> sum_row(const Exchange& exchange, int buffer, const Row& row,
-                                            int thread) {
+  DISTMM_DEVICE static Welford<Sum> sum_row(const Exchange& exchange, BlockState& state,
+                                            const Row& row, int thread) {
     constexpr int stride = Threads * N;
     const Norm& norm = exchange.norm;
     const Shard& shard = exchange.shards[row.owner];
@@ -168,43 +202,44 @@ struct RowNorm {
     const Out* const residual =
         row_of(static_cast<const Out*>(norm.residual), norm.residual_strides, at);
     Out* const h = exchange.sink.address<Out>(at);
-    const u8* const slots = Source::data(exchange, row.owner) + buffer * shard.buffer_bytes;
+    const u8* const slots =
+        Source::data(exchange, row.owner) + state.epoch % 2 * shard.buffer_bytes;
     const i64 stride_bytes = i64{Threads / kLanesPerRow} * shard.extent.row * shard.row_bytes;
+    // A warp waits for packets together.
+    const int lanes_before = Source::in_packets ? thread % kWarpSize : 0;
     auto moments = Welford<Sum>::identity();
     DISTMM_NO_UNROLL
-    for (int first = thread * N; first < cols; first += kSummed * stride) {
+    for (int first = thread * N; first - lanes_before * N < cols; first += kSummed * stride) {
       const int count = ceil_div(cols - first, stride);
       Words added[kSummed]{};
       DISTMM_UNROLL
       for (int i = 0; i < kSummed; ++i) {
         if (norm.residual && i < count) added[i] = load_words<N>(residual + first + i * stride);
       }
-      sum_slots<Element, Sum, Source::slots, kSummed>(
-          slots + shard.offset({row.at.batch, row.at.row, first}, sizeof(Element)),
-          exchange.slot_bytes, stride_bytes, count, [&](int i, const Values& sum) {
-            const int col = first + i * stride, inside = lesser(N, cols - col);
-            Words words =
-                Finish<Out, Sum, N, Source::slots, Source::finished>(exchange.sink, col)(sum);
-            if (norm.residual) {
-              Values total = ptx::widen_vector<Sum, Out>(words);
-              const Values more = ptx::widen_vector<Sum, Out>(added[i]);
-              DISTMM_UNROLL
-              for (int j = 0; j < N; ++j) total[j] += more[j];
-              words = bit_cast<Words>(ptx::round_vector<Out>(total));
-            }
-            store_words(h + col, words);
-            Values x = ptx::widen_vector<Sum, Out>(words);
-            if (inside < N) {
-              DISTMM_UNROLL
-              for (int j = 0; j < N; ++j) x[j] = j < inside ? x[j] : 0;
-            }
-            if (norm.centred) {
-              moments.join(moments_of(x, inside));
-            } else {
-              DISTMM_UNROLL
-              for (int j = 0; j < N; ++j) moments.m2 += x[j] * x[j];
-            }
-          });
+      const Vectors from{slots + shard.offset({row.at.batch, row.at.row, first}, sizeof(Element)),
+                         exchange.slot_bytes, stride_bytes, count};
+      Bytes16 values[kSummed * Source::slots];
+      if (!Source::read(exchange, state, row.owner, from, values)) break;
+      DISTMM_UNROLL
+      for (int i = 0; i < kSummed; ++i) {
+        if (i >= count) break;
+        const int col = first + i * stride, inside = lesser(N, cols - col);
+        const Finish<Element, Sum, Out, Source::slots, Source::finished> finish(exchange.sink, col);
+        Words words = finish(values + i * Source::slots);
+        if (norm.residual) words = add(words, added[i]);
+        store_words(h + col, words);
+        Values x = ptx::widen_vector<Sum, Out>(words);
+        if (inside < N) {
+          DISTMM_UNROLL
+          for (int j = 0; j < N; ++j) x[j] = j < inside ? x[j] : 0;
+        }
+        if (norm.centred) {
+          moments.join(moments_of(x, inside));
+        } else {
+          DISTMM_UNROLL
+          for (int j = 0; j < N; ++j) moments.m2 += x[j] * x[j];
+        }
+      }
     }
     return moments;
   }

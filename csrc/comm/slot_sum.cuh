@@ -7,31 +7,29 @@
 
 namespace distmm {
 
-// Sums `count` (at most `Count`) vectors of 16 bytes, `stride` bytes apart, over the slots, in rank
-// order, and calls `sink(i, sum)` for each. A stride of some rows walks down a tile; a stride of
-// some vectors walks along a row. All loads are issued before the first is used.
-template <class Wire, class Sum, int Ranks, int Count, class Sink>
-DISTMM_DEVICE void sum_slots(const u8* first, i64 slot_bytes, i64 stride, int count, Sink&& sink) {
-  // Left undefined, a register that a load may skip would stay reserved through the caller's loop.
-  Bytes16 partials[Count][Ranks]{};
-  DISTMM_UNROLL
-  for (int i = 0; i < Count; ++i) {
-    DISTMM_UNROLL
-    for (int rank = 0; rank < Ranks; ++rank) {
-      if (i < count) partials[i][rank] = ptx::load_once(first + i * stride + rank * slot_bytes);
-    }
+// `count` vectors of 16 bytes, `stride` bytes apart, in each of some slots. A stride of some rows
+// walks down a tile; a stride of some vectors walks along a row.
+struct Vectors {
+  const u8* first;
+  i64 slot_bytes, stride;
+  int count;
+
+  DISTMM_DEVICE const u8* at(int i, int slot) const {
+    return first + i * stride + slot * slot_bytes;
   }
+};
+
+// Loads vector i of each slot into `values[i * Slots + slot]`. All loads are issued before the
+// first is used.
+template <int Slots, int Count>
+DISTMM_DEVICE void load_slots(const Vectors& from, Bytes16 (&values)[Count]) {
   DISTMM_UNROLL
-  for (int i = 0; i < Count; ++i) {
-    if (i >= count) break;
-    auto sum = ptx::widen_vector<Sum, Wire>(partials[i][0]);
-    DISTMM_UNROLL
-    for (int rank = 1; rank < Ranks; ++rank) {
-      const auto partial = ptx::widen_vector<Sum, Wire>(partials[i][rank]);
-      DISTMM_UNROLL
-      for (int j = 0; j < sum.size; ++j) sum[j] += partial[j];
-    }
-    sink(i, sum);
+  for (int index = 0; index < Count; ++index) {
+    // Left undefined, a register that a load may skip would stay reserved through the caller's
+    // loop.
+    values[index] = {};
+    if (index / Slots < from.count)
+      values[index] = ptx::load_once(from.at(index / Slots, index % Slots));
   }
 }
 
@@ -87,10 +85,12 @@ struct TensorSink {
   }
 };
 
-// Averages the sums of N columns over `Ranks`, adds their bias, and rounds once. Sums that are
-// `Finished` have had all that.
-template <class Out, class Sum, int N, int Ranks, bool Finished>
+// Sums a vector of `Wire` from each of `Ranks` slots in rank order, averages it, adds the bias of
+// its columns, and rounds once. A vector that is `Finished` has had all that.
+template <class Wire, class Sum, class Out, int Ranks, bool Finished>
 class Finish {
+  static constexpr int N = sizeof(Bytes16) / sizeof(Wire);
+
  public:
   DISTMM_DEVICE Finish(const TensorSink& sink, int col) : average_(sink.average) {
     // Adding -0 changes nothing, not even the sign of a zero.
@@ -104,7 +104,15 @@ class Finish {
     }
   }
 
-  DISTMM_DEVICE WordsOf<Out, N> operator()(Vector<Sum, N> sum) const {
+  DISTMM_DEVICE WordsOf<Out, N> operator()(const Bytes16* slots) const {
+    if constexpr (Finished) return slots[0];
+    auto sum = ptx::widen_vector<Sum, Wire>(slots[0]);
+    DISTMM_UNROLL
+    for (int rank = 1; rank < Ranks; ++rank) {
+      const auto partial = ptx::widen_vector<Sum, Wire>(slots[rank]);
+      DISTMM_UNROLL
+      for (int j = 0; j < N; ++j) sum[j] += partial[j];
+    }
     // Only a power of two has an exact reciprocal.
     constexpr bool divides = (Ranks & (Ranks - 1)) != 0;
     if (divides && average_) {
@@ -113,7 +121,7 @@ class Finish {
     }
     const Sum scale = !divides && average_ ? Sum{1} / Ranks : 1;
     DISTMM_UNROLL
-    for (int j = 0; j < N && !Finished; ++j) sum[j] = sum[j] * scale + bias_[j];
+    for (int j = 0; j < N; ++j) sum[j] = sum[j] * scale + bias_[j];
     return bit_cast<WordsOf<Out, N>>(ptx::round_vector<Out>(sum));
   }
 

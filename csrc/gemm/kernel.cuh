@@ -31,7 +31,8 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
   } else if (ptx::thread_index() == Config::load_warp * kWarpSize) {
     loader.prefetch();
   } else if (ptx::thread_index() == Config::store_warp * kWarpSize) {
-    for (int peer = 0; peer < Config::Writer::num_peers; ++peer) {
+    constexpr bool unused = requires { requires Config::Writer::uses_no_descriptor; };
+    for (int peer = 0; peer < Config::Writer::num_peers && !unused; ++peer) {
       ptx::tma_prefetch_map(c_tma_ops[peer]);
     }
   }

@@ -1,4 +1,5 @@
-// Conversions between the element types, which round to nearest with ties to even, and one root.
+// Conversions between the element types, which round to nearest with ties to even, a sum and a
+// root.
 #pragma once
 
 #include "base.cuh"
@@ -76,6 +77,23 @@ DISTMM_DEVICE auto widen_vector(const Vector<u32, Words>& words) {
     }
   }
   return wide;
+}
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kAddsPairs = true;
+#else
+constexpr bool kAddsPairs = false;
+#endif
+
+// Adds two pairs of 16-bit values, if kAddsPairs.
+template <class T>
+DISTMM_DEVICE u32 add_pairs(u32 a, u32 b) {
+  if constexpr (is_same<T, bf16>) {
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
 }
 
 DISTMM_DEVICE float reciprocal_sqrt(float x) { return rsqrtf(x); }

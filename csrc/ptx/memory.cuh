@@ -65,6 +65,11 @@ DISTMM_DEVICE Bytes16 load_once(const void* address) {
   return v;
 }
 
+// Brings a line into L2, which orders nothing and races with nothing.
+DISTMM_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // A load of data that nothing writes during the launch, which the compiler may move or merge.
 template <class T>
 DISTMM_DEVICE T load_constant(const T* address) {

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "gemm/pipeline.cuh"
-#include "ptx/collective.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/tma.cuh"
@@ -52,21 +51,14 @@ class TileStore {
     put_from<0>(accumulator, source, next_tile(put_[ptx::thread_index() / kWarpSize]), finish);
   }
 
-  // In place of `put` and `send`, where no other warp is to stand between a tile and its stores.
-  // All the accumulator's warps call `read(cell)` once the output is whole, and `cell(i)` gives
-  // them its ith cell.
-  template <class Source, class Finish, class Read>
-  DISTMM_DEVICE void put_and_read(Accumulator& accumulator, Source& source, Coord corner,
-                                  Finish&& finish, Read&& read) {
-    constexpr int kBarrier = 2;
+  // In place of `put` and `send`, for a writer that has barriers of its own and reads the cells.
+  template <class Source, class Finish>
+  DISTMM_DEVICE void put_whole(Accumulator& accumulator, Source& source, Finish&& finish) {
     put_all<0>(accumulator, source, finish);
     accumulator.release();
-    ptx::named_barrier_sync(kBarrier, Accumulator::warps);
-    read([&](int cell) {
-      const auto lines = slabs_[cell / cells_down] + cell % cells_down * kCellRows;
-      return SharedCell{lines, cell_at(corner, cell)};
-    });
-    ptx::named_barrier_sync(kBarrier, Accumulator::warps);  // the reads precede the next tile
+  }
+  DISTMM_DEVICE SharedCell cell(Coord corner, int cell) const {
+    return {slabs_[cell / cells_down] + cell % cells_down * kCellRows, cell_at(corner, cell)};
   }
 
   // The store warp calls this for the output whose first element is `corner`. It calls

@@ -17,7 +17,7 @@ from distmm.kernels import call as calls
 from distmm.kernels import mirrored
 from distmm.kernels.call import COLS, AllReduceCall, Bias, ReduceScatterCall
 from distmm.kernels.norm import Norm, NormBinding
-from distmm.kernels.slots import CELL_BYTES, FLAG_BYTES, VECTOR_BYTES, steps_of
+from distmm.kernels.slots import CELL_BYTES, FLAG_BYTES, VECTOR_BYTES, SlotLayout, steps_of
 from distmm.kernels.spec import KernelSpec, LinkKernel
 
 CPP_TYPES = {
@@ -81,11 +81,12 @@ class Protocol(NamedTuple):
     steps: int
     dtypes: tuple[torch.dtype, ...]  # of the operands, the wire and the result
     ranks: int
+    packets: bool = False
 
     @classmethod
-    def of(cls, call: ReduceScatterCall, steps: int) -> "Protocol":
+    def of(cls, call: ReduceScatterCall, layout: SlotLayout) -> "Protocol":
         dtypes = call.dtype, call.wire_dtype, call.out_dtype
-        return cls(call.norm is not None, steps, dtypes, len(call.counts))
+        return cls(call.norm is not None, layout.steps, dtypes, len(call.counts), layout.packets)
 
     @classmethod
     def each(cls, operation: str, dtype: torch.dtype, ranks: int) -> list["Protocol"]:
@@ -99,7 +100,7 @@ class Protocol(NamedTuple):
         operands, wire, out = self.dtypes
         name = ("Norm" if self.normed else "Sum") + ("OfShard", "OfAll")[self.steps - 1]
         types = ", ".join(CPP_TYPES[x.to_real()] for x in (wire, calls.accumulator(operands), out))
-        return f"{name}<{types}, {self.ranks}>"
+        return f"{name}<{types}, {self.ranks}{', InPackets' * self.packets}>"
 
     @property
     def label(self) -> str:
@@ -177,14 +178,16 @@ class ExchangeBinding:
         if link.fabric.workspace is self._workspace:
             return False
         workspace = self._workspace = link.reserve(self._signature, self._need)
-        flag_bytes, buffer_bytes, _ = workspace.capacity
-        slot = flag_bytes + link.rank * self.layout.slot_bytes
+        start, buffer_bytes, packet_bytes = workspace.capacity
+        if self.layout.packets:
+            start, buffer_bytes = workspace.capacity.packets_offset, packet_bytes
+        slot = start + link.rank * self.layout.slot_bytes
         # On a mirror, what goes to an owner takes that owner's own slot and flags here.
         slot_step, flag_step = (
             (self.layout.slot_bytes, FLAG_BYTES) if link.fabric.mirrored else (0, 0)
         )
         exchange.call = link.call(self._signature)
-        exchange.slots = workspace.views[link.rank] + flag_bytes
+        exchange.slots = workspace.views[link.rank] + start
         for owner, (box, base) in enumerate(zip(self.layout.boxes, workspace.views, strict=True)):
             sides = *box.origin, *box.extent, self._panel_shift, box.panels
             place = base + slot + owner * slot_step, base + owner * flag_step, buffer_bytes

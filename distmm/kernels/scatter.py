@@ -16,7 +16,7 @@ from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import ROWS, Bias, ReduceScatterCall
 from distmm.kernels.exchange import BandOrder, Exchange, ExchangeBinding, ExchangeKernel, Protocol
-from distmm.kernels.slots import CELL_ROWS, SlotLayout
+from distmm.kernels.slots import CELL_ROWS, SlotLayout, is_small
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tile import Tile
 
@@ -40,12 +40,21 @@ class ReduceScatterParams(Struct):
     _fields_ = (("exchange", Exchange), ("pace", Pace))
 
 
+class PacketScatterParams(Struct):
+    _fields_ = (("exchange", Exchange),)
+
+
 @cache
 def reduction_build(architecture: Architecture, protocol: Protocol, tile: Tile) -> Build:
     mainloop, ranks = (architecture, protocol.dtypes[0], tile), protocol.ranks
-    writer = "writers/reduce_scatter.cuh", f"ReduceScatter<{protocol.cpp}>", ReduceScatterParams
-    name, label = "distmm_reduction", f"reduce_scatter{protocol.label}-{tile.name}-{ranks}ranks"
-    return gemm.gemm_build(mainloop, writer, ranks, OwnerOrder, name=name, label=label)
+    header, kind, params, peers = (
+        ("packet_scatter", "PacketScatter", PacketScatterParams, 1)
+        if protocol.packets
+        else ("reduce_scatter", "ReduceScatter", ReduceScatterParams, ranks)
+    )
+    writer = f"writers/{header}.cuh", f"{kind}<{protocol.cpp}>", params
+    name, label = "distmm_reduction", f"{header}{protocol.label}-{tile.name}-{ranks}ranks"
+    return gemm.gemm_build(mainloop, writer, peers, OwnerOrder, name=name, label=label)
 
 
 class FusedReduction(ExchangeKernel):
@@ -57,10 +66,14 @@ class FusedReduction(ExchangeKernel):
 
     @classmethod
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
-        arch, sms = cls.architecture, cast(DeviceLink, call.comm.link).sm_count
-        layout = SlotLayout.for_call(call, cls.steps(call))
+        arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
+        layout, sms = SlotLayout.for_call(call, cls.steps(call)), link.sm_count
+        # Under a limit, slots and packets would keep taking each other's room.
+        if arch.sends_packets and link.fabric.limit is None:
+            forced = cls.forced_packets
+            layout = layout._replace(packets=is_small(layout) if forced is None else forced)
         tile = cls.forced_tile or arch.choose(call, call.wire_dtype, sms)
-        build = reduction_build(arch, Protocol.of(call, layout.steps), tile.compiled)
+        build = reduction_build(arch, Protocol.of(call, layout), tile.compiled)
         return KernelSpec(cls, call, build, layout.need, tile, sms, layout)
 
     @classmethod
@@ -68,9 +81,12 @@ class FusedReduction(ExchangeKernel):
         for tile in cls.architecture.tiles(dtype, operation):
             for protocol in Protocol.each(operation, dtype, ranks):
                 yield reduction_build(cls.architecture, protocol, tile)
+                if cls.architecture.sends_packets:
+                    yield reduction_build(cls.architecture, protocol._replace(packets=True), tile)
 
     def _bind(self, spec: KernelSpec) -> None:
-        call, params = self._call, ReduceScatterParams()
+        assert spec.build is not None
+        call, params = self._call, spec.build.parameters[-1]()
         self._binding = binding = ExchangeBinding(spec, params.exchange)
         link, ranks, sms, tile = binding.link, binding.link.size, spec.sms, spec.tile
         assert tile is not None
@@ -87,9 +103,9 @@ class FusedReduction(ExchangeKernel):
         rows = tile.rows * tile.cluster * (max(1, band // ranks) if call.axis == ROWS else band)
         params.exchange.sum_order.band = rows // CELL_ROWS
         span = int(PACE * self.architecture.least_cycles(call, tile))
-        params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
-        self._pace = params.pace
-        params.exchange.poll_cycles = min(params.pace.span // POLLS, 2**20)
+        self._pace = Pace() if binding.layout.packets else params.pace
+        self._pace.span, self._pace.slack = min(span, 2**26), SLACK_CYCLES
+        params.exchange.poll_cycles = min(self._pace.span // POLLS, 2**20)
 
         self._gemm = gemm.Gemm(link.gpu, spec, order, params)
 
@@ -100,7 +116,7 @@ class FusedReduction(ExchangeKernel):
         link = binding.link
         stream = current_stream(link.gpu.index)
         with link.gpu.current():
-            if binding.reserve():
+            if binding.reserve() and not binding.layout.packets:
                 self._describe_slots()
             _copies = kernel.load_from(a, b)
             binding.aim(bias, out)

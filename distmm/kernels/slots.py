@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distmm.comm.workspace import Need
+from distmm.comm.workspace import Need, packet_need
 from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall
 from distmm.splits import ceil_div, round_up
 
@@ -14,6 +14,8 @@ VECTOR_BYTES = 16
 FLAG_BYTES = 8
 # Of all ranks' partials together.
 ONE_STEP_BYTES = 2 << 20
+# A partial up to this size is about one wave of tiles, so no arithmetic can hide a flag's delay.
+PACKET_BYTES = 8 << 20
 
 Triple = tuple[int, int, int]
 
@@ -40,6 +42,7 @@ class SlotLayout(NamedTuple):
     steps: int  # an all-reduce's second has slots and flags of its own
     most_cells: int
     slot_bytes: int
+    packets: bool = False  # whether the slots take packets, and so have no flags
 
     @classmethod
     def of(cls, shape: Triple, axis: int, counts: Sequence[int], size: int) -> "SlotLayout":
@@ -66,6 +69,8 @@ class SlotLayout(NamedTuple):
     @property
     def need(self) -> Need:
         slots = self.steps * len(self.boxes)
+        if self.packets:
+            return packet_need(slots * self.slot_bytes)
         return Need(slots * self.most_cells * FLAG_BYTES, slots * self.slot_bytes)
 
 
@@ -76,6 +81,11 @@ def steps_of(call: ReduceScatterCall) -> int:
         return 1
     most = ONE_STEP_BYTES * (8 if ranks == 2 else 1)  # two ranks send as many bytes either way
     return 1 if ranks * math.prod(call.shape) * call.wire_dtype.itemsize <= most else 2
+
+
+def is_small(layout: SlotLayout) -> bool:
+    """Whether it should go in packets. Uneven shards and short rows count with their padding."""
+    return len(layout.boxes) * layout.slot_bytes <= PACKET_BYTES
 
 
 def _box(shape: Sequence[int], axis: int, start: int, count: int, size: int) -> Box:

@@ -28,6 +28,7 @@ class Reduction:
     steps: int = 0  # of an all-reduce; none for a reduce-scatter
     norm: str = ""
     by_block: bool = False
+    packets: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Collectives(Ranks):
                 ]
                 need = gather_need(call.product.batch, sizes)
             else:
-                need = SlotLayout.for_call(self._reduction(call, 0), call.steps).need
+                layout = SlotLayout.for_call(self._reduction(call, 0), call.steps)
+                need = layout._replace(packets=call.packets).need
             self.links[0].reserve("", need)
 
     def queue(self, call, ranks=None):
@@ -93,7 +95,7 @@ class Collectives(Ranks):
             else:
                 out = Output(share(total), dtype, rng.random() < 0.7)
             outputs.append(out)
-            self.kernel(call, reduction.steps)(call)(
+            self.kernel(call, reduction.steps, reduction.packets)(call)(
                 *(stored(x, product.dtype, rng.random() < 0.5) for x in operands[rank]),
                 bias.to(dtype) if product.bias else None,
                 out.tensor,

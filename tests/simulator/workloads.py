@@ -33,10 +33,12 @@ PORTABLE = None
 _UNTOUCHED = 12288
 
 
-def kernel_class(compiler: Compiler, operation: str, tile: Tile | None, steps: int = 0) -> Any:
+def kernel_class(
+    compiler: Compiler, operation: str, tile: Tile | None, steps: int = 0, packets: bool = False
+) -> Any:
     """The class for the compiler's architecture with this tile, or else the portable one."""
     device = Device("gpu", "cuda", compiler.architecture.arch if tile else "")
-    return select(operation, device).forcing(tile, steps)
+    return select(operation, device).forcing(tile, steps, packets)
 
 
 def integers(rng: random.Random, *shape: int) -> Tensor:
@@ -119,7 +121,9 @@ class Product:
 
 
 def check_is_zero(address: int, nbytes: int) -> None:
-    assert not any(ctypes.string_at(address, nbytes)), "the next launch would find a used queue"
+    assert ctypes.string_at(address, nbytes).count(0) == nbytes, (
+        "the next launch would find it used"
+    )
 
 
 def check_matmul(
@@ -189,8 +193,9 @@ class Ranks(Machine):
         ]
         return self
 
-    def kernel(self, call: Any, steps: int = 0) -> Any:
-        return kernel_class(self._compiler, call.operation, self._kernels[call.group.rank], steps)
+    def kernel(self, call: Any, steps: int = 0, packets: bool = False) -> Any:
+        tile = self._kernels[call.group.rank]
+        return kernel_class(self._compiler, call.operation, tile, steps, packets)
 
     def reserve(self, *scatters: Scatter) -> None:
         """Grow the workspace now, so that no later call waits for the GPUs."""
@@ -231,6 +236,11 @@ class Ranks(Machine):
             link.synchronize()
         for output in outputs:
             output.check()
+        workspace = self.pool.workspaces[-1]
+        for view in workspace.views:
+            check_is_zero(
+                view + workspace.capacity.packets_offset, 2 * workspace.capacity.packet_bytes
+            )
         for control in self.pool.controls:
             check_is_zero(
                 control + Control.homes.offset, ctypes.sizeof(Control) - Control.homes.offset

@@ -48,7 +48,7 @@ class PortableReduceScatter(ExchangeKernel):
     @classmethod
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         layout = SlotLayout.for_call(call, cls.steps(call))
-        build = scatter_build(Protocol.of(call, layout.steps))
+        build = scatter_build(Protocol.of(call, layout))
         return KernelSpec(cls, call, build, layout.need, layout=layout)
 
     @classmethod

@@ -38,6 +38,14 @@ DISTMM_DEVICE auto widen_vector(const Vector<u32, Words>& words) {
   return wide;
 }
 
+constexpr bool kAddsPairs = __CUDA_ARCH__ >= 900;
+
+template <class T>
+[[gnu::noinline]] u32 add_pairs(u32 a, u32 b) {
+  const auto x = widen_vector<float, T>(Vector<u32, 2>{a, b});
+  return bit_cast<u32>(Vector<T, 2>{round_to<T>(x[0] + x[2]), round_to<T>(x[1] + x[3])});
+}
+
 DISTMM_DEVICE float reciprocal_sqrt(float x) { return 1 / __builtin_sqrtf(x); }
 DISTMM_DEVICE double reciprocal_sqrt(double x) { return 1 / __builtin_sqrt(x); }
 

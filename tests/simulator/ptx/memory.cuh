@@ -42,6 +42,7 @@ DISTMM_DEVICE void store_relaxed_shared(u32* address, u32 value) {
 DISTMM_DEVICE Bytes16 load_once(const void* address) {
   return *static_cast<const Bytes16*>(address);
 }
+DISTMM_DEVICE void prefetch(const void*) {}
 template <class T>
 DISTMM_DEVICE T load_constant(const T* address) {
   return *address;
