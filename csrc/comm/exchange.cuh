@@ -20,7 +20,7 @@ struct Norm {
   double eps;
   int centred;       // LayerNorm, not RMSNorm
   int wide_weights;  // `weight` and `bias` have the sum's type, not the result's
-  int by_block;      // a block takes a row, not a warp
+  int team;          // the threads that take a row together
 };
 
 struct Exchange {
@@ -132,7 +132,7 @@ struct Sums : Flagged<1> {
 //
 //   Scratch                            Its shared memory.
 //   collect(exchange, state)           On any warps, at any time. Returns false after a fault.
-//   finish(exchange, state, scratch)   On every thread, after all have collected.
+//   finish(exchange, state, scratch)   On every thread, after its `collect`.
 //   spoil(exchange, block)             On every thread: fills that block's fixed share with NaN.
 template <class WireType, int Ranks, class Collector>
 struct ExchangeProtocol {

@@ -34,7 +34,9 @@ struct InPackets : Source {
     };
     // Further looks would take bandwidth from the block's own arithmetic, which waits for no peer.
     const auto pause = [&] {
-      while (!state.in_a_hurry()) ptx::sleep(20);
+      do {
+        ptx::sleep(20);
+      } while (!state.in_a_hurry());
     };
     const bool landed =
         receive_packets(exchange.call, state, values, awaited, Source::patience, pause);

@@ -31,21 +31,25 @@ template <int Count, class Where, class Pause>
 [[nodiscard]] DISTMM_DEVICE bool receive_packets(const Call& call, BlockState& state,
                                                  Bytes16 (&packets)[Count], Where&& awaited,
                                                  int patience, Pause&& pause) {
-  const auto landed = [&](int i) { return packets[i][0] != 0 && packets[i][2] != 0; };
+  const auto low_half = [&](int i) { return lesser(packets[i][0], packets[i][2]); };
   DISTMM_UNROLL
   for (int i = 0; i < Count; ++i) {
     const u32 mark = !awaited(i).wanted;
     packets[i] = {mark, 0, mark, 0};
   }
   const auto missing = [&]() -> u32 {
-    // Skipping those that have landed would take so many predicates that some loads go late.
+    // With a predicate for each packet, some loads would go only once others had come back.
+    u32 least = ~0u;
     DISTMM_UNROLL
     for (int i = 0; i < Count; ++i) {
       if (awaited(i).wanted) packets[i] = ptx::load_pair_relaxed_sys(awaited(i).place);
     }
+    DISTMM_UNROLL
+    for (int i = 0; i < Count; ++i) least = lesser(least, low_half(i));
+    if (!ptx::warp_ballot(least == 0)) return 0;
     u32 late = 0;
     DISTMM_UNROLL
-    for (int i = 0; i < Count; ++i) late |= u32{!landed(i)} << awaited(i).sender;
+    for (int i = 0; i < Count; ++i) late |= (1 - lesser(low_half(i), 1u)) << awaited(i).sender;
     return ptx::redux_or<kWarpSize>(late);
   };
   if (ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) ||

@@ -5,54 +5,33 @@
 #pragma once
 
 #include "comm/exchange.cuh"
-#include "reduce/block_reducer.cuh"
+#include "comm/team.cuh"
 #include "reduce/monoids.cuh"
 
 namespace distmm {
 
 template <class Source, class Sum, class Out>
 struct RowNorm {
-  // Fixed, since the order of a row's sum depends on it and blocks differ in size between ranks.
-  static constexpr int kTeam = 256;
+  using Scratch = TeamScratch;
 
-  template <int Threads>
-  using ScratchFor = ReducerScratch<Threads, Sum, Welford<Sum>>;
-  using Scratch = ScratchFor<kTeam>;
+  // A team's warps wait for each other, so the work is done where none can have dropped out.
+  DISTMM_DEVICE static bool collect(const Exchange&, BlockState&) { return true; }
 
-  // Many rows: each warp takes whole ones.
-  DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
-    ScratchFor<kWarpSize> untouched;  // a lone warp only shuffles
-    const BlockReducer reducer(untouched, kBarrier, ptx::warp_index());
-    Row row;
-    while (!exchange.norm.by_block && nth_row(exchange, state.take(Source::work), row)) {
-      if (row.at.row < 0) continue;
-      prefetch<kWarpSize>(exchange, row, ptx::lane_index());
-      if (!wait(exchange, state, row, 0, 1)) return false;
-      normalise<kWarpSize>(exchange, state, row, ptx::lane_index(), reducer);
-    }
-    return true;
-  }
-
-  // Few rows: a warp alone would take too long over one.
   DISTMM_DEVICE static void finish(const Exchange& exchange, BlockState& state, Scratch& scratch) {
-    if (!exchange.norm.by_block || ptx::thread_index() >= kTeam) return;
-    const BlockReducer reducer(scratch, kBarrier);
-    const auto take = [&](u32 turn) -> u32 {
-      if (state.roll.all_present()) [[likely]]
-        return BlockState::item(turn);
-      return reducer.max(ptx::warp_index() == 0 ? int(state.roll.draw(Source::work)) : 0);
+    using Greatest = reduction::Extreme<u32, true>;
+    Team team(scratch, exchange.norm.team);
+    if (!team.is_whole()) return;
+    const auto take = [&] {
+      return team.join_warps(Greatest{team.leads() ? state.take(Source::work) : 0}).value;
     };
-    Row row;
-    for (u32 turn = 0; nth_row(exchange, take(turn), row); ++turn) {
+    for (Row row; nth_row(exchange, take(), row);) {
       if (row.at.row < 0) continue;
-      prefetch<kTeam>(exchange, row, ptx::thread_index());
+      prefetch(exchange, row, team);
       if constexpr (!Source::in_packets) {
-        const bool landed = wait(exchange, state, row, ptx::warp_index(), kTeam / kWarpSize);
         // Each warp's acquires precede every warp's reads.
-        ptx::named_barrier_sync(kBarrier, kTeam / kWarpSize);
-        if (reducer.min(int{landed}) == 0) return state.fail();
+        if (team.join_warps(Greatest{!wait(exchange, state, row, team)}).value) return state.fail();
       }
-      normalise<kTeam>(exchange, state, row, ptx::thread_index(), reducer);
+      normalise(exchange, state, row, team);
     }
   }
 
@@ -73,7 +52,6 @@ struct RowNorm {
 
  private:
   using Element = typename Source::Element;
-  static constexpr int kBarrier = 1;
   static constexpr int N = sizeof(Bytes16) / sizeof(Element);
   using Values = Vector<Sum, N>;
   using Words = WordsOf<Out, N>;
@@ -115,28 +93,29 @@ struct RowNorm {
     return data + at.batch * strides[0] + at.row * strides[1];
   }
 
-  // Waits for the `share`th of `shares` of the row's cells.
+  // Waits for this warp's share of the row's cells.
   DISTMM_DEVICE static bool wait(const Exchange& exchange, BlockState& state, const Row& row,
-                                 int share, int shares) {
+                                 const Team& team) {
     const Shard& shard = exchange.shards[row.owner];
     const Coord at{shard.origin.batch + row.at.batch, shard.origin.row + row.at.row, 0};
-    const int each = ceil_div(shard.panels, shares), first = share * each;
+    const int each = ceil_div(shard.panels, team.threads() / kWarpSize);
+    const int first = team.thread() / kWarpSize * each;
     return Source::wait(exchange, state.epoch, row.owner, shard.cell_index<Element>(at) + first,
                         lesser(each, shard.panels - first),
                         [&] { state.pause(exchange.poll_cycles); });
   }
 
   // Starts what the row needs from memory on its way to L2, while the slots are awaited.
-  template <int Threads>
-  DISTMM_DEVICE static void prefetch(const Exchange& exchange, const Row& row, int thread) {
+  DISTMM_DEVICE static void prefetch(const Exchange& exchange, const Row& row, const Team& team) {
     constexpr int kLineCols = 128 / sizeof(Out);
     const Norm& norm = exchange.norm;
     const Out* const residual = row_of(static_cast<const Out*>(norm.residual),
                                        norm.residual_strides, in_sink(exchange, row));
     DISTMM_NO_UNROLL
-    for (int col = thread * kLineCols; col < exchange.sink.extent.col; col += Threads * kLineCols) {
+    for (int col = team.thread() * kLineCols; col < exchange.sink.extent.col;
+         col += team.threads() * kLineCols) {
       if (norm.residual) ptx::prefetch(residual + col);
-      if (Threads > kWarpSize) ptx::prefetch(static_cast<const Out*>(norm.weight) + col);
+      if (team.threads() > kWarpSize) ptx::prefetch(static_cast<const Out*>(norm.weight) + col);
     }
   }
 
@@ -166,35 +145,31 @@ struct RowNorm {
     return {Sum(count), mean, m2};
   }
 
-  template <int Threads, class Reducer>
   DISTMM_DEVICE static void normalise(const Exchange& exchange, BlockState& state, const Row& row,
-                                      int thread, const Reducer& reducer) {
+                                      Team& team) {
     const Norm& norm = exchange.norm;
     const Coord at = in_sink(exchange, row);
     const int cols = exchange.sink.extent.col;
-    Welford<Sum> moments = sum_row<Threads>(exchange, state, row, thread);
+    Welford<Sum> moments = sum_row(exchange, state, row, team);
     if (norm.centred) {
-      // A lone warp has no scratch, which the tree that large states otherwise take would need.
-      constexpr ReducePath path = Threads == kWarpSize ? ReducePath::shuffle : ReducePath::by_size;
-      reducer.template generic<path>(moments);
+      moments = team.join(moments);
     } else {
-      moments.m2 = reducer.sum(moments.m2);
+      moments.m2 = team.join(reduction::Sum<Sum>{moments.m2}).value;
     }
     const Sum scale = ptx::reciprocal_sqrt(moments.m2 / cols + Sum(norm.eps));
     if (sizeof(Sum) != sizeof(Out) && norm.wide_weights) {
-      scale_row<Threads, Sum, kScaled / 4, true>(exchange, at, thread, moments.mean, scale);
+      scale_row<Sum, kScaled / 4, true>(exchange, at, team, moments.mean, scale);
     } else if (norm.bias) {
-      scale_row<Threads, Out, kScaled / 2, true>(exchange, at, thread, moments.mean, scale);
+      scale_row<Out, kScaled / 2, true>(exchange, at, team, moments.mean, scale);
     } else {
-      scale_row<Threads, Out, kScaled, false>(exchange, at, thread, moments.mean, scale);
+      scale_row<Out, kScaled, false>(exchange, at, team, moments.mean, scale);
     }
   }
 
   // Writes the thread's share of h, and returns its moments: about zero, unless `centred`.
-  template <int Threads>
   DISTMM_DEVICE static Welford<Sum> sum_row(const Exchange& exchange, BlockState& state,
-                                            const Row& row, int thread) {
-    constexpr int stride = Threads * N;
+                                            const Row& row, const Team& team) {
+    const int thread = team.thread(), stride = team.threads() * N;
     const Norm& norm = exchange.norm;
     const Shard& shard = exchange.shards[row.owner];
     const Coord at = in_sink(exchange, row);
@@ -204,7 +179,8 @@ struct RowNorm {
     Out* const h = exchange.sink.address<Out>(at);
     const u8* const slots =
         Source::data(exchange, row.owner) + state.epoch % 2 * shard.buffer_bytes;
-    const i64 stride_bytes = i64{Threads / kLanesPerRow} * shard.extent.row * shard.row_bytes;
+    const i64 stride_bytes =
+        i64{team.threads() / kLanesPerRow} * shard.extent.row * shard.row_bytes;
     // A warp waits for packets together.
     const int lanes_before = Source::in_packets ? thread % kWarpSize : 0;
     auto moments = Welford<Sum>::identity();
@@ -244,10 +220,10 @@ struct RowNorm {
     return moments;
   }
 
-  template <int Threads, class Weight, int Count, bool MayHaveBias>
-  DISTMM_DEVICE static void scale_row(const Exchange& exchange, Coord at, int thread, Sum mean,
-                                      Sum scale) {
-    constexpr int stride = Threads * N;
+  template <class Weight, int Count, bool MayHaveBias>
+  DISTMM_DEVICE static void scale_row(const Exchange& exchange, Coord at, const Team& team,
+                                      Sum mean, Sum scale) {
+    const int thread = team.thread(), stride = team.threads() * N;
     const Norm& norm = exchange.norm;
     const int cols = exchange.sink.extent.col;
     const Out* const h = exchange.sink.address<Out>(at);

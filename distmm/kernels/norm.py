@@ -12,8 +12,9 @@ from distmm.kernels.call import AllReduceCall, Bias, ReduceScatterCall, outer
 from distmm.kernels.slots import VECTOR_BYTES
 from distmm.splits import round_up
 
-# Up to this many rows a rank, there are too few to keep every warp busy with one of its own.
-BLOCK_ROWS = 128
+# For up to so many rows a rank, the threads that take one together. Beyond, each warp takes its own.
+# The order of a row's sum depends on it, so it doesn't go by the GPU, in which ranks may differ.
+TEAMS = {128: 256, 256: 128, 768: 64}
 KEYWORDS = ("normed", "residual", "weight", "norm_bias")
 
 
@@ -25,7 +26,7 @@ class Norm(Struct):
         ("normed_strides", c_int64 * 2),
         ("weight bias", c_uint64),
         ("eps", c_double),
-        ("centred wide_weights by_block", c_int),
+        ("centred wide_weights team", c_int),
     )
 
 
@@ -37,8 +38,8 @@ class NormBinding:
         self._n, self._padded_n = call.n, round_up(call.n, VECTOR_BYTES // call.wire_dtype.itemsize)
         norm.eps, norm.centred = call.norm.eps, call.norm.kind == "layer"
         rows = call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
-        # A block and a warp sum a row in different orders.
-        norm.by_block = rows[0] * rows[1] <= BLOCK_ROWS and not call.batch_invariant
+        teams = [team for most, team in TEAMS.items() if rows[0] * rows[1] <= most]
+        norm.team = teams[0] if teams and not call.batch_invariant else 32
 
     def aim(self, h: Tensor, y: Tensor, residual: Bias, weight: Tensor, shift: Bias) -> bool:
         """Returns whether the kernel can take them all as they are."""
