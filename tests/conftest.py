@@ -33,7 +33,7 @@ def device():
 
 @pytest.fixture
 def force():
-    """`force(tile=..., steps=...)` holds until the next one, or the end of the test."""
+    """`force(**choices)`, as in support/forcing.py, holds until the next one, or the test ends."""
     with ExitStack() as stack:
         yield lambda **choices: stack.enter_context(forcing(**choices))
 

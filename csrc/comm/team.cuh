@@ -44,7 +44,7 @@ class Team {
     static_assert(sizeof(State) <= sizeof(TeamScratch::sides[0][0]));
     auto* const side = scratch_.sides[side_ ^= 1];
     const auto of = [&](int warp) -> State& { return *reinterpret_cast<State*>(side + warp); };
-    if (ptx::lane_index() == 0) of(ptx::warp_index()) = state;
+    if (ptx::lane_index() == 0) of(ptx::thread_index() / kWarpSize) = state;
     ptx::warp_sync();
     ptx::named_barrier_sync(kFirstBarrier + first_warp_ / 2, warps_);
     state = of(first_warp_);

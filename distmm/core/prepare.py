@@ -63,12 +63,14 @@ def _as_run(operation: "type[Operation]", given: "Given") -> "Given":
 class Demands(NamedTuple):
     builds: set[Build]
     needs: list[Need]
+    steps: frozenset[int] = frozenset()  # of its reductions
 
     @classmethod
     def of(cls, spec: KernelSpec) -> "Demands":
         parts = list(spec.with_parts())
         needs = sorted({part.need for part in parts}, reverse=True)
-        return cls({part.build for part in parts if part.build}, needs)
+        steps = frozenset(part.layout.steps for part in parts if part.layout)
+        return cls({part.build for part in parts if part.build}, needs, steps)
 
     def has_room_of(self, other: "Demands") -> bool:
         """Flags aside, which get room to spare."""
@@ -151,7 +153,7 @@ def _sweep(call: MatmulCall, dense: int) -> Iterator[Demands]:
         low, high = _with_rows(call, first), _with_rows(call, last)
         yield from (high, low)
         between = (_with_rows(call, m) for m in range(first + 1, last))
-        if not high.has_room_of(low):  # another protocol takes over
+        if high.steps != low.steps or not high.has_room_of(low):  # another protocol takes over
             yield from between
         elif high.builds != low.builds:
             yield from (Demands(demands.builds, []) for demands in between)

@@ -62,8 +62,8 @@ class SlotLayout(NamedTuple):
         if not isinstance(call, AllReduceCall):
             return cls.of(shape, call.axis, counts, size)
         if steps == 1:
-            boxes, *others = cls.of(shape, ROWS, [call.m], size)
-            return cls(boxes * len(counts), *others)
+            whole = cls.of(shape, ROWS, [call.m], size)
+            return whole._replace(boxes=whole.boxes * len(counts))
         return cls.of(shape, call.axis, counts, size)._replace(steps=2)
 
     @property

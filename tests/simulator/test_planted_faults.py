@@ -48,11 +48,22 @@ def portable_scatter(compiler, seed):
     scatter(compiler, seed, PORTABLE)
 
 
-def one_rank_ahead(compiler, seed):
-    """Rank 0 owns nothing, so it waits for no flag."""
-    with Ranks(compiler, seed, [SMALL] * 2, [1, 1]) as group:
+def one_rank_ahead(compiler, seed, packets=False):
+    """Rank 0 owns nothing, so it waits for no data."""
+    call = Reduction(Scatter(Product(1, 64, 64, 8), ROWS, counts=(0, 64)), packets=packets)
+    with Collectives(compiler, seed, [SMALL] * 2, [1, 1]) as group:
         group.gpus[1].delay_ns = 10_000_000
-        group.check(*[Scatter(Product(1, 64, 64, 8), ROWS, counts=(0, 64))] * 3)
+        group.check(*[call] * 3)
+
+
+def packets_ahead(compiler, seed):
+    one_rank_ahead(compiler, seed, packets=True)
+
+
+def in_packets(compiler, seed):
+    """The third call takes the first one's places, and each block has two tiles."""
+    with Collectives(compiler, seed, [SMALL] * 2, [1, 1]) as group:
+        group.check(*[Reduction(Scatter(Product(1, 8, 72, 8), ROWS), packets=True)] * 3)
 
 
 def held_sms(compiler, seed):
@@ -101,6 +112,11 @@ def race(first, second):
 
 SLOT_RACE = race("write by a TMA store", "read by thread [^\n]*slot_sum")
 STAGE_RACE = race("write by a TMA load", "read by a wgmma")
+NO_BARRIER = (
+    "comm/call.cuh",
+    r"if \(!wait\(missing, epoch, 1, .*(?=\s*const bool d)",
+    "return true;",
+)
 
 FAULTS = {
     "wait_group.read before the flag": fault(
@@ -108,11 +124,7 @@ FAULTS = {
         SLOT_RACE,
         ("comm/tile_sender.cuh", r"tma_wait_written\(\)", "tma_wait_read<0>()"),
     ),
-    "no barrier between calls": fault(
-        one_rank_ahead,
-        f"data race|{WRONG_RESULT}",
-        ("comm/call.cuh", r"if \(!wait_for_ranks\(&theirs.epoch.*", "return true;"),
-    ),
+    "no barrier between calls": fault(one_rank_ahead, f"data race|{WRONG_RESULT}", NO_BARRIER),
     "every call in the same slots": fault(
         scatter,
         race("write by", "read by thread [^\n]*slot_sum"),
@@ -147,17 +159,46 @@ FAULTS = {
     "a row read before the other warps' flags": fault(
         norm,
         race("write by", "read by thread [^\n]*row_norm"),
-        ("comm/row_norm.cuh", r"(?s)ptx::named_barrier_sync.*?state\.fail\(\);", ""),
+        ("comm/row_norm.cuh", r"team.join_warps\((Greatest.!wait.*?\})\)", r"\1"),
     ),
     "gathered rows loaded with no proxy fence": fault(
         all_gather,
         "proxy",
         ("comm/gather_loader.cuh", r"ptx::fence_proxy_async_global\(\);", ""),
     ),
-    "an epoch before its signature": fault(
-        portable_scatter,
-        "the ranks' calls differ|didn't join",  # only one rank may see the false mismatch
-        without("comm/call.cuh", "warp_sync", r"if \(lane < ranks\)"),
+    "a packet that is never zeroed": fault(
+        in_packets,
+        WRONG_RESULT,
+        ("comm/packets.cuh", r"ptx::store_pair_relaxed_sys\(const_cast.*", "{}"),
+    ),
+    "a packet by a weak store": fault(
+        in_packets,
+        race("write by thread [^\n]*packets", "read by thread [^\n]*packets"),
+        ("comm/packets.cuh", r"store_pair_relaxed_sys(?=\(to)", "store_weak"),
+    ),
+    "half a packet taken for the whole": fault(
+        in_packets,
+        WRONG_RESULT,
+        ("comm/packets.cuh", r"packets\[i\]\[2\]\)", "packets[i][0])"),
+    ),
+    "a tile's packets over the last one's": fault(
+        in_packets,
+        race("write by thread", "read by thread"),
+        ("writers/packet_scatter.cuh", r"(meet<Stage>\(\);)\s*meet<Stage>\(\);", r"\1"),
+        ("writers/packet_scatter.cuh", r"meet<Stage>\(\);(?=  // which)", ""),
+    ),
+    "packets with no barrier between calls": fault(
+        packets_ahead, f"didn't join|{WRONG_RESULT}", NO_BARRIER
+    ),
+    "a relaxed barrier": fault(
+        one_rank_ahead,
+        SLOT_RACE,
+        ("comm/call.cuh", r"store_release_sys(?=\(header_on)", "store_relaxed_sys"),
+    ),
+    "an epoch read beside the last launch": fault(
+        scatter,
+        "while the last launch may still be running",
+        ("gemm/kernel.cuh", r"ptx::wait_for_last_launch\(\);", ""),
     ),
     "a flag that is never set": fault(
         scatter,

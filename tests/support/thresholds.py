@@ -179,17 +179,17 @@ def ranks_that_differ(s):
 
 @threshold(NORMS)
 def rows_of_a_norm(s):
-    """Up to 128 rows a rank, a block takes each row. Past that, or if batch-invariant, a warp."""
-    for norm in ("rms", "layer"):
-        for rows in (128, 129):
+    """The team that takes a row halves past 128, 256 and 768 rows a rank."""
+    for norm, most in (("rms", 128), ("layer", 128), ("layer", 256), ("rms", 768)):
+        for rows in (most, most + 1):
             plain = {"norm": norm, "out_dtype": None, "wire_dtype": None}
             yield f"{norm} of {rows} rows a rank", exactly(rows * s.owners, 256, 64, **plain)
 
 
 @threshold(NORMS)
 def length_of_a_norm(s):
-    """A warp takes 512 bytes of a row at a time and a block 4096, with up to 8 such in flight."""
-    for rows, lengths in ((3, (4096, 4112, 32784)), (129, (512, 528, 4112))):
+    """A team takes 16 bytes of a row for each thread, with up to 8 such in flight."""
+    for rows, lengths in ((3, (4096, 4112, 32784)), (129, (2048, 2064)), (769, (512, 4112))):
         for nbytes in lengths:
             if s.thrifty and s.dtype in FUSED and rows * nbytes > 90_000:
                 continue  # float32 and float64 run the same code, with no tile to compile
@@ -262,6 +262,14 @@ def steps_of_an_all_reduce(s):
     if s.dtype == FP32:  # other kernels take this call
         resized = {"out_dtype": FP32, "wire_dtype": BF16}
         yield "two steps with a narrower wire", exactly(rows + 1, 1024, 16, **resized)
+
+
+@threshold(REDUCTIONS, FUSED, device="cuda", large=True)
+def packets(s):
+    """Up to 8 MiB of partials go in packets."""
+    rows, n = 1024 // s.ranks * s.ranks, s.columns(8192)
+    yield "in packets", exactly(rows, n, 16)
+    yield "with flags", exactly(rows + s.ranks, n, 16)
 
 
 @threshold(SCATTERS[:1], device="cuda", large=True)
