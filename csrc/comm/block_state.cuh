@@ -7,16 +7,24 @@ namespace distmm {
 
 // In shared memory.
 struct BlockState {
+  static constexpr u32 kSharedItems = 8;
+
   u64 epoch;
   u32 taken[2];  // of the block's fixed share of the first and the second kind of work
+  u32 finished[kSharedItems];  // pieces of the last items of the first kind
   u32 hurried;
   u32 failed;
   RollCall roll;
 
+  DISTMM_DEVICE void reset() {
+    taken[0] = taken[1] = hurried = failed = 0;
+    for (u32& pieces : finished) pieces = 0;
+  }
+
   // On every thread, first. Returns false if an earlier launch failed.
   DISTMM_DEVICE bool begin(const Call& call, ClusterPlace cluster = {}) {
     if (ptx::thread_index() == ptx::block_threads() - 1) {
-      taken[0] = taken[1] = hurried = failed = 0;
+      reset();
       epoch = call.begin();
     } else if (ptx::thread_index() == RollCall::calling_warp() * kWarpSize) {
       roll.init(call.own().queues, call.own().homes, cluster);
@@ -67,18 +75,36 @@ struct BlockState {
     return roll.all_present() ? item(turn(work)) : roll.draw(work);
   }
 
-  struct Piece {
-    u32 item = ~0u, index = ~0u - 1;
+  struct Pieces {
+    u32 item, first, end;
+    u32 counter;  // in `finished`, if these are not all of the item
   };
 
-  // The same for items that are cut into `pieces`. The block's warps share the pieces of its fixed
-  // share. A warp that has drawn an item takes them all.
-  DISTMM_DEVICE Piece take_after(Piece last, Work work, u32 pieces) {
-    if (roll.all_present()) [[likely]] {
-      const u32 piece = turn(work);
-      return {item(piece / pieces), piece % pieces};
-    }
-    return last.index + 1 < pieces ? Piece{last.item, last.index + 1} : Piece{roll.draw(work), 0};
+  // The same for items that are cut into `count` pieces. Of the block's fixed share, a warp takes
+  // all of one of the first `whole` items, or one piece of a later one. It takes all of a drawn
+  // one.
+  DISTMM_DEVICE Pieces take_pieces(Work work, u32 count, u32 whole) {
+    if (!roll.all_present()) [[unlikely]]
+      return {roll.draw(work), 0, count, 0};
+    const u32 next = turn(work), later = (next - whole) / count, piece = (next - whole) % count;
+    if (next < whole) return {item(next), 0, count, 0};
+    return {item(whole + later), piece, piece + 1, later};
+  }
+
+  // The `whole` that leaves the block's last few of `items` to be shared, so that none holds it up.
+  DISTMM_DEVICE static u32 all_but_last(u32 items) {
+    return greater<u32>(ceil_div(items, ptx::grid_blocks()), kSharedItems) - kSharedItems;
+  }
+
+  // On a whole warp, with that `whole`. Returns whether the item is now complete, and then what was
+  // done for all its pieces precedes every lane's next steps.
+  DISTMM_DEVICE bool finish(const Pieces& pieces, u32 count) {
+    ptx::warp_sync();  // each lane's work precedes the count
+    if (pieces.end - pieces.first == count) return true;
+    const bool last = ptx::lane_index() == 0 &&
+                      ptx::atomic_add_acq_rel_shared(&finished[pieces.counter], 1) == count - 1;
+    ptx::warp_sync();  // lane 0's acquire precedes every lane's next steps
+    return ptx::warp_ballot(last);
   }
 
   // The opening work is what peers need first. Its first round of items, one for each warp of the

@@ -15,30 +15,28 @@ struct CellSum {
   // The block's warps share its cells out in strips of rows, or whole.
   DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
     const u64 epoch = state.epoch;
-    const int largest = Source::finished ? 0 : exchange.call.rank;
-    const u32 pieces = kWholeCells ? 1 : strips(exchange.shards[largest]);
+    const u32 count = strips(exchange.shards[Source::finished ? 0 : exchange.call.rank]);
+    const u32 whole =
+        kWholeCells ? BlockState::all_but_last(exchange.most_cells * Source::parts) : 0;
     const auto pause = [&] { state.pause(exchange.poll_cycles); };
-    BlockState::Piece piece;
     Cell cell{};
-    while (true) {
-      const u32 landed = piece.item;
-      piece = state.take_after(piece, Source::work, pieces);
-      if (piece.item != landed) {
-        if (!nth_cell(exchange, piece.item, cell)) return true;
+    for (u32 landed = ~0u;;) {
+      const BlockState::Pieces pieces = state.take_pieces(Source::work, count, whole);
+      if (pieces.item != landed) {
+        if (!nth_cell(exchange, landed = pieces.item, cell)) return true;
         if (cell.index >= 0 && !Source::wait(exchange, epoch, cell.owner, cell.index, pause)) {
           return false;
         }
       }
       if (cell.index < 0) continue;
-      if constexpr (kWholeCells) {
-        const int count = strips(exchange.shards[cell.owner]);
-        DISTMM_NO_UNROLL
-        for (int strip = 0; strip < count; ++strip)
-          sum_strip(exchange, state, epoch % 2, cell, strip);
-      } else {
-        sum_strip(exchange, state, epoch % 2, cell, piece.index);
+      DISTMM_NO_UNROLL
+      for (u32 strip = pieces.first; strip < pieces.end; ++strip) {
+        sum_strip(exchange, state, epoch % 2, cell, strip);
       }
-      if constexpr (To != SumsTo::sink && !Source::in_packets) publish(exchange, cell, epoch);
+      if constexpr (To != SumsTo::sink && !Source::in_packets) {
+        if (state.finish(pieces, count)) publish(exchange, cell, epoch);
+      }
+      if constexpr (!Source::in_packets) discard(exchange, epoch % 2, cell, pieces);
     }
   }
 
@@ -146,6 +144,24 @@ struct CellSum {
     }
   }
 
+  // Nothing reads those strips again, so they needn't take L2's room or memory's time.
+  DISTMM_DEVICE static void discard(const Exchange& exchange, int buffer, const Cell& cell,
+                                    const BlockState::Pieces& strips) {
+    const Shard& shard = exchange.shards[cell.owner];
+    if (shard.row_bytes != kCellBytes) return;
+    const int top = greater(cell.at.row, 0), first = top + strips.first * kStripRows;
+    const int end = lesser<int>(top + strips.end * kStripRows,
+                                lesser(cell.at.row + kCellRows, shard.extent.row));
+    const u8* const lines = Source::data(exchange, cell.owner) + buffer * shard.buffer_bytes +
+                            shard.offset({cell.at.batch, first, cell.at.col}, sizeof(Element));
+    ptx::warp_sync();  // each lane's reads precede every lane's discards
+    DISTMM_NO_UNROLL
+    for (int i = ptx::lane_index(); i < (end - first) * Source::slots; i += kWarpSize) {
+      ptx::discard_line(lines + i / Source::slots * kCellBytes +
+                        i % Source::slots * exchange.slot_bytes);
+    }
+  }
+
   DISTMM_DEVICE static void broadcast(const Exchange& exchange, i64 offset, const Bytes16& words) {
     DISTMM_UNROLL
     for (int part = 0; part < Second::parts; ++part) {
@@ -154,7 +170,6 @@ struct CellSum {
   }
 
   DISTMM_DEVICE static void publish(const Exchange& exchange, const Cell& cell, u64 epoch) {
-    ptx::warp_sync();  // each lane's sums precede every lane's flag
     if (ptx::lane_index() >= Second::parts) return;
     const int peer = Second::owner(exchange, ptx::lane_index());
     ptx::store_release_sys(Second::flags_on(exchange, peer, cell.index) + cell.owner, epoch);

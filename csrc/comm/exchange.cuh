@@ -148,8 +148,13 @@ struct ExchangeProtocol {
   DISTMM_DEVICE static bool enter(const Exchange& exchange, State& state,
                                   ClusterPlace cluster = {}) {
     if (state.block.begin(exchange.call, cluster)) return true;
-    Collector::spoil(exchange, ptx::block_index());
+    skip(exchange);
     return false;
+  }
+
+  // On every thread, in place of all else, if one did.
+  DISTMM_DEVICE static void skip(const Exchange& exchange) {
+    Collector::spoil(exchange, ptx::block_index());
   }
 
   // Tells `owner`, if the cell touches its shard, that this rank's partial has landed. The release

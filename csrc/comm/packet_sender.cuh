@@ -11,9 +11,10 @@ namespace distmm {
 template <class Wire, int Ranks, int Cells>
 class PacketSender {
  public:
-  // On a whole warp. `cell_at(cell)` gives a cell's first element.
+  // On a whole warp. `cell_at(cell)` gives a cell's first element. A tile that isn't `wanted` goes
+  // nowhere.
   template <class CellAt>
-  DISTMM_DEVICE void address(const Shard* shards, int buffer, CellAt&& cell_at) {
+  DISTMM_DEVICE void address(const Shard* shards, int buffer, bool wanted, CellAt&& cell_at) {
     const int lane = ptx::lane_index();
     int count = 0;
     DISTMM_NO_UNROLL
@@ -35,7 +36,7 @@ class PacketSender {
       }
       count += ptx::count_bits(lanes);
     }
-    if (lane == 0) count_ = count;
+    if (lane == 0) count_ = wanted ? count : 0;
   }
 
   // On the block's first `warps` warps, after a barrier. `cell(i)` gives a SharedCell.
@@ -43,18 +44,21 @@ class PacketSender {
   DISTMM_DEVICE void send(int warps, Cell&& cell) const {
     constexpr int kPasses = 4;  // reads in flight
     const int lane = ptx::lane_index(), byte = lane % kLanesPerRow * sizeof(Bytes16);
+    // The votes tell the compiler that the lanes stay together, which keeps the mainloop in uniform
+    // registers.
     DISTMM_NO_UNROLL
-    for (int index = ptx::thread_index() / kWarpSize; index < count_; index += warps) {
+    for (int index = ptx::thread_index() / kWarpSize; ptx::warp_ballot(index < count_);
+         index += warps) {
       const Run run = runs_[index];
       const SharedCell from = cell(run.cell);
       const int end = byte < run.bytes ? run.end : 0;
       DISTMM_NO_UNROLL
-      for (int first = run.first + lane / kLanesPerRow; first < end;
+      for (int first = run.first + lane / kLanesPerRow; ptx::warp_ballot(first < end);
            first += kPasses * kRowsPerPass) {
         Bytes16 values[kPasses];
         DISTMM_UNROLL
         for (int i = 0; i < kPasses; ++i) {
-          values[i] = from.read(lesser(first + i * kRowsPerPass, end - 1), byte);
+          values[i] = from.read(lesser(first + i * kRowsPerPass, run.end - 1), byte);
         }
         DISTMM_UNROLL
         for (int i = 0; i < kPasses; ++i) {

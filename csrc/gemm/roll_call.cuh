@@ -37,19 +37,28 @@ class RollCall {
   // With this one, every cluster keeps its home work. With no queues, all blocks count as present.
   DISTMM_DEVICE void init(Queues* queues, ClusterPlace cluster) {
     if (queues) ptx::atomic_add_relaxed_gpu(&queues->roll, kCame);
-    queues_ = queues;
-    homes_ = nullptr;
-    cluster_ = cluster.blocks;
-    vacant_count_ = 0;
-    outcome_ = queues ? kOpen : kAllPresent;
+    reset(queues, nullptr, cluster);
   }
 
   // With this one, the others may take a late cluster's home work.
   DISTMM_DEVICE void init(Queues& queues, Homes& homes, ClusterPlace cluster) {
-    init(&queues, cluster);
-    homes_ = homes;
-    has_home_ = claim(cluster.index, kOwner);
+    open(queues, homes, cluster);
+    has_home_ = answer(cluster);
   }
+
+  // The same in two halves, of which only the first precedes the barrier. The cluster then starts
+  // on its home work in any case, and must drop the results unless `answer` says that it has it.
+  DISTMM_DEVICE void open(Queues& queues, Homes& homes, ClusterPlace cluster) {
+    reset(&queues, homes, cluster);
+    has_home_ = true;
+  }
+  DISTMM_DEVICE bool answer(ClusterPlace cluster) const {
+    ptx::atomic_add_relaxed_gpu(&queues_->roll, kCame);
+    return claim(cluster.index, kOwner);
+  }
+
+  // In place of `call`, in a launch whose results are all dropped.
+  DISTMM_DEVICE void call_off() { ptx::store_relaxed_shared(&outcome_, kAllPresent); }
 
   // The warp that calls the roll: the first of the two that are spare.
   DISTMM_DEVICE static int calling_warp() { return ptx::block_threads() / kWarpSize - 2; }
@@ -142,6 +151,14 @@ class RollCall {
   static constexpr u64 kCame = 1, kLeft = 1 << 16, kClosed = u64{1} << 32;
   // Several times what the blocks take to start on an idle GPU.
   static constexpr u32 kPatienceCycles = 6000;
+
+  DISTMM_DEVICE void reset(Queues* queues, u64* homes, ClusterPlace cluster) {
+    queues_ = queues;
+    homes_ = homes;
+    cluster_ = cluster.blocks;
+    vacant_count_ = 0;
+    outcome_ = queues ? kOpen : kAllPresent;
+  }
 
   DISTMM_DEVICE int clusters() const { return ptx::grid_blocks() / cluster_; }
 

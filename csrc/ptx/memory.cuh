@@ -70,6 +70,13 @@ DISTMM_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// A weak write of unknown values to an aligned line of 128 bytes, which spares L2 writing it back.
+DISTMM_DEVICE void discard_line(const void* address) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+#endif
+}
+
 // A load of data that nothing writes during the launch, which the compiler may move or merge.
 template <class T>
 DISTMM_DEVICE T load_constant(const T* address) {
@@ -174,6 +181,15 @@ DISTMM_DEVICE void store_release_shared(u32* address, u32 value) {
 DISTMM_DEVICE u32 atomic_add_shared(u32* address, u32 value) {
   u32 old;
   asm volatile("atom.shared.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "r"(shared_address(address)), "r"(value)
+               : "memory");
+  return old;
+}
+
+DISTMM_DEVICE u32 atomic_add_acq_rel_shared(u32* address, u32 value) {
+  u32 old;
+  asm volatile("atom.acq_rel.cta.shared.add.u32 %0, [%1], %2;"
                : "=r"(old)
                : "r"(shared_address(address)), "r"(value)
                : "memory");

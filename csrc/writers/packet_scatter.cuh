@@ -2,9 +2,11 @@
 // flags: the warps that hold a tile send it at once, and nothing follows the data.
 #pragma once
 
+#include "comm/head_start.cuh"
 #include "comm/packet_sender.cuh"
+#include "comm/reductions.cuh"
+#include "comm/tile_orders.cuh"
 #include "epilogue/linear.cuh"
-#include "writers/exchange_hooks.cuh"
 #include "writers/output_writer.cuh"
 #include "writers/tile_store.cuh"
 
@@ -15,7 +17,8 @@ struct PacketScatterParams {
 };
 
 template <class Protocol>
-struct PacketScatter : ExchangeHooks<Protocol> {
+struct PacketScatter {
+  static constexpr bool needs_sync = true;
   static constexpr int num_peers = 1;
   static constexpr bool uses_no_descriptor = true;
   using Params = PacketScatterParams;
@@ -28,6 +31,7 @@ struct PacketScatter : ExchangeHooks<Protocol> {
     TileStore<Wire, Stage, Tile::cols> store;
     PacketSender<Wire, Protocol::ranks, decltype(store)::cells> sender;
     typename Protocol::State state;
+    HeadStart start;
 
     DISTMM_DEVICE void init() {}
   };
@@ -45,16 +49,37 @@ struct PacketScatter : ExchangeHooks<Protocol> {
   template <class Stage>
   DISTMM_DEVICE static void send(const ptx::TensorMap*, CTiles<Stage>& c_tiles, Coord tile_coord,
                                  const Shape&, bool, const Params& params) {
-    c_tiles.sender.address(params.exchange.shards, c_tiles.state.block.epoch % 2,
+    const bool wanted = c_tiles.start.wants_tile(c_tiles.state.block);
+    c_tiles.sender.address(params.exchange.shards, c_tiles.state.block.epoch % 2, wanted,
                            [&](int cell) { return c_tiles.store.cell_at(tile_coord, cell); });
     meet<Stage>();
     meet<Stage>();
   }
 
   template <class Stage>
+  DISTMM_DEVICE static RollCall& roll_call(CTiles<Stage>& c_tiles) {
+    return c_tiles.state.block.roll;
+  }
+
+  template <class Stage>
+  DISTMM_DEVICE static bool enter(CTiles<Stage>& c_tiles, const Params& params) {
+    c_tiles.start.begin(params.exchange.call, c_tiles.state.block, Stage::Tile::cluster_place());
+    return true;
+  }
+
+  template <class Stage>
   DISTMM_DEVICE static void collect(CTiles<Stage>& c_tiles, const Params& params) {
-    if (ptx::thread_index() == 0) c_tiles.state.block.hurry();
-    Protocol::collect(params.exchange, c_tiles.state);
+    BlockState& block = c_tiles.state.block;
+    c_tiles.start.catch_up(params.exchange.call, block, Stage::Tile::cluster_place());
+    if (ptx::thread_index() == 0) block.hurry();
+    if (c_tiles.start.wait(block)) Protocol::collect(params.exchange, c_tiles.state);
+  }
+
+  template <class Stage>
+  DISTMM_DEVICE static void leave(CTiles<Stage>& c_tiles, const Params& params) {
+    if (c_tiles.state.block.epoch == 0) [[unlikely]]
+      return Protocol::skip(params.exchange);
+    Protocol::leave(params.exchange, c_tiles.state);
   }
 
  private:

@@ -3,9 +3,10 @@
 // collects what the other ranks send here.
 #pragma once
 
+#include "comm/reductions.cuh"
+#include "comm/tile_orders.cuh"
 #include "comm/tile_sender.cuh"
 #include "epilogue/linear.cuh"
-#include "writers/exchange_hooks.cuh"
 #include "writers/output_writer.cuh"
 #include "writers/peer_destination.cuh"
 #include "writers/tile_store.cuh"
@@ -18,16 +19,15 @@ struct ReduceScatterParams {
 };
 
 template <class Protocol>
-struct ReduceScatter : ExchangeHooks<Protocol> {
+struct ReduceScatter {
+  static constexpr bool needs_sync = true;
   static constexpr int num_peers = Protocol::ranks;
   using Params = ReduceScatterParams;
   using Wire = typename Protocol::Wire;
 
   template <class Stage>
   struct CTiles {
-    using Tile = typename Stage::Tile;
-
-    TileStore<Wire, Stage, Tile::cols> store;
+    TileStore<Wire, Stage, Stage::Tile::cols> store;
     Pacer<decltype(store)::cells> pacer;
     typename Protocol::State state;
 
@@ -58,9 +58,24 @@ struct ReduceScatter : ExchangeHooks<Protocol> {
   }
 
   template <class Stage>
+  DISTMM_DEVICE static RollCall& roll_call(CTiles<Stage>& c_tiles) {
+    return c_tiles.state.block.roll;
+  }
+
+  template <class Stage>
+  DISTMM_DEVICE static bool enter(CTiles<Stage>& c_tiles, const Params& params) {
+    return Protocol::enter(params.exchange, c_tiles.state, Stage::Tile::cluster_place());
+  }
+
+  template <class Stage>
   DISTMM_DEVICE static void collect(CTiles<Stage>& c_tiles, const Params& params) {
     c_tiles.state.block.hurry_if_store_warp();
     Protocol::collect(params.exchange, c_tiles.state);
+  }
+
+  template <class Stage>
+  DISTMM_DEVICE static void leave(CTiles<Stage>& c_tiles, const Params& params) {
+    Protocol::leave(params.exchange, c_tiles.state);
   }
 };
 

@@ -147,7 +147,9 @@ class Machine(AbstractContextManager["Machine"]):
         self._runtime.model_allow_races(c_void_p(allocation))
 
     def allocate(self, nbytes: int) -> int:
-        return self._address_of(torch.zeros(nbytes, dtype=torch.uint8))
+        """On a boundary of 256 bytes, like the driver's."""
+        room = torch.zeros(nbytes + 256, dtype=torch.uint8).numpy()
+        return self._address_of(torch.from_numpy(room[-room.ctypes.data % 256 :][:nbytes]))
 
     def free(self, allocation: int) -> None:
         self.synchronize()

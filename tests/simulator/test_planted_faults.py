@@ -66,6 +66,12 @@ def in_packets(compiler, seed):
         group.check(*[Reduction(Scatter(Product(1, 8, 72, 8), ROWS), packets=True)] * 3)
 
 
+def held_packets(compiler, seed):
+    with Collectives(compiler, seed, [SMALL] * 2, [2, 2], timeout=0.01) as group:
+        group.gpus[0].held = Held(1)
+        group.check(*[Reduction(Scatter(Product(1, 8, 72, 8), ROWS), packets=True)] * 3)
+
+
 def held_sms(compiler, seed):
     """Only one of rank 0's two blocks runs at a time."""
     with Ranks(compiler, seed, [PORTABLE] * 2, [2, 2], timeout=0.01) as group:
@@ -110,7 +116,9 @@ def race(first, second):
     return rf"data race(?=.*{first})(?=.*{second})"
 
 
-SLOT_RACE = race("write by a TMA store", "read by thread [^\n]*slot_sum")
+# An owner reads a slot, and then discards it.
+SLOT_USE = "(read by thread [^\n]*slot_sum|write by thread [^\n]*cell_sum)"
+SLOT_RACE = race("write by a TMA store", SLOT_USE)
 STAGE_RACE = race("write by a TMA load", "read by a wgmma")
 NO_BARRIER = (
     "comm/call.cuh",
@@ -127,9 +135,10 @@ FAULTS = {
     "no barrier between calls": fault(one_rank_ahead, f"data race|{WRONG_RESULT}", NO_BARRIER),
     "every call in the same slots": fault(
         scatter,
-        race("write by", "read by thread [^\n]*slot_sum"),
+        race("write by", SLOT_USE),
         ("comm/tile_sender.cuh", r"epoch_ % 2", "0"),
-        ("comm/cell_sum.cuh", r"buffer \* shard", "0 * shard"),
+        ("comm/cell_sum.cuh", r"state, epoch % 2", "state, 0"),
+        ("comm/cell_sum.cuh", r"exchange, epoch % 2", "exchange, 0"),
     ),
     "a relaxed flag store": fault(
         scatter,
@@ -151,10 +160,20 @@ FAULTS = {
         "data race",
         ("comm/call.cuh", r"ptx::fence_acquire_sys\(\);", ""),
     ),
-    "a sum's flag before the other lanes' stores": fault(
+    "a sum's flag before the other warps' stores": fault(
         two_steps,
         race("write by thread [^\n]*cell_sum", "read by thread [^\n]*slot_sum"),
-        without("comm/cell_sum.cuh", "warp_sync", r"if \(ptx::lane_index\(\) >= Second"),
+        ("comm/block_state.cuh", "atomic_add_acq_rel_shared", "atomic_add_shared"),
+    ),
+    "a line discarded before the other lanes' reads": fault(
+        scatter,
+        race("write by thread [^\n]*cell_sum", "read by thread [^\n]*slot_sum"),
+        without("comm/cell_sum.cuh", "warp_sync", "DISTMM_NO_UNROLL"),
+    ),
+    "a late block's home tile sent again": fault(
+        held_packets,
+        f"didn't join|{WRONG_RESULT}",
+        ("comm/head_start.cuh", " && wanted_", ""),
     ),
     "a row read before the other warps' flags": fault(
         norm,

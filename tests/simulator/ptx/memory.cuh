@@ -43,6 +43,14 @@ DISTMM_DEVICE Bytes16 load_once(const void* address) {
   return *static_cast<const Bytes16*>(address);
 }
 DISTMM_DEVICE void prefetch(const void*) {}
+DISTMM_DEVICE void discard_line(const void* address) {
+  struct alignas(128) Line {
+    Bytes16 vectors[8];
+  };
+  for (Bytes16& vector : static_cast<Line*>(const_cast<void*>(address))->vectors) {
+    vector = {~0u, ~0u, ~0u, ~0u};
+  }
+}
 template <class T>
 DISTMM_DEVICE T load_constant(const T* address) {
   return *address;
@@ -78,6 +86,9 @@ DISTMM_DEVICE void store_relaxed_gpu(u64* address, u64 value) {
 }
 DISTMM_DEVICE u32 atomic_add_shared(u32* address, u32 value) {
   return model::atomic_add(address, 4, value, model::Order::relaxed, model::Scope::gpu);
+}
+DISTMM_DEVICE u32 atomic_add_acq_rel_shared(u32* address, u32 value) {
+  return model::atomic_add(address, 4, value, model::Order::acq_rel, model::Scope::block);
 }
 
 }  // namespace distmm::ptx
