@@ -98,6 +98,10 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
     if (!Writer::enter(c_tiles, params)) return;
   }
   Mainloop::enter(shared.pipeline);
+  // What peers need first. It follows the barrier, so warps that have none of it go straight on.
+  if constexpr (Config::waits_for_peers && requires { Writer::open(c_tiles, params); }) {
+    Writer::open(c_tiles, params);
+  }
 
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {

@@ -85,7 +85,7 @@ struct TileSource {
 
 // A loader is a kernel parameter. One thread calls `prefetch` once. All lanes of the load warp call
 // `begin_tile` for each tile, with the writer's state; it may wait for the tile's operands.
-// A loader that never waits may also have `source(tile)`, which gives the same without that state.
+// A loader may also have `source(tile)`, which says what to prefetch without that state or a wait.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {
