@@ -46,13 +46,14 @@ class Pacer {
   // wave lands early enough to be summed beside it.
   DISTMM_DEVICE Schedule schedule(Pace pace, bool last, bool fixed_shares) const {
     Schedule times;
+    times.first_ = ptx::load_relaxed_shared(&came_);
+    times.gap_ = 0;
+    if (last && (!fixed_shares || ptx::block_index() < pace.finishers)) return times;
     const u32 span = pace.span + extra_;
-    const bool finishes = last && (!fixed_shares || ptx::block_index() < pace.finishers);
-    times.gap_ = finishes ? 0 : (last ? span - lesser(span, kSumCycles) : span) / Stores;
+    times.gap_ = (last ? span - lesser(span, kSumCycles) : span) / Stores;
     // Blocks finish their tiles together, so each starts at its own point in the first gap.
-    times.first_ =
-        ptx::load_relaxed_shared(&came_) + times.gap_ / ptx::grid_blocks() * ptx::block_index();
-    if (!finishes && next_ - times.first_ <= 2 * times.gap_ * Stores) times.first_ = next_;
+    times.first_ += times.gap_ / ptx::grid_blocks() * ptx::block_index();
+    if (next_ - times.first_ <= 2 * times.gap_ * Stores) times.first_ = next_;
     return times;
   }
 

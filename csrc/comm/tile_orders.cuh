@@ -25,6 +25,7 @@ struct OwnerOrder {
 
  private:
   DISTMM_DEVICE int deal(u32 turn, u32 units) const {
+    if (units <= owners) return turn;  // a small launch would feel the divisions
     const u32 owner = turn % owners;
     return owner * (units / owners) + lesser(owner, units % owners) + turn / owners;
   }
@@ -38,8 +39,9 @@ struct ArrivalOrder {
 
   DISTMM_DEVICE Coord at(Coord extent, int index) const {
     const Coord unit = bands.at({1, extent.batch * extent.row, extent.col}, index);
-    const u32 batch = u32(unit.row) % extent.batch, row = u32(unit.row) / extent.batch;
-    return {int(batch), int((row + first_row) % extent.row), unit.col};
+    const int row = extent.batch == 1 ? unit.row : u32(unit.row) / extent.batch;
+    const int wrapped = row + first_row >= extent.row ? extent.row : 0;
+    return {unit.row - row * extent.batch, row + first_row - wrapped, unit.col};
   }
 };
 
