@@ -2,45 +2,87 @@
 // rows of `a` have come from the other ranks. See gemm/loader.cuh.
 #pragma once
 
-#include "comm/gather.cuh"
+#include "comm/gather_chunks.cuh"
+#include "comm/gather_weights.cuh"
 #include "gemm/loader.cuh"
 
 namespace distmm {
+
+// How a tile's part of b is brought into L2 while its rows are awaited, in elements of K. A little
+// goes after each look at the flags, since a long queue at memory would hold up the gather itself.
+struct Lookahead {
+  int k_block;
+  int begin, end;
+  int each;  // after each look
+};
 
 // A tile that has only this rank's rows reads them where they are. Any other reads the workspace.
 // The writer provides `c_tiles.state`, `params.gather` and `params.shape`.
 template <int Ranks>
 struct GatherLoader {
-  ptx::TensorMap a_map, b_map;
+  ptx::TensorMap a_map;
   ptx::TensorMap gathered_maps[2];  // by the epoch's parity
-  OperandLayout a, b;
+  ptx::TensorMap b_maps[kMostWeights];
   i64 row_bytes;
   int own_first, own_rows;
+  Lookahead ahead;
+  WeightList weights;
+  OperandLayout a, b[kMostWeights];  // all weights are transposed, or none is
 
   DISTMM_DEVICE bool a_transposed() const { return false; }
-  DISTMM_DEVICE bool b_transposed() const { return b.transposed; }
+  DISTMM_DEVICE bool b_transposed() const { return b[0].transposed; }
 
   DISTMM_DEVICE void prefetch() const {
     ptx::tma_prefetch_map(a_map);
-    ptx::tma_prefetch_map(b_map);
+    ptx::tma_prefetch_map(b_maps[0]);
+    for (const auto& map : gathered_maps) ptx::tma_prefetch_map(map);
+  }
+
+  // With this rank's first rows in place of the tile's.
+  DISTMM_DEVICE TileSource source(Coord tile) const {
+    const auto [weight, col] = weights.find(tile.col);
+    return {{a_map, a, tile.batch, 0}, {b_maps[weight], b[weight], tile.batch, col}};
   }
 
   template <class CTiles, class Params>
   DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params) const {
-    const OperandSource from_b{b_map, b, tile.batch, tile.col};
+    const TileSource own = source(tile);
     const int end = lesser(tile.row + a.lines, params.shape.m);
     if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
-      return {{a_map, a, tile.batch, tile.row - own_first}, from_b};
+      return {{a_map, a, tile.batch, tile.row - own_first}, own.b};
     }
+    int fetched = ahead.begin;
+    const auto pause = [&] {
+      if (fetched < ahead.end) {
+        fetch(own.b, fetched, lesser(fetched + ahead.each, ahead.end));
+        fetched += ahead.each;
+      }
+      ptx::sleep(32);
+    };
     BlockState& state = c_tiles.state;
     if (ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) ||
-        !GatherProtocol<Ranks>::wait(params.gather, state.epoch, tile.batch, tile.row * row_bytes,
-                                     end * row_bytes, [] { ptx::sleep(64); })) {
+        !GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch, tile.row * row_bytes,
+                                   end * row_bytes, pause)) {
       state.fail();  // the block goes on with any rows, and then spoils its tiles
-      return {{a_map, a, tile.batch, 0}, from_b};
+      return own;
     }
-    ptx::fence_proxy_async_global();  // the peers' plain stores precede TMA's reads
-    return {{gathered_maps[state.epoch % 2], a, tile.batch, tile.row}, from_b};
+    ptx::fence_proxy_async_global();  // the rows' plain stores precede TMA's reads
+    return {{gathered_maps[state.epoch % 2], a, tile.batch, tile.row}, own.b};
+  }
+
+ private:
+  // The blocks of a cluster take the k-blocks in turn.
+  DISTMM_DEVICE void fetch(const OperandSource& from, int begin, int end) const {
+    const int width = from.layout.transposed ? from.layout.lines : 1;
+    const int step = ahead.k_block * ptx::cluster_blocks();
+    DISTMM_NO_UNROLL
+    for (int k = begin + ahead.k_block * ptx::block_in_cluster(); k < end; k += step) {
+      DISTMM_NO_UNROLL
+      for (int side = 0; side < width; side += kPanelSide) {
+        const OperandSource box{from.map, from.layout, from.batch, from.first + side};
+        if (ptx::elect_one()) box.prefetch(k);
+      }
+    }
   }
 };
 

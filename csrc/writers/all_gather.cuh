@@ -4,28 +4,27 @@
 
 #include "comm/gather.cuh"
 #include "comm/gather_loader.cuh"
-#include "comm/slot_sum.cuh"
 #include "comm/tile_orders.cuh"
 #include "gemm/dense_scheduler.cuh"
-#include "writers/local_store.cuh"
+#include "writers/list_store.cuh"
 
 namespace distmm {
 
 struct AllGatherParams {
-  Gather gather;
-  LocalStoreParams store;
+  ListStoreParams store;
   // A block that fails needs these to find its tiles and fill them with NaN.
   ArrivalOrder order;
   Shape shape;
-  TensorSink sink;
+  Gather gather;
 };
 
 template <class Element, int Ranks>
 struct AllGatherStore {
   static constexpr bool needs_sync = true;
   static constexpr int num_peers = 1;
+  static constexpr bool uses_no_descriptor = true;
   using Params = AllGatherParams;
-  using Store = LocalStore<Element>;
+  using Store = ListStore<Element>;
   using Protocol = GatherProtocol<Ranks>;
 
   template <class Stage>
@@ -34,24 +33,20 @@ struct AllGatherStore {
     BlockState state;
     u32 start;
 
-    DISTMM_DEVICE void init() {
-      local.init();
-      start = ptx::cycles();
-    }
+    DISTMM_DEVICE void init() { local.init(); }
   };
 
   template <class Stage>
-  DISTMM_DEVICE static void write_batched(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
-                                          Stage& stage, Coord tile_coord, const Shape& shape,
-                                          float alpha, const Params& params) {
-    Store::write_batched(c_tma_ops, c_tiles.local, stage, tile_coord, shape, alpha, params.store);
+  DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
+                                          Stage& stage, Coord, const Shape&, float alpha,
+                                          const Params& params) {
+    Store::write(c_tiles.local, stage, alpha, params.store);
   }
 
   template <class Stage>
-  DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
-                                 Coord tile_coord, const Shape& shape, bool last,
-                                 const Params& params) {
-    Store::send(c_tma_ops, c_tiles.local, tile_coord, shape, last, params.store);
+  DISTMM_DEVICE static void send(const ptx::TensorMap*, CTiles<Stage>& c_tiles, Coord tile_coord,
+                                 const Shape& shape, bool last, const Params& params) {
+    Store::template send<Stage>(c_tiles.local, tile_coord, shape, last, params.store);
   }
 
   template <class Stage>
@@ -61,16 +56,25 @@ struct AllGatherStore {
 
   template <class Stage>
   DISTMM_DEVICE static bool enter(CTiles<Stage>& c_tiles, const Params& params) {
-    if (!c_tiles.state.begin(params.gather.call, Stage::Tile::cluster_place())) {
-      spoil<typename Stage::Tile>(params, ptx::block_index());
-      return false;
-    }
-    Protocol::send_urgent(params.gather, c_tiles.state);
-    return true;
+    if (ptx::thread_index() == 0) c_tiles.start = ptx::cycles();
+    if (c_tiles.state.begin(params.gather.call, Stage::Tile::cluster_place())) return true;
+    spoil<typename Stage::Tile>(params, ptx::block_index());
+    return false;
+  }
+
+  template <class Stage>
+  DISTMM_DEVICE static void open(CTiles<Stage>& c_tiles, const Params& params) {
+    Protocol::open(params.gather, c_tiles.state);
   }
 
   template <class Stage>
   DISTMM_DEVICE static void collect(CTiles<Stage>& c_tiles, const Params& params) {
+    using Walk = TileWalk<typename Stage::Tile, ArrivalOrder>;
+    // The sums include those of the cluster's other blocks, which may have given up on their rows.
+    // A block records that before it loads anything, so it shows here.
+    if (Walk::splits() > 1 && Walk::writes() && ptx::warp_index() == 0) {
+      if (params.gather.call.has_failed()) c_tiles.state.fail();
+    }
     c_tiles.state.hurry_if_store_warp();
     Protocol::collect(params.gather, c_tiles.state, c_tiles.start);
   }
@@ -88,18 +92,10 @@ struct AllGatherStore {
  private:
   template <class Tile>
   DISTMM_DEVICE static void spoil(const Params& params, int block) {
-    using Epilogue = typename Store::Epilogue;
-    constexpr int cols = Epilogue::output_cols(Tile::cols);
     Protocol::spoil(params.gather, block);
-    for (TileWalk<Tile, ArrivalOrder> walk(params.order, params.shape, block); !walk.done();
-         walk.advance()) {
-      const Coord tile = walk.tile();
-      DISTMM_NO_UNROLL
-      for (int i = ptx::thread_index(); i < Tile::rows * cols; i += ptx::block_threads()) {
-        params.sink.spoil<Element>(
-            {tile.batch, tile.row + i / cols, Epilogue::output_cols(tile.col) + i % cols});
-      }
-    }
+    TileWalk<Tile, ArrivalOrder> walk(params.order, params.shape, block);
+    if (block % walk.splits() != 0) return;  // it writes no tile
+    for (; !walk.done(); walk.advance()) Store::template spoil<Tile>(walk.tile(), params.store);
   }
 };
 

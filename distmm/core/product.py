@@ -12,6 +12,7 @@ from distmm.core.operation import Given
 from distmm.core.shapes import Folding, Shape
 from distmm.kernels.call import FP8, MatmulCall, default_out_dtype
 from distmm.kernels.spec import Bound
+from distmm.kernels.weights import Weight
 
 
 def check_types(given: Given) -> dict[str, Any]:
@@ -74,6 +75,16 @@ class Feeder:
         self.kernel(a, b, bias if bias is None else dense(bias, self._dtype), target, **named)
         if target is not out:
             self.write_back(out, target)
+
+    def weight(self, given: Given, out: Tensor) -> Weight:
+        """All that `feed` would hand over but `a` and its scales. `write_back` must follow."""
+        folding, b, bias = self._folding, given["b"], given["bias"]
+        return Weight(
+            b if self._flat else folding.fold_b(b),
+            bias if bias is None else dense(bias, self._dtype),
+            self.target_for(out),
+            folding.fold_scales(given)[1] if self._scaled else None,
+        )
 
     def fold(self, result: Tensor) -> Tensor:
         return result if self._flat else self._folding.fold_result(result)

@@ -12,7 +12,7 @@ from distmm.comm.communicator import Communicator
 from distmm.comm.control import Call
 from distmm.comm.device_link import DeviceLink
 from distmm.comm.faults import MAX_RANKS
-from distmm.comm.workspace import Need, Workspace
+from distmm.comm.workspace import Need, Workspace, packet_need
 from distmm.jit.build import Build, Struct, fields
 from distmm.jit.launch import Launch
 from distmm.jit.streams import current_stream
@@ -24,6 +24,10 @@ from distmm.splits import ceil_div
 CHUNK_BYTES = 8192
 # The most chunks that share one wait for their landing.
 LONGEST_BURST = 16
+# A chunk in packets has one more for each lane.
+PACKED_CHUNK_BYTES = CHUNK_BYTES + 512
+# A gather of up to this many chunks takes less time in packets.
+PACKET_CHUNKS = 128
 _WARPS = 12
 
 
@@ -34,31 +38,36 @@ class Transfer(NamedTuple):
     signature: str
     sizes: tuple[int, ...]  # of each rank, in each batch
     batches: int = 1
+    packets: bool = False
+
+    @property
+    def padded_chunks(self) -> int:
+        """Of all ranks, if each had as many as the one that has most."""
+        return len(self.sizes) * self.batches * ceil_div(max(self.sizes), CHUNK_BYTES)
 
     @property
     def need(self) -> Need:
         """On a GPU."""
-        need, link = gather_need(self.batches, self.sizes), self.comm.link
+        need, link = gather_need(self.batches, self.sizes, self.packets), self.comm.link
         return mirrored.widened(need, self.sizes) if link and link.fabric.mirrored else need
 
 
 class Pass(Struct):
-    _fields_ = fields(("first_step end_step", c_int), ("first end start due", c_uint32))
+    _fields_ = fields(("first_step end_step", c_int), ("first end start due bursts", c_uint32))
 
 
 class Gather(Struct):
     _fields_ = fields(
-        ("call", Call),
-        ("landings flags", c_uint64 * MAX_RANKS),
-        ("buffer_bytes", c_int64),
-        ("starts", c_int64 * (MAX_RANKS + 1)),
         ("own copy", c_uint64),
-        ("batches", c_int),
-        ("passes", Pass * (2 * MAX_RANKS)),
-        ("urgent_passes all_passes", c_int),
-        ("urgent_bursts poll_cycles", c_uint32),
+        ("buffer_bytes packet_bytes most_bytes", c_int64),
+        ("batches urgent_passes all_passes", c_int),
+        ("urgent_bursts padded_chunks poll_cycles", c_uint32),
         ("urgent_burst paced_burst", c_int),
         ("slack_cycles", c_uint32),
+        ("starts", c_int64 * (MAX_RANKS + 1)),
+        ("landings packets flags", c_uint64 * MAX_RANKS),
+        ("passes", Pass * (2 * MAX_RANKS)),
+        ("call", Call),
     )
 
 
@@ -75,27 +84,34 @@ def gather_build(ranks: int) -> Build:
     )
 
 
-def gather_need(batches: int, sizes: Sequence[int]) -> Need:
+def gather_need(batches: int, sizes: Sequence[int], packets: bool = False) -> Need:
     """On a GPU, for ranks that have those bytes in each batch."""
-    chunks = batches * ceil_div(max(sizes), CHUNK_BYTES)
-    return Need(chunks * len(sizes) * FLAG_BYTES, batches * sum(sizes))
+    ranks, nbytes = len(sizes), batches * sum(sizes)
+    chunks = ranks * batches * ceil_div(max(sizes), CHUNK_BYTES)
+    if not packets:
+        return Need(chunks * FLAG_BYTES, nbytes)
+    packet_bytes = packet_need(chunks * PACKED_CHUNK_BYTES).packet_bytes
+    return Need(chunks * ranks * FLAG_BYTES, nbytes, packet_bytes)
 
 
 class GatherBinding:
     """Keeps a `Gather` pointed at the group's workspace."""
 
     def __init__(self, transfer: Transfer, need: Need, gather: Gather) -> None:
-        comm, self._signature, sizes, batches = transfer
+        comm, self._signature, sizes, batches, self.packets = transfer
         self.link = link = cast(DeviceLink, comm.link)
         self.gather, self.need = gather, need
         self._workspace: Workspace[int] | None = None
         gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
-        gather.batches = batches
+        gather.batches, gather.most_bytes = batches, max(sizes)
+        if self.packets and ceil_div(min(sizes), CHUNK_BYTES) < ceil_div(max(sizes), CHUNK_BYTES):
+            gather.padded_chunks = transfer.padded_chunks
         self.chunks = batches * ceil_div(sizes[link.rank], CHUNK_BYTES)  # of this rank
         self._each = self.chunks // (link.sm_count * _WARPS)
         gather.urgent_burst = max(1, min(self._each, LONGEST_BURST))
 
     def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass]) -> None:
+        """For chunks that go with flags. Packets are all sent at once."""
         if not self._each:  # with fewer chunks than warps, a pass for each step keeps more busy
             urgent = [
                 Pass(step, step + 1, wide.first, wide.end)
@@ -105,7 +121,10 @@ class GatherBinding:
         urgent = [p for p in urgent if p.first_step < p.end_step]
         gather = self.gather
         gather.urgent_passes, gather.all_passes = len(urgent), len(urgent) + len(paced)
-        gather.urgent_bursts = sum([ceil_div(p.end - p.first, gather.urgent_burst) for p in urgent])
+        for passes, burst in ((urgent, gather.urgent_burst), (paced, gather.paced_burst)):
+            for p in passes:
+                p.bursts = ceil_div(p.end - p.first, burst)
+        gather.urgent_bursts = sum([p.bursts for p in urgent])
         gather.passes[: gather.all_passes] = [*urgent, *paced]
 
     def reserve(self) -> bool:
@@ -114,14 +133,18 @@ class GatherBinding:
         if link.fabric.workspace is self._workspace:
             return False
         workspace = self._workspace = link.reserve(self._signature, self.need)
-        flag_bytes, gather.buffer_bytes, _ = workspace.capacity
+        flag_bytes, gather.buffer_bytes, packet_bytes = workspace.capacity
         gather.call = link.call(self._signature)
         gather.flags[: link.size] = workspace.views
         gather.landings[: link.size] = [view + flag_bytes for view in workspace.views]
+        if self.packets:
+            gather.packet_bytes, offset = packet_bytes, workspace.capacity.packets_offset
+            gather.packets[: link.size] = [view + offset for view in workspace.views]
         if link.fabric.mirrored:
             for peer, seat in enumerate(mirrored.gather_seats(link.size)):
                 gather.flags[peer] += seat * FLAG_BYTES
                 gather.landings[peer] += seat * gather.starts[1]
+                gather.packets[peer] += seat * PACKED_CHUNK_BYTES * self.packets
         return True
 
 

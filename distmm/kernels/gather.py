@@ -1,6 +1,6 @@
 """`all_gather_matmul`: the kernel with the policies of csrc/writers/all_gather.cuh."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_int64, c_uint8
 from functools import cache
 from typing import Any, ClassVar, cast
@@ -12,49 +12,68 @@ from distmm.comm.device_link import DeviceLink
 from distmm.jit import tensor_map
 from distmm.jit.build import Build, Struct, fields
 from distmm.jit.streams import current_stream
-from distmm.jit.tensor_map import ALIGNMENT, TensorMap
+from distmm.jit.tensor_map import ALIGNMENT, SWIZZLE_BYTES, TensorMap
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import AllGatherCall, Bias, default_out_dtype, dtype_name
-from distmm.kernels.chunks import DeviceGather, Gather, GatherBinding, Transfer
-from distmm.kernels.exchange import CPP_TYPES, BandOrder, Coord, TensorSink
+from distmm.kernels.call import AllGatherCall, Bias, changed, default_out_dtype, dtype_name
+from distmm.kernels.chunks import PACKET_CHUNKS, DeviceGather, Gather, GatherBinding, Transfer
+from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.pacing import schedule
 from distmm.kernels.scatter import POLLS
 from distmm.kernels.spec import KernelSpec, LinkKernel
-from distmm.kernels.store import LocalStoreParams
-from distmm.kernels.tensors import Layout, padded_like
+from distmm.kernels.tensors import Layout, describe_operand, padded_like
 from distmm.kernels.tile import Tile
+from distmm.kernels.weights import (
+    MOST_WEIGHTS,
+    ListStoreParams,
+    Weight,
+    WeightList,
+    WeightsBinding,
+    joined_width,
+)
 from distmm.splits import ceil_div, round_up
 
 # Fewer rows of tiles at a time would read all of b from memory too often.
 LEAST_BAND = 4
 # A little over what a chunk takes to land over an idle link.
 SLACK_CYCLES = 8000
+# How much of b is brought into L2 while rows are awaited: at most, and after each look at their
+# flags. The second is about what memory delivers in the time of a look.
+AHEAD_BYTES, LOOK_BYTES = 20 << 20, 2 << 20
+# What the kernel has asked for by then, in each block.
+_PREFETCHED_K_BLOCKS = 2
 
 
 class ArrivalOrder(Struct):
     _fields_ = (("bands", BandOrder), ("first_row", c_int))
 
 
+class Lookahead(Struct):
+    _fields_ = fields(("k_block begin end each", c_int))
+
+
 class AllGatherParams(Struct):
     _fields_ = (
-        ("gather", Gather),
-        ("store", LocalStoreParams),
+        ("store", ListStoreParams),
         ("order", ArrivalOrder),
         ("shape", gemm.Shape),
-        ("sink", TensorSink),
+        ("gather", Gather),
     )
 
 
 @cache
 def _loader(ranks: int) -> type[Struct]:
     members = fields(
-        ("a_map b_map", TensorMap),
+        ("a_map", TensorMap),
         ("gathered_maps", TensorMap * 2),
-        ("a b", Layout),
+        ("b_maps", TensorMap * MOST_WEIGHTS),
         ("row_bytes", c_int64),
         ("own_first own_rows", c_int),
-        ("_padding", c_uint8 * 88),
+        ("ahead", Lookahead),
+        ("weights", WeightList),
+        ("a", Layout),
+        ("b", Layout * MOST_WEIGHTS),
+        ("_padding", c_uint8 * 84),
     )
     return type(f"GatherLoader<{ranks}>", (Struct,), {"_fields_": members})
 
@@ -76,14 +95,16 @@ def _row_bytes(call: AllGatherCall) -> int:
     return round_up(call.k * call.dtype.itemsize, ALIGNMENT)
 
 
-def _transfer(call: AllGatherCall) -> Transfer:
-    row_bytes = _row_bytes(call)
-    sizes = tuple([count * row_bytes for count in call.counts])
-    return Transfer(call.comm, call.signature, sizes, call.batch)
+def _joined(call: AllGatherCall, tile: Tile) -> AllGatherCall:
+    """As the scheduler sees it, with all weights side by side."""
+    if not call.other_widths:
+        return call
+    return changed(call, n=joined_width((call.n, *call.other_widths), tile.cols))
 
 
 class FusedAllGather(LinkKernel):
     architecture: ClassVar[Architecture]
+    most_weights = MOST_WEIGHTS
 
     @classmethod
     def declines(cls, call: AllGatherCall) -> str | None:
@@ -93,7 +114,7 @@ class FusedAllGather(LinkKernel):
             return "it gathers rows that share their b, not K or a batch of b"
         fabric = cast(DeviceLink, call.comm.link).fabric
         if fabric.limit is not None:
-            needed = _transfer(call).need.total(fabric.memory.granule)
+            needed = cls._transfer(call).need.total(fabric.memory.granule)
             if needed > fabric.limit:
                 return f"it needs a workspace of {needed} bytes, past max_workspace_bytes"
         return None
@@ -101,11 +122,34 @@ class FusedAllGather(LinkKernel):
     @classmethod
     def specify(cls, call: AllGatherCall) -> KernelSpec:
         arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
+        transfer = cls._transfer(call)
         if call.n == 0:  # on this rank; the others still need its rows
-            return KernelSpec(cls, call, parts=(DeviceGather.specify(_transfer(call)),))
-        tile = cls.forced_tile or arch.choose(call, call.out_dtype, link.sm_count).compiled
-        build = all_gather_build(arch, call.dtype, call.out_dtype, link.size, tile)
-        return KernelSpec(cls, call, build, _transfer(call).need, tile, link.sm_count)
+            return KernelSpec(cls, call, parts=(DeviceGather.specify(transfer),))
+        tile = cls.forced_tile or cls._choose(call, link.sm_count)
+        build = all_gather_build(arch, call.dtype, call.out_dtype, link.size, tile.compiled)
+        return KernelSpec(cls, call, build, transfer.need, tile, link.sm_count)
+
+    @classmethod
+    def _transfer(cls, call: AllGatherCall) -> Transfer:
+        """Depends only on what the ranks agree on."""
+        row_bytes, comm = _row_bytes(call), call.comm
+        sizes = tuple([count * row_bytes for count in call.counts])
+        transfer = Transfer(comm, call.signature, sizes, call.batch)
+        # Under a limit, slots and packets would keep taking each other's room.
+        if not cls.architecture.sends_packets or cast(DeviceLink, comm.link).fabric.limit:
+            return transfer
+        small = len(sizes) > 1 and transfer.padded_chunks <= PACKET_CHUNKS
+        packets = small if cls.forced_packets is None else cls.forced_packets
+        return Transfer(*transfer[:4], packets)
+
+    @classmethod
+    def _choose(cls, call: AllGatherCall, sms: int) -> Tile:
+        if not call.other_widths:
+            return cls.architecture.choose(call, call.out_dtype, sms)
+        # The gaps between weights depend on the tile, and may make another one better.
+        n = call.n + sum(call.other_widths)
+        tile = cls.architecture.choose(changed(call, n=n), call.out_dtype, sms)
+        return cls.architecture.choose(_joined(call, tile), call.out_dtype, sms)
 
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
@@ -117,49 +161,63 @@ class FusedAllGather(LinkKernel):
         self._pitch = _row_bytes(call) // call.dtype.itemsize
         if spec.tile is None:
             return super()._bind(spec)
-        params = AllGatherParams()
-        self._binding = GatherBinding(_transfer(call), spec.need, params.gather)
+        params, joined = AllGatherParams(), _joined(call, spec.tile)
+        self._binding = GatherBinding(self._transfer(call), spec.need, params.gather)
         self._link = link = self._binding.link
-        self._tile, self._store, self._sink = spec.tile, params.store, params.sink
-        self._schedule(params)
-        params.shape = gemm.Shape(*call.shape, call.k)
-        self._sink.extent = Coord(*call.shape)
-        self._gemm = gemm.Gemm(link.gpu, spec, params.order, params)
-        loader = self._gemm.loader
-        loader.row_bytes = _row_bytes(call)
-        loader.own_first, loader.own_rows = self._own
+        self._tile = tile = spec.tile
+        self._schedule(joined, params)
+        params.shape = gemm.Shape(*joined.shape, call.k)
+        self._gemm = gemm.Gemm(link.gpu, spec._replace(call=joined), params.order, params)
+        loader, widths = self._gemm.loader, (call.n, *call.other_widths)
+        loader.row_bytes, loader.ahead = _row_bytes(call), self._lookahead(joined)
+        loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
+        self._weights = WeightsBinding(call, widths, tile, loader, params.store)
+        self._a_boxes, self._a_address = (tile.rows, min(tile.rows, call.m), 0), -1
 
     def __call__(
-        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, gathered: Any, **scales: Tensor
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Bias,
+        out: Tensor,
+        gathered: Any,
+        scale_a: Any = None,
+        scale_b: Any = None,
+        others: Sequence[Weight] = (),
     ) -> None:
+        """`others` has the weights of `call.other_widths`."""
         call = self._call
         if self._pitch != call.k or not a.is_contiguous() or a.data_ptr() % ALIGNMENT:
             a = padded_like(a).copy_(a)
         copy = gathered if gathered is None or self._pitch == call.k else padded_like(gathered)
-        self._launch(a, b, bias, out, copy, scales) if call.n else self._parts[0](a, copy)
+        if call.n:
+            self._launch(a, (Weight(b, bias, out, scale_b), *others), copy, scale_a)
+        else:
+            self._parts[0](a, copy)
         if copy is not gathered:
             gathered.copy_(copy)
 
-    def _launch(self, a: Tensor, b: Any, bias: Bias, out: Tensor, copy: Any, scales: Any) -> None:
+    def _launch(self, a: Tensor, weights: Sequence[Weight], copy: Any, scale_a: Any) -> None:
         link, kernel, gather = self._link, self._gemm, self._binding.gather
         stream = current_stream(link.gpu.index)
         with link.gpu.current():
             if self._binding.reserve():
                 self._describe_workspace()
             # A rank with no rows still needs a descriptor, if only for a fault.
-            _copies = kernel.load_from(a if a.numel() else self._stand_in(a), b)
-            if scales:
-                kernel.scale_by(**scales)
-            target = kernel.store_to(out)
-            gather.own = a.data_ptr()
+            rows = a if a.numel() else self._stand_in(a)
+            if (address := rows.data_ptr()) != self._a_address:  # its strides are always the same
+                kernel.loader.a_map, kernel.loader.a = describe_operand(rows, True, self._a_boxes)[
+                    0
+                ]
+                self._a_address = gather.own = address
+            _copies = self._weights.load_from(weights)
+            if scale_a is not None:
+                kernel.scale_by(scale_a, _scale_b := self._weights.scales(weights))
+            stand_ins = self._weights.store_to(weights)
             gather.copy = 0 if copy is None else copy.data_ptr()
-            self._store.bias = 0 if bias is None else bias.data_ptr()
-            sink, strides = self._sink, target.stride()
-            sink.data, sink.row_stride = target.data_ptr(), strides[-2]
-            sink.batch_stride = strides[0] if len(strides) == 3 else 0
             blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
             link.launch(kernel.launch, blocks, stream)
-        if target is not out:
+        for out, target in stand_ins:
             out.copy_(target)
 
     def _stand_in(self, a: Tensor) -> Tensor:
@@ -174,9 +232,16 @@ class FusedAllGather(LinkKernel):
             encoded = tensor_map.encode(address, call.dtype.itemsize, sizes, strides, lines)
             self._gemm.loader.gathered_maps[buffer] = encoded
 
-    def _schedule(self, params: AllGatherParams) -> None:
+    def _lookahead(self, call: AllGatherCall) -> Lookahead:
+        tile, k_block = self._tile, SWIZZLE_BYTES // call.dtype.itemsize
+        # Of one k-block in every block. Blocks that share their b still each ask for it.
+        nbytes, step = self._gemm.blocks * tile.cols * SWIZZLE_BYTES, k_block * tile.splits
+        end, each = (max(1, round(x / nbytes)) * step for x in (AHEAD_BYTES, LOOK_BYTES))
+        return Lookahead(k_block, _PREFETCHED_K_BLOCKS * step, min(end, call.k), each)
+
+    def _schedule(self, call: AllGatherCall, params: AllGatherParams) -> None:
         """Order the tiles, and time each send by when the peer's own order will need it."""
-        call, tile, link, gather = self._call, self._tile, self._link, params.gather
+        tile, link, gather = self._tile, self._link, params.gather
         height = tile.rows * tile.cluster
         down, across = tile.grid(call.m, call.n)
         own_units = max(1, call.batch * max(call.counts) // height)
@@ -186,12 +251,14 @@ class FusedAllGather(LinkKernel):
         params.order = ArrivalOrder(BandOrder(band), first_rows[link.rank])
 
         start, end = starts[link.rank], starts[link.rank] + call.counts[link.rank]
-        self._own = start, end - start
         shares_a_tile = start < end and any(x % tile.rows and x < call.m for x in (start, end))
         cycles = self.architecture.least_cycles(call, tile)
         gather.poll_cycles = min(cycles // POLLS, 2**20)
+        if self._binding.packets:
+            return
 
-        row_waves = across / (link.sm_count // tile.cluster)
+        width = tile.cluster * tile.splits
+        row_waves = across / (link.sm_count // width)
         rows = (ceil_div(end, height) - start // height) * call.batch
 
         def needed(step: int) -> int:
@@ -204,8 +271,8 @@ class FusedAllGather(LinkKernel):
             last = int((before + rows) * row_waves - max(1, band * row_waves))
             return max(first, last) * cycles
 
-        blocks = min(link.sm_count, tile.units(*call.shape) * tile.cluster)
+        blocks = min(link.sm_count, tile.units(*call.shape) * width)
         deadlines = (0, *map(needed, range(1, link.size)))
         plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
-        self._binding.plan(plan.urgent, plan.paced)
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst
+        self._binding.plan(plan.urgent, plan.paced)

@@ -32,12 +32,15 @@ def padded_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(*outer, round_up(cols, ALIGNMENT // tensor.itemsize))[..., :cols]
 
 
-def describe_operand(tensor: Tensor, k_last: bool, boxes: Ints) -> tuple[Any, ...]:
+def describe_operand(
+    tensor: Tensor, k_last: bool, boxes: Ints, transposed: bool = False
+) -> tuple[Any, ...]:
     """A descriptor and a layout for whole tiles, the same for an edge, and any copy made.
 
     `boxes` has the lines of a tile, those of a whole tile that exist, and those of the edge.
+    `transposed` asks for that layout, of a tensor that is known to have it and may have both.
     """
-    if found := _operand(_matrix(tensor), k_last, boxes):
+    if found := _operand(_matrix(tensor), k_last, boxes, transposed):
         return found  # type: ignore[no-any-return]
     rows = tensor if k_last else tensor.mT
     rows = rows[0] if rows.ndim == 3 and rows.stride(0) == 0 else rows
@@ -63,10 +66,10 @@ def _matrix(tensor: Tensor) -> Matrix:
 
 
 @lru_cache(_KEPT_MAPS)
-def _operand(matrix: Matrix, k_last: bool, boxes: Ints) -> Any:
+def _operand(matrix: Matrix, k_last: bool, boxes: Ints, only_transposed: bool = False) -> Any:
     (address, itemsize, _, _), (lines, whole_lines, edge_lines) = matrix, boxes
     # The tensor cores take 8-bit operands only with K contiguous.
-    for transposed in (False, True)[:itemsize]:
+    for transposed in (False, True)[only_transposed:itemsize]:
         if (found := _as_tma_sees(matrix, swapped=transposed == k_last)) is None:
             continue
         sizes, strides = found

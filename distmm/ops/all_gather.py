@@ -14,7 +14,7 @@ from distmm.core.arguments import COUNTS, EPILOGUE, FLAG, GROUP, INTEGER, OPERAN
 from distmm.core.operation import Given, Launch, Operation, Result, powers_below
 from distmm.core.product import Feeder, Product, check_types
 from distmm.kernels import select
-from distmm.kernels.call import FP8, AllGatherCall, MatmulCall, dtype_name, made
+from distmm.kernels.call import FP8, AllGatherCall, MatmulCall, changed, dtype_name, made
 from distmm.kernels.chunks import Transfer
 from distmm.kernels.fallback.join import Join
 from distmm.kernels.spec import Bound, KernelSpec
@@ -107,7 +107,11 @@ class OfGather(Gradient):
 
 
 class AllGather(Operation):
-    """One weight, the widest, shares the gather's launch. The others follow as plain matmuls."""
+    """The widest weight leads: it is the call's own `b`.
+
+    The others join it in the gather's launch if the kernel class takes lists, and else follow as
+    plain matmuls.
+    """
 
     name = "all_gather_matmul"
     arguments = OPERANDS | {"group": GROUP, "gather_dim": INTEGER, "counts": COUNTS}
@@ -161,7 +165,7 @@ class AllGather(Operation):
             fields |= {"n": 0, "has_bias": False}
         counts = counts if rows == 1 else tuple([count * rows for count in counts])
         self._lead = widest if by_rows and batch * m * k else None
-        self._followers = {
+        self._others = {
             i: made(MatmulCall, product.fields(foldings[i]), batch_invariant=invariant)
             for i, product in enumerate(products)
             if i != self._lead
@@ -170,7 +174,15 @@ class AllGather(Operation):
 
     def specs(self, call: AllGatherCall, strict: bool) -> list[KernelSpec]:
         """The gather's, then each follower's, then that of the gather of the scales, if any."""
-        specs = [select.specify(call, strict), *map(select.specify, self._followers.values())]
+        spec, others = select.specify(call, strict), self._others
+        self._joiners: list[int] = []
+        if others and self._lead is not None:
+            room = getattr(spec.kernel, "most_weights", 1) - 1 if spec.build else 0
+            self._joiners = [i for i, other in others.items() if other.n][:room]
+        if self._joiners:
+            widths = tuple([others[i].n for i in self._joiners])
+            spec = spec.kernel.specify(changed(spec.call, other_widths=widths))
+        specs = [spec, *(select.specify(x) for i, x in others.items() if i not in self._joiners)]
         if call.dtype == FP8 and self._dim < len(self._whole) - 1:
             signature = faults.extend(specs[0].call.signature, step="scales")
             sizes = tuple(count * torch.float32.itemsize for count in call.counts)
@@ -181,10 +193,15 @@ class AllGather(Operation):
         gather, *others = kernels
         whole, lead = self._whole, self._lead
         returns_gathered, flat = len(self.results) > len(self.products), whole == (call.m, call.k)
-        followers = {
-            i: Feeder(follower, self._foldings[i], others.pop(0))
-            for i, follower in self._followers.items()
-        }
+        joiners, followers = {}, {}
+        for i, other in self._others.items():
+            if i in self._joiners:
+                joiners[i] = Feeder(
+                    other, shapes.fold_gathered(self._foldings[i], self._dim), gather
+                )
+            else:
+                follower = Feeder(other, self._foldings[i], others.pop(0))
+                followers |= {} if other.empty else {i: follower}
         join_scales = others.pop() if others else None
         batch, own_rows = (call.batch,) * (call.batch != 1), call.counts[call.group.rank]
         if lead is not None:
@@ -200,7 +217,12 @@ class AllGather(Operation):
             gathered = a.new_empty(whole) if followers and not returns_gathered else None
             gathered = results[-1] if returns_gathered else gathered
             folded = gathered if gathered is None or flat else gathered.view(*batch, call.m, call.k)
-            if lead is not None:
+            if joiners:
+                joined = [feeder.weight(weights[i], results[i]) for i, feeder in joiners.items()]
+                leader.feed(weights[lead], results[lead], gathered=folded, others=joined)
+                for (i, feeder), weight in zip(joiners.items(), joined, strict=True):
+                    feeder.write_back(results[i], weight.out)
+            elif lead is not None:
                 leader.feed(weights[lead], results[lead], gathered=folded)
             else:
                 b = a.new_empty(call.k, 0)

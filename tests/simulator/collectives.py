@@ -8,6 +8,7 @@ from distmm.comm.group import communicator
 from distmm.kernels.call import AllGatherCall, AllReduceCall, Norm
 from distmm.kernels.chunks import DeviceGather, Transfer, gather_need
 from distmm.kernels.slots import SlotLayout
+from distmm.kernels.weights import Weight
 
 from .workloads import Output, Product, Ranks, Scatter, integers, stored
 
@@ -36,6 +37,8 @@ class AllGather:
     product: Product
     counts: tuple[int, ...]
     keeps: bool = False  # the gathered rows
+    packets: bool = False
+    other_widths: tuple[int, ...] = ()  # of a list, whose weights take turns to have a bias
 
 
 class Collectives(Ranks):
@@ -45,7 +48,7 @@ class Collectives(Ranks):
                 sizes = [
                     count * call.product.k * call.product.dtype.itemsize for count in call.counts
                 ]
-                need = gather_need(call.product.batch, sizes)
+                need = gather_need(call.product.batch, sizes, call.packets)
             else:
                 layout = SlotLayout.for_call(self._reduction(call, 0), call.steps)
                 need = layout._replace(packets=call.packets).need
@@ -116,22 +119,29 @@ class Collectives(Ranks):
             if not fused:
                 sizes = [count * product.k * own.itemsize for count in gather.counts]
                 comm = communicator(self.groups[rank])
-                DeviceGather(Transfer(comm, signature, sizes, product.batch))(own, kept)
+                DeviceGather(Transfer(comm, signature, sizes, product.batch, gather.packets))(
+                    own, kept
+                )
                 continue
-            b, bias = product.operands(rng, product.k)[1], integers(rng, product.n) * product.bias
-            outputs.append(Output(whole @ b + bias, product.out_dtype))
+            weights, scales = [], product.scales(rng)
+            for i, n in enumerate((product.n, *gather.other_widths)):
+                own_product, biased = replace(product, n=n), product.bias != (i % 2 == 1)
+                b, bias = own_product.operands(rng, product.k)[1], integers(rng, n) * biased
+                scale_b = own_product.scales(rng).get("scale_b")
+                exact = whole @ b * scales["scale_a"] * scale_b if scales else whole @ b
+                outputs.append(Output(exact + bias, product.out_dtype))
+                b = stored(b, product.dtype, rng.random() < 0.5)
+                bias = bias.to(product.out_dtype) if biased else None
+                weights.append(Weight(b, bias, outputs[-1].tensor, scale_b))
             call = AllGatherCall(
                 **product.call_fields(rank, product.k),
                 group=self.groups[rank],
                 counts=gather.counts,
                 by_rows=True,
                 signature=signature,
+                other_widths=gather.other_widths,
             )
-            self.kernel(call)(call)(
-                own,
-                stored(b, product.dtype, rng.random() < 0.5),
-                bias.to(product.out_dtype) if product.bias else None,
-                outputs[-1].tensor,
-                gathered=kept,
-            )
+            first, *others = weights
+            kernel = self.kernel(call, packets=gather.packets)(call)
+            kernel(own, *first[:3], kept, scales.get("scale_a"), first.scale_b, others)
         return outputs

@@ -30,7 +30,7 @@ class Join(Kernel):
         self._gather, self._padded = spec.parts[0].bind(), spec.parts[0].call.sizes
 
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
-        comm, _, sizes, batches = self._call
+        comm, _, sizes, batches, _ = self._call
         sent = bytes_of(own.resolve_conj().resolve_neg().contiguous())
         if len(sent) != self._padded[comm.rank] or sent.data_ptr() % VECTOR_BYTES:
             padded = sent.new_empty(self._padded[comm.rank])
@@ -103,7 +103,7 @@ class _HostGather(Kernel):
         self._need = spec.need
 
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
-        comm, signature, sizes, _ = self._call
+        comm, signature, sizes, *_ = self._call
         link = cast(HostLink, comm.link)
         workspace = link.reserve(signature, self._need)
         flag_bytes, buffer_bytes, _ = workspace.capacity
@@ -121,7 +121,7 @@ class _HostGather(Kernel):
 
 class _OverNetwork(Kernel):
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
-        comm, signature, sizes, _ = self._call
+        comm, signature, sizes, *_ = self._call
         if not any(sizes):
             comm.barrier(signature)
             return
@@ -148,7 +148,7 @@ class _NodeByNode(Kernel):
         self._senders, self._order = carried[place], [rank for ranks in carried for rank in ranks]
 
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
-        comm, signature, sizes, _ = self._call
+        comm, signature, sizes, *_ = self._call
         carried = own.new_empty(self._within.sizes[self._within.comm.rank])
         shared, senders, order = torch.empty_like(gathered), self._senders, self._order
         places = dict(zip(senders, carried.split([sizes[r] for r in senders]), strict=True))
