@@ -117,8 +117,13 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
     if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
     if (warp == Config::load_warp) {
       if constexpr (finds_tile && !prefetches) loads.find_tile();
-      Mainloop::load(shared.pipeline, loads,
-                     [&](Coord tile) { return loader.begin_tile(tile, c_tiles, params); });
+      Mainloop::load(shared.pipeline, loads, [&](Coord tile, auto&&... early) {
+        if constexpr (requires { loader.begin_tile(tile, c_tiles, params, early...); }) {
+          return loader.begin_tile(tile, c_tiles, params, early...);
+        } else {
+          return loader.begin_tile(tile, c_tiles, params);
+        }
+      });
       if (!Config::waits_for_peers && !roll.all_present()) roll.leave();
     } else if (warp == Config::store_warp && schedule.stores().writes()) {
       detail::serve_writer<Config>(shared, schedule.stores(), c_tma_ops.maps, problem, params);

@@ -86,6 +86,8 @@ struct TileSource {
 // A loader is a kernel parameter. One thread calls `prefetch` once. All lanes of the load warp call
 // `begin_tile` for each tile, with the writer's state; it may wait for the tile's operands.
 // A loader may also have `source(tile)`, which says what to prefetch without that state or a wait.
+// If `begin_tile` takes a fourth argument, `load_b`, it may call `load_b(source)` once before it
+// waits for a. That fills any idle stages with b, and returns the K that they reach, or else zero.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {

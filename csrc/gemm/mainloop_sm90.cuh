@@ -134,9 +134,21 @@ struct MainloopSm90 {
     walk.start();
     typename decltype(shared.ring)::Cursor at;
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
-      const TileSource from = begin_tile(walk.tile());
+      int early = 0;  // where K ends in the stages that got their b first
+      const TileSource from = begin_tile(walk.tile(), [&](const auto& source) {
+        if (turn > 0) return 0;
+        const KRange k = walk.k_range();
+        early = lesser(k.end, Shared::depth * walk.splits() * stage_k);
+        auto first = at;
+        load_tile<false, true>(shared, walk, first, source, {k.begin, early});
+        return early;
+      });
       if (turn > 0 && walk.splits() > 1 && walk.writes()) shared.split_sum.wait_added(turn - 1);
-      const KRange k = walk.k_range();
+      KRange k = walk.k_range();
+      if (early > 0) {
+        load_tile<true, false>(shared, walk, at, from, {k.begin, early});
+        k.begin += early;
+      }
       // The usual layout gets a loop with no branch, which takes half as long to go round.
       if (from.a.layout.transposed | from.b.layout.transposed) {
         load_tile(shared, walk, at, from, k);
@@ -193,7 +205,7 @@ struct MainloopSm90 {
  private:
   // Where a cluster's blocks have different tiles, each fetches a share of b for all. All lanes
   // loop, which keeps the loop in uniform registers.
-  template <class Shared, class Walk, class Cursor>
+  template <bool A = true, bool B = true, class Shared, class Walk, class Cursor>
   DISTMM_DEVICE static void load_tile(Shared& shared, const Walk& walk, Cursor& at,
                                       const TileSource& from, KRange k) {
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
@@ -202,16 +214,17 @@ struct MainloopSm90 {
     const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
     DISTMM_NO_UNROLL
     for (int first = k.begin; first < k.end; first += walk.splits() * stage_k) {
-      shared.ring.wait_freed(at);
+      if constexpr (B) shared.ring.wait_freed(at);
       if (ptx::elect_one()) {
         ptx::Mbarrier& landed = shared.ring.filled[at.index];
-        ptx::mbarrier_arrive_expect(landed, kHopperKBlocks<Tile> * lines * kSwizzleBytes);
+        if constexpr (B)
+          ptx::mbarrier_arrive_expect(landed, kHopperKBlocks<Tile> * lines * kSwizzleBytes);
         DISTMM_UNROLL
         for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
           auto& to = shared.stages[at.index][i];
           const int at_k = first + i * kKBlockElements<Element>;
-          from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
-          from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, at_k);
+          if constexpr (B) from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
+          if constexpr (A) from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, at_k);
         }
       }
       at.advance();
