@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/block_state.cuh"
+#include "ptx/collective.cuh"
 
 namespace distmm {
 
@@ -52,6 +53,13 @@ struct Gather {
     return landings[rank] + epoch % 2 * buffer_bytes;
   }
 };
+
+// On a whole warp, after loops in which its lanes may part. A barrier of its own tells the compiler
+// that they are together again, which keeps the matmul's loops in uniform registers.
+DISTMM_DEVICE void regroup() {
+  ptx::warp_sync();
+  ptx::named_barrier_sync(15 - ptx::warp_index(), 1);
+}
 
 // A chunk, in a warp's registers.
 struct ChunkData {

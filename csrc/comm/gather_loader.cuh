@@ -8,12 +8,13 @@
 
 namespace distmm {
 
-// How a tile's part of b is brought into L2 while its rows are awaited, in elements of K. A little
-// goes after each look at the flags, since a long queue at memory would hold up the gather itself.
+// While a block awaits its first rows, it fills its stages with b and then brings more into L2. A
+// little goes after each look at the flags, since a long queue at memory would hold up the gather
+// itself. All count elements of K.
 struct Lookahead {
   int k_block;
-  int begin, end;
   int each;  // after each look
+  int end;
 };
 
 // A tile that has only this rank's rows reads them where they are. Any other reads the workspace.
@@ -46,23 +47,31 @@ struct GatherLoader {
 
   template <class CTiles, class Params>
   DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params) const {
+    return begin_tile(tile, c_tiles, params, [](const TileSource&) { return 0; });
+  }
+
+  template <class CTiles, class Params, class LoadB>
+  DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params,
+                                      LoadB&& load_b) const {
     const TileSource own = source(tile);
     const int end = lesser(tile.row + a.lines, params.shape.m);
     if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
       return {{a_map, a, tile.batch, tile.row - own_first}, own.b};
     }
-    int fetched = ahead.begin;
+    int fetched = load_b(own);
     const auto pause = [&] {
-      if (fetched < ahead.end) {
+      if (0 < fetched && fetched < ahead.end) {
         fetch(own.b, fetched, lesser(fetched + ahead.each, ahead.end));
         fetched += ahead.each;
       }
       ptx::sleep(32);
     };
     BlockState& state = c_tiles.state;
-    if (ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) ||
-        !GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch, tile.row * row_bytes,
-                                   end * row_bytes, pause)) {
+    const bool came = !ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) &&
+                      GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch,
+                                                tile.row * row_bytes, end * row_bytes, pause);
+    regroup();
+    if (!ptx::warp_ballot(came)) {
       state.fail();  // the block goes on with any rows, and then spoils its tiles
       return own;
     }

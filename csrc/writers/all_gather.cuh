@@ -65,6 +65,7 @@ struct AllGatherStore {
   template <class Stage>
   DISTMM_DEVICE static void open(CTiles<Stage>& c_tiles, const Params& params) {
     Protocol::open(params.gather, c_tiles.state);
+    regroup();
   }
 
   template <class Stage>

@@ -39,9 +39,7 @@ LEAST_BAND = 4
 SLACK_CYCLES = 8000
 # How much of b is brought into L2 while rows are awaited: at most, and after each look at their
 # flags. The second is about what memory delivers in the time of a look.
-AHEAD_BYTES, LOOK_BYTES = 20 << 20, 2 << 20
-# What the kernel has asked for by then, in each block.
-_PREFETCHED_K_BLOCKS = 2
+AHEAD_BYTES, LOOK_BYTES = 28 << 20, 2 << 20
 
 
 class ArrivalOrder(Struct):
@@ -49,7 +47,7 @@ class ArrivalOrder(Struct):
 
 
 class Lookahead(Struct):
-    _fields_ = fields(("k_block begin end each", c_int))
+    _fields_ = fields(("k_block each end", c_int))
 
 
 class AllGatherParams(Struct):
@@ -73,7 +71,7 @@ def _loader(ranks: int) -> type[Struct]:
         ("weights", WeightList),
         ("a", Layout),
         ("b", Layout * MOST_WEIGHTS),
-        ("_padding", c_uint8 * 84),
+        ("_padding", c_uint8 * 88),
     )
     return type(f"GatherLoader<{ranks}>", (Struct,), {"_fields_": members})
 
@@ -237,7 +235,7 @@ class FusedAllGather(LinkKernel):
         # Of one k-block in every block. Blocks that share their b still each ask for it.
         nbytes, step = self._gemm.blocks * tile.cols * SWIZZLE_BYTES, k_block * tile.splits
         end, each = (max(1, round(x / nbytes)) * step for x in (AHEAD_BYTES, LOOK_BYTES))
-        return Lookahead(k_block, _PREFETCHED_K_BLOCKS * step, min(end, call.k), each)
+        return Lookahead(k_block, each, min(end, call.k))
 
     def _schedule(self, call: AllGatherCall, params: AllGatherParams) -> None:
         """Order the tiles, and time each send by when the peer's own order will need it."""

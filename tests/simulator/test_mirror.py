@@ -116,7 +116,7 @@ def test_gathered_rows_land_in_the_order_in_which_they_are_needed(compiler, monk
         monkeypatch.setattr(pacing, f"{name}_CYCLES", cycles)
     bindings, plan = [], GatherBinding.plan
     monkeypatch.setattr(GatherBinding, "plan", lambda *x: bindings.append(x[0]) or plan(*x))
-    with mirror(compiler, SMALL) as (gpu, group):
+    with mirror(compiler, SMALL) as (gpu, group), forcing(tile=SMALL, packets=False):
         own, b, partial = gpu.operands(1, 256, 8, 16)
         for held in (None, Held(1)):
             gpu.current.held = held
