@@ -94,6 +94,15 @@ def gather_need(batches: int, sizes: Sequence[int], packets: bool = False) -> Ne
     return Need(chunks * ranks * FLAG_BYTES, nbytes, packet_bytes)
 
 
+def _narrowed(wide: Pass, width: int) -> list[Pass]:
+    """The same sends, in passes of at most so many steps."""
+    parts = []
+    for step in range(wide.first_step, wide.end_step, width):
+        parts.append(part := Pass.from_buffer_copy(wide))
+        part.first_step, part.end_step = step, min(step + width, wide.end_step)
+    return parts
+
+
 class GatherBinding:
     """Keeps a `Gather` pointed at the group's workspace."""
 
@@ -107,19 +116,16 @@ class GatherBinding:
         if self.packets and ceil_div(min(sizes), CHUNK_BYTES) < ceil_div(max(sizes), CHUNK_BYTES):
             gather.padded_chunks = transfer.padded_chunks
         self.chunks = batches * ceil_div(sizes[link.rank], CHUNK_BYTES)  # of this rank
-        self._each = self.chunks // (link.sm_count * _WARPS)
-        gather.urgent_burst = max(1, min(self._each, LONGEST_BURST))
 
-    def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass]) -> None:
-        """For chunks that go with flags. Packets are all sent at once."""
-        if not self._each:  # with fewer chunks than warps, a pass for each step keeps more busy
-            urgent = [
-                Pass(step, step + 1, wide.first, wide.end)
-                for wide in urgent
-                for step in range(wide.first_step, wide.end_step)
-            ]
-        urgent = [p for p in urgent if p.first_step < p.end_step]
-        gather = self.gather
+    def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass], warps: int) -> None:
+        """For chunks that go with flags. Those warps share the urgent ones, in one burst each."""
+        gather, narrow = self.gather, []
+        # A wide pass reads its chunks less often, but narrow ones keep more warps busy.
+        for width in range(1, self.link.size + 1):
+            narrow = [part for wide in urgent for part in _narrowed(wide, width)]
+            if (items := sum([p.end - p.first for p in narrow])) <= warps:
+                break
+        urgent, gather.urgent_burst = narrow, max(1, min(ceil_div(items, warps), LONGEST_BURST))
         gather.urgent_passes, gather.all_passes = len(urgent), len(urgent) + len(paced)
         for passes, burst in ((urgent, gather.urgent_burst), (paced, gather.paced_burst)):
             for p in passes:
@@ -158,7 +164,8 @@ class DeviceGather(Kernel):
         self._binding = binding = GatherBinding(call, spec.need, Gather())
         self._launch = Launch(binding.link.gpu, gather_build(len(call.sizes)), binding.gather)
         self._chunks = call.batches * sum(ceil_div(size, CHUNK_BYTES) for size in call.sizes)
-        binding.plan([Pass(1, len(call.sizes), 0, binding.chunks)], [])
+        warps = max(1, min(self._chunks, binding.link.sm_count)) * _WARPS
+        binding.plan([Pass(1, len(call.sizes), 0, binding.chunks)], [], warps)
 
     def __call__(self, own: Tensor, gathered: Tensor | None) -> None:
         binding, link = self._binding, self._binding.link

@@ -41,6 +41,9 @@ SLACK_CYCLES = 8000
 # flags. The second is about what memory delivers in the time of a look.
 AHEAD_BYTES, LOOK_BYTES = 28 << 20, 2 << 20
 
+_WARP_ROWS = 16
+EXTRA = 0
+
 
 class ArrivalOrder(Struct):
     _fields_ = (("bands", BandOrder), ("first_row", c_int))
@@ -273,4 +276,5 @@ class FusedAllGather(LinkKernel):
         deadlines = (0, *map(needed, range(1, link.size)))
         plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst
-        self._binding.plan(plan.urgent, plan.paced)
+        # The mainloop's warps send them, so that the others can start on their own work.
+        self._binding.plan(plan.urgent, plan.paced, blocks * (tile.rows // _WARP_ROWS + EXTRA))
