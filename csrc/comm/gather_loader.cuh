@@ -21,11 +21,14 @@ struct Lookahead {
 // The writer provides `c_tiles.state`, `params.gather` and `params.shape`.
 template <int Ranks>
 struct GatherLoader {
+  static constexpr bool a_may_be_late = true;
+
   ptx::TensorMap a_map;
   ptx::TensorMap gathered_maps[2];  // by the epoch's parity
   ptx::TensorMap b_maps[kMostWeights];
-  i64 row_bytes;
+  i64 row_units;  // of the gather's `starts`
   int own_first, own_rows;
+  int panel_k;  // zero, or the K of a panel, if a block's first tile awaits those one by one
   Lookahead ahead;
   WeightList weights;
   OperandLayout a, b[kMostWeights];  // all weights are transposed, or none is
@@ -47,18 +50,24 @@ struct GatherLoader {
 
   template <class CTiles, class Params>
   DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params) const {
-    return begin_tile(tile, c_tiles, params, [](const TileSource&) { return 0; });
+    KPart whole{};
+    return begin_tile(tile, c_tiles, params, whole, [](const TileSource&) { return 0; });
   }
 
   template <class CTiles, class Params, class LoadB>
   DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params,
-                                      LoadB&& load_b) const {
+                                      KPart& part, LoadB&& load_b) const {
     const TileSource own = source(tile);
     const int end = lesser(tile.row + a.lines, params.shape.m);
     if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
       return {{a_map, a, tile.batch, tile.row - own_first}, own.b};
     }
     int fetched = load_b(own);
+    int panel = kAllPanels;
+    if (panel_k > 0 && (fetched > 0 || part.begin > 0)) {
+      panel = u32(part.begin) / panel_k;
+      part.end = lesser(part.begin + panel_k, part.end);
+    }
     const auto pause = [&] {
       if (0 < fetched && fetched < ahead.end) {
         fetch(own.b, fetched, lesser(fetched + ahead.each, ahead.end));
@@ -67,9 +76,10 @@ struct GatherLoader {
       ptx::sleep(32);
     };
     BlockState& state = c_tiles.state;
-    const bool came = !ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) &&
-                      GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch,
-                                                tile.row * row_bytes, end * row_bytes, pause);
+    const bool came =
+        !ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) &&
+        GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch, tile.row * row_units,
+                                  end * row_units, panel, pause);
     regroup();
     if (!ptx::warp_ballot(came)) {
       state.fail();  // the block goes on with any rows, and then spoils its tiles
