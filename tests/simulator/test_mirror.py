@@ -111,6 +111,22 @@ def test_all_gather(compiler, kernel):
         distmm.all_gather_matmul(own, b, group, counts=[70, 0, 3])
 
 
+def test_a_list_of_weights_takes_one_launch(compiler, monkeypatch):
+    """One has no columns, one has batches and no bias, and one's result has to be copied."""
+    with mirror(compiler, SMALL) as (gpu, group):
+        own, b, _ = gpu.operands(2, 5, 88, 16)
+        weights = [b[:, :8], b[:, :0], b[:, 8:80], torch.stack([b[:, 80:], -b[:, 80:]])]
+        biases = [gpu.draw(8), None, gpu.draw(72), None]
+        outs = [gpu.draw(2, 8, 5 * RANKS).mT, None, None, None]
+        launches, queue = [], gpu._queue
+        monkeypatch.setattr(gpu, "_queue", lambda *x, **named: launches.append(queue(*x, **named)))
+        results = distmm.all_gather_matmul(own, weights, group, bias=biases, out=outs)
+        assert len(launches) == 1 and results[0] is outs[0]
+        rows = mirrors.gathered(own, 5 * RANKS).double()
+        for result, weight, bias in zip(results, weights, biases, strict=True):
+            check(result, rows @ weight.double() + (0 if bias is None else bias))
+
+
 def test_gathered_rows_land_in_the_order_in_which_they_are_needed(compiler, monkeypatch):
     for name, cycles in (("MOVE", 100), ("STORE", 1), ("LANDING", 1)):
         monkeypatch.setattr(pacing, f"{name}_CYCLES", cycles)

@@ -206,8 +206,8 @@ def chunks(s):
 
 @threshold((GATHER,))
 def lists_of_weights(s):
-    """The widest shares the gather's launch."""
-    for widths in ((40,), (40, 8), (0, 8, 56), (24, 24)):
+    """Up to eight share the gather's launch, each from the edge of a tile."""
+    for widths in ((40,), (40, 8), (0, 8, 56), (24, 24), (72, 64, 1), (8,) * 9):
         yield f"widths {widths}", {"m": 33, "n": max(widths), "k": 48, "widths": widths}
 
 
@@ -269,6 +269,15 @@ def padding(s):
     """A call runs in parts if padding its rows to whole cells would take more than 4 MiB."""
     for m in (7000, 24000):
         yield f"{m} rows", exactly(m, s.columns(128) + 1, 8)
+
+
+@threshold((GATHER,), FUSED, device="cuda", large=True)
+def packets_and_panels(s):
+    """Up to 128 chunks go in packets. Past that, long rows go by panels, from 64 rows a rank."""
+    rows = 128 // s.ranks
+    yield "in packets", exactly(rows * s.ranks, 24, s.depth(8192))
+    yield "with flags", exactly((rows + 1) * s.ranks, 24, s.depth(8192))
+    yield "by panels", exactly(301 * s.ranks, 24, s.depth(8192 + 16))
 
 
 @threshold((GATHER,), (BF16, FP32), device="cuda", large=True)
