@@ -110,7 +110,7 @@ class WeightsBinding:
         if len(weights) == 1:
             return weights[0].scale_b  # type: ignore[no-any-return]
         outer = torch.broadcast_shapes(*[x.scale_b.shape[:-1] for x in weights])
-        parts = []
+        parts: list[Tensor] = []
         for (*_, scale), span in zip(weights, self._spans, strict=True):
             n = scale.shape[-1]
             parts += scale.expand(*outer, n), scale[..., :1].expand(*outer, span - n)

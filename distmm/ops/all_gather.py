@@ -193,7 +193,8 @@ class AllGather(Operation):
         gather, *others = kernels
         whole, lead = self._whole, self._lead
         returns_gathered, flat = len(self.results) > len(self.products), whole == (call.m, call.k)
-        joiners, followers = {}, {}
+        joiners: dict[int, Feeder] = {}
+        followers: dict[int, Feeder] = {}
         for i, other in self._others.items():
             if i in self._joiners:
                 joiners[i] = Feeder(
@@ -217,7 +218,7 @@ class AllGather(Operation):
             gathered = a.new_empty(whole) if followers and not returns_gathered else None
             gathered = results[-1] if returns_gathered else gathered
             folded = gathered if gathered is None or flat else gathered.view(*batch, call.m, call.k)
-            if joiners:
+            if lead is not None and joiners:
                 joined = [feeder.weight(weights[i], results[i]) for i, feeder in joiners.items()]
                 leader.feed(weights[lead], results[lead], gathered=folded, others=joined)
                 for (i, feeder), weight in zip(joiners.items(), joined, strict=True):

@@ -91,6 +91,26 @@ def test_one_gather_serves_several_weights(world):
     assert world.epoch() == before + 1
 
 
+def test_packets_and_flags_carry_any_bits_and_give_the_same(world, force):
+    """Half of the rows are numbers. The others have NaNs with payloads, and zeros of both signs."""
+    generator, rows = torch.Generator().manual_seed(0), 4 * world.size
+    bits = torch.randint(-(2**15), 2**15, (rows, 2056), dtype=torch.int16, generator=generator)
+    bits[:, :24] = torch.tensor([0, -(2**15), -1]).repeat_interleave(8)
+    whole = bits.view(BF16)
+    whole[::2] = torch.randn(rows // 2, 2056, generator=generator)
+    b = torch.randn(2056, 72, generator=generator).to(world.device, BF16)
+    shards, products = whole.to(world.device).split(4), []
+    for packets in (True, False):
+        force(packets=packets)
+        found = world.run(
+            lambda g: distmm.all_gather_matmul(shards[g.rank], b, g, return_gathered=True)
+        )
+        for product, gathered in found.values():
+            assert torch.equal(gathered.view(torch.int16).cpu(), bits)
+            products.append(product[::2])
+    assert all(torch.equal(product, products[0]) for product in products)
+
+
 def test_uneven_shards_without_counts_are_a_mismatch(new_world):
     with new_world() as world:
         if world.size == 1:
