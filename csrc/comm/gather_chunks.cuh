@@ -68,7 +68,7 @@ struct Gather {
 // that they are together again, which keeps the matmul's loops in uniform registers.
 DISTMM_DEVICE void regroup() {
   ptx::warp_sync();
-  ptx::named_barrier_sync(15 - ptx::warp_index(), 1);
+  ptx::named_barrier_sync(15 - u32(ptx::warp_index()) % 15, 1);
 }
 
 // A chunk, in a warp's registers.

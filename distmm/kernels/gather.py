@@ -148,7 +148,7 @@ class FusedAllGather(LinkKernel):
         sizes = tuple([count * row_bytes for count in call.counts])
         transfer = Transfer(comm, call.signature, sizes, call.batch)
         # Under a limit, slots and packets would keep taking each other's room.
-        if cls.architecture.sends_packets and not cast(DeviceLink, comm.link).fabric.limit:
+        if cls.architecture.sends_packets and cast(DeviceLink, comm.link).fabric.limit is None:
             small = len(sizes) > 1 and transfer.padded_chunks <= PACKET_CHUNKS
             if small if cls.forced_packets is None else cls.forced_packets:
                 return Transfer(*transfer[:4], packets=True)
