@@ -223,9 +223,8 @@ class FusedAllGather(LinkKernel):
             # A rank with no rows still needs a descriptor, if only for a fault.
             rows = a if a.numel() else self._stand_in(a)
             if (address := rows.data_ptr()) != self._a_address:  # its strides are always the same
-                kernel.loader.a_map, kernel.loader.a = describe_operand(rows, True, self._a_boxes)[
-                    0
-                ]
+                described, *_ = describe_operand(rows, True, self._a_boxes)
+                kernel.loader.a_map, kernel.loader.a = described
                 self._a_address = gather.own = address
             _copies = self._weights.load_from(weights)
             if scale_a is not None:

@@ -19,6 +19,7 @@ from distmm.kernels.chunks import Transfer
 from distmm.kernels.fallback.join import Join
 from distmm.kernels.spec import Bound, KernelSpec
 from distmm.ops.gradients import of_b, over_rows, transposed
+from distmm.splits import ceil_div
 from distmm.torch_ops.autograd import Gradient
 from distmm.torch_ops.route import defines
 
@@ -176,9 +177,12 @@ class AllGather(Operation):
         """The gather's, then each follower's, then that of the gather of the scales, if any."""
         spec, others = select.specify(call, strict), self._others
         self._joiners: list[int] = []
-        if others and self._lead is not None:
-            room = getattr(spec.kernel, "most_weights", 1) - 1 if spec.build else 0
-            self._joiners = [i for i, other in others.items() if other.n][:room]
+        if others and self._lead is not None and spec.build is not None:
+            # Side by side, the weights must keep within the limits of one.
+            cols = call.n + sum([other.n for other in others.values()])
+            if call.batch * ceil_div(call.m, 64) * cols <= shapes.LARGEST // 2:
+                room = getattr(spec.kernel, "most_weights", 1) - 1
+                self._joiners = [i for i, other in others.items() if other.n][:room]
         if self._joiners:
             widths = tuple([others[i].n for i in self._joiners])
             spec = spec.kernel.specify(changed(spec.call, other_widths=widths))
