@@ -27,7 +27,7 @@ CHUNK_BYTES = CHUNK_LINES * LINE_BYTES
 LONGEST_BURST = 16
 # A chunk in packets has one more for each lane.
 PACKED_CHUNK_BYTES = CHUNK_BYTES + 512
-# A gather of up to this many chunks takes less time in packets.
+# A gather of up to this many chunks goes in packets: about one for each SM to send and to unpack.
 PACKET_CHUNKS = 128
 _WARPS = 12
 

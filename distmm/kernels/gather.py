@@ -47,12 +47,10 @@ SLACK_CYCLES = 8000
 # How much of b is brought into L2 while rows are awaited: at most, and after each look at their
 # flags. The second is about what memory delivers in the time of a look.
 AHEAD_BYTES, LOOK_BYTES = 28 << 20, 2 << 20
-
 # From this many rows a rank, they are cut into panels of K.
 PANEL_ROWS = 64
 _LONGEST_PITCH = 1 << 20
 _WARP_ROWS = 16
-EXTRA = 0
 
 
 class ArrivalOrder(Struct):
@@ -295,4 +293,4 @@ class FusedAllGather(LinkKernel):
         )
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst
         # The mainloop's warps send them, so that the others can start on their own work.
-        self._binding.plan(plan.urgent, plan.paced, blocks * (tile.rows // _WARP_ROWS + EXTRA))
+        self._binding.plan(plan.urgent, plan.paced, blocks * tile.rows // _WARP_ROWS)

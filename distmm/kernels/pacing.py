@@ -13,8 +13,7 @@ MOVE_CYCLES, STORE_CYCLES, LANDING_CYCLES = 4000, 600, 8000
 # A block's warps that send while the others multiply.
 SENDERS = 2
 # Sending by panels must take at least this many chunks off the urgent sends, to be worth its waits.
-LEAST_SAVED = 256
-LEAD = 1
+LEAST_SAVED = 1024
 _LATEST = 2**30
 
 
@@ -74,7 +73,7 @@ def schedule(
             paced[0].first, paced[0].by_panels = max(paced[0].first, first_panel), True
             consider(paced, 0 if best.paced and best.paced[0].by_panels else LEAST_SAVED)
     if best.paced and (head := best.paced[0]).by_panels:  # a panel must have landed by its time
-        head.due = max(0, head.due - LEAD * (_move_cycles(head.end_step - 1) + LANDING_CYCLES))
+        head.due = max(0, head.due - _move_cycles(head.end_step - 1) - LANDING_CYCLES)
     return best
 
 
