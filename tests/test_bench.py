@@ -133,6 +133,7 @@ def test_a_table_may_have_gaps_and_negative_figures():
     "suite",
     [
         "mirror",
+        "latency",
         "matmul",
         "fp8",
         "split",

@@ -1,46 +1,34 @@
-"""The collectives on one rank of 8 that has the whole GPU, and `matmul`, timed as a model runs.
-
-Each contender is a CUDA graph of calls back to back, on weights that together overflow L2.
-"""
+"""The collectives on one rank of 8 that has the whole GPU, and `matmul`, timed as a model runs."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from itertools import cycle, islice
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import distmm
-from distmm.bench import layers
+from distmm.bench import graphs, layers
 from distmm.bench.accuracy import require_agreement
 from distmm.bench.shapes import ROW_PARALLEL, SHAPES, Shape, at_each_m
-from distmm.bench.timing import Case, Row, Setup, Time, gpu_clock, interleave
+from distmm.bench.timing import Case, Row, Setup
 from distmm.kernels.slots import CELL_ROWS
-from distmm.splits import ceil_div
+from distmm.splits import chunk_counts
 
 RANKS = 8
-DTYPE = torch.bfloat16
+GATHER = "all_gather_matmul"
 OPERATIONS = (
     "matmul_reduce_scatter",
     "matmul_all_reduce",
     "matmul_all_reduce_norm",
-    "all_gather_matmul",
+    GATHER,
     "matmul",
 )
 
 # N and K of the column-parallel layers of Llama 8B and of Llama 70B on 8 ranks.
 _COLUMN_PARALLEL = ((768, 4096), (3584, 4096), (1280, 8192), (7168, 8192))
 _FEW, _SOME, _MANY = (1, 64), (65, 1023), (1024, 8192)  # rows of a layer's input
-
-# A graph has calls for about this long, beside which its own launch is nothing.
-_GRAPH_SECONDS = 2e-3
-_FLOPS, _BYTES_PER_SECOND = 600e12, 4e12
-_FEWEST_CALLS, _MOST_CALLS = 4, 64
-_L2_FILLS = 3  # by the weights together
-
-Way = Callable[[Tensor], object]  # makes a call on that weight
 
 
 class Pass(NamedTuple):
@@ -65,7 +53,7 @@ def cases(setup: Setup) -> list[Case]:
         if name == "matmul":
             found += _matmul_cases(setup)
             continue
-        gathers = name == "all_gather_matmul"
+        gathers = name == GATHER
         if setup.shapes is SHAPES:
             shapes = at_each_m(_COLUMN_PARALLEL if gathers else ROW_PARALLEL)
         else:
@@ -86,18 +74,18 @@ def _matmul_cases(setup: Setup) -> list[Case]:
 
 def _matmul(setup: Setup, kind: Pass, forward: Shape, source: str) -> Row:
     shape, device = kind.shape(*forward), setup.group.device
-    a = _random(device, shape.m, shape.k, kind.by_columns[0])
-    weights = _weights(device, shape, kind.by_columns[1])
-    out, product = _nans(device, shape.m, shape.n), _nans(device, shape.m, shape.n)
+    a = graphs.random(device, shape.m, shape.k, kind.by_columns[0])
+    weights = graphs.rotation(device, shape, kind.by_columns[1])
+    out, product = graphs.nans(device, shape.m, shape.n), graphs.nans(device, shape.m, shape.n)
     ways = {
         "distmm": partial(distmm.matmul, a, out=out),
         "cuBLAS": partial(torch.mm, a, out=product),
     }
-    graphs = _graphs(device, ways, weights)
+    captured = graphs.capture(device, ways, weights)
     out.fill_(torch.nan)
-    graphs["distmm"].replay()
+    captured["distmm"].replay()
     require_agreement(out, product, f"matmul at {shape}, in the {kind.name}'s layout,")
-    times = _times(setup, graphs, len(weights))
+    times = graphs.replay_times(setup, captured, len(weights))
     ratios = {"speed-up": times["cuBLAS"].median / times["distmm"].median}
     summary = "M <= 64" if forward.m <= 64 else "M 65-1023" if forward.m < 1024 else "M >= 1024"
     details = {"shape": list(shape), "calls": len(weights), "layer": source}
@@ -106,100 +94,73 @@ def _matmul(setup: Setup, kind: Pass, forward: Shape, source: str) -> Row:
     )
 
 
-def _collective(setup: Setup, name: str, shape: Shape) -> Row:
-    (m, n, k), device, function = shape, setup.group.device, getattr(distmm, name)
-    gathers, normed = name == "all_gather_matmul", name.endswith("_norm")
-    with distmm.testing.mirror(RANKS, device=device) as group:
-        counts = group.counts(m)
+class Workload:
+    """A collective's arguments on a mirror, and cuBLAS's matmul alone."""
+
+    def __init__(self, device: torch.device, name: str, shape: Shape) -> None:
+        self._name, self._shape, self._function = name, shape, getattr(distmm, name)
+        (m, n, k), self._gathers, normed = shape, name == GATHER, name.endswith("_norm")
+        counts = chunk_counts(m, RANKS)
         own = counts[0]
         # While all shards of `a` are equal, a mirror gives what a real group of equal ranks would.
         # If they are uneven, that takes equal rows, and holds for rank 0's shard.
         even = own * RANKS == m and 0 in (own % CELL_ROWS, CELL_ROWS % own)
-        period, checked = (own, m) if even else (1, own)
-        a, weights = _random(device, period, k).repeat(m // period, 1), _weights(device, shape)
-        product = _nans(device, m, n)
-        outs = [_nans(device, own if "scatter" in name else m, n) for _ in range(1 + normed)]
-        named: dict[str, Any] = {"group": group, "out": tuple(outs) if normed else outs[0]}
-        if gathers:
-            named["counts"] = counts
+        period, self._checked = (own, m) if even else (1, own)
+        self._a = a = graphs.random(device, period, k).repeat(m // period, 1)
+        self._operand = a[:own] if self._gathers else a
+        self.weights = graphs.rotation(device, shape)
+        self.cublas: Callable[[Tensor], Tensor] = partial(
+            torch.mm, a, out=graphs.nans(device, m, n)
+        )
+        outs = [graphs.nans(device, own if "scatter" in name else m, n) for _ in range(1 + normed)]
+        self._outs = outs
+        self._named: dict[str, Any] = {"out": tuple(outs) if normed else outs[0]}
+        if self._gathers:
+            self._named["counts"] = counts
         if normed:
-            named |= {"weight": _random(device, 1, n)[0], "residual": torch.randn_like(outs[0])}
-        operand = a[:own] if gathers else a
-        ways = {
-            "distmm": partial(function, operand, **named),
-            "cuBLAS alone": partial(torch.mm, a, out=product),
-        }
-        graphs = _graphs(device, ways, weights)
-        for out in outs:
-            out.fill_(torch.nan)
-        graphs["distmm"].replay()
-        group.synchronize()
-        exact = [product[: len(outs[0])].float() * (1 if gathers else RANKS)]
-        if normed:
-            h = exact[0] + named["residual"]
-            exact = [torch.rms_norm(h, [n], named["weight"].float(), 1e-6), h]
-        for out, wanted in zip(outs, exact, strict=True):
-            require_agreement(out[:checked], wanted[:checked], f"{name} at {shape}", 1 + normed)
+            self._named["weight"] = graphs.random(device, 1, n)[0]
+            self._named["residual"] = torch.randn_like(outs[0])
 
-        a.normal_()  # a GPU draws less power on rows that repeat, and so runs faster
-        times = _times(setup, graphs, len(weights))
+    def on(self, group: distmm.Group) -> graphs.Way:
+        return partial(self._function, self._operand, group=group, **self._named)
+
+    def check(self, group: distmm.Group, graph: torch.cuda.CUDAGraph) -> None:
+        for out in self._outs:
+            out.fill_(torch.nan)
+        graph.replay()
         group.synchronize()
-        kernel = distmm.explain(function, operand, weights[0], **named).kernel.__name__
+        product, named, checked = self.cublas(self.weights[-1]), self._named, self._checked
+        exact = [product[: len(self._outs[0])].float() * (1 if self._gathers else RANKS)]
+        if "weight" in named:
+            h = exact[0] + named["residual"]
+            exact = [torch.rms_norm(h, [self._shape.n], named["weight"].float(), 1e-6), h]
+        what = f"{self._name} at {self._shape}"
+        for out, wanted in zip(self._outs, exact, strict=True):
+            require_agreement(out[:checked], wanted[:checked], what, len(exact))
+
+    def vary_rows(self) -> None:
+        """After the checks. A GPU draws less power on rows that repeat, and so runs faster."""
+        self._a.normal_()
+
+    def kernel(self, group: distmm.Group) -> str:
+        operands = self._operand, self.weights[0]
+        choice = distmm.explain(self._function, *operands, group=group, **self._named)
+        return str(choice.kernel.__name__)
+
+
+def _collective(setup: Setup, name: str, shape: Shape) -> Row:
+    device, m = setup.group.device, shape.m
+    work = Workload(device, name, shape)
+    with distmm.testing.mirror(RANKS, device=device) as group:
+        ways = {"distmm": work.on(group), "cuBLAS alone": work.cublas}
+        captured = graphs.capture(device, ways, work.weights)
+        work.check(group, captured["distmm"])
+        work.vary_rows()
+        times = graphs.replay_times(setup, captured, len(work.weights))
+        group.synchronize()
+        kernel = work.kernel(group)
     ratios = {"time over cuBLAS": times["distmm"].median / times["cuBLAS alone"].median}
     summary = "M < 128" if m < 128 else "M 128-1023" if m < 1024 else "M >= 1024"
-    details = {"operation": name, "shape": list(shape), "calls": len(weights), "kernel": kernel}
+    details: dict[str, Any] = {"operation": name, "shape": list(shape), "kernel": kernel}
+    details["calls"] = len(work.weights)
     return Row(f"{name} on mirror({RANKS})", str(shape), times, ratios, summary, details=details)
-
-
-def _random(device: torch.device, rows: int, cols: int, by_columns: bool = False) -> Tensor:
-    if by_columns:
-        return _random(device, cols, rows).T
-    return torch.randn(rows, cols, dtype=DTYPE, device=device)
-
-
-def _nans(device: torch.device, rows: int, cols: int) -> Tensor:
-    return torch.full((rows, cols), torch.nan, dtype=DTYPE, device=device)
-
-
-def _weights(device: torch.device, shape: Shape, by_columns: bool = True) -> list[Tensor]:
-    """The `b` of each call of a graph. One comes round again only after others have filled L2."""
-    m, n, k = shape
-    nbytes, l2 = n * k * DTYPE.itemsize, torch.cuda.get_device_properties(device).L2_cache_size
-    distinct = min(max(2, ceil_div(_L2_FILLS * l2, nbytes)), _MOST_CALLS)
-    seconds = max(2 * m * n * k / _FLOPS, nbytes / _BYTES_PER_SECOND)
-    calls = min(max(_FEWEST_CALLS, distinct, round(_GRAPH_SECONDS / seconds)), _MOST_CALLS)
-    # Scaled, so that the product doesn't dwarf a residual.
-    weights = [_random(device, k, n, by_columns).mul_(k**-0.5) for _ in range(distinct)]
-    return list(islice(cycle(weights), calls))
-
-
-def _graphs(
-    device: torch.device, ways: Mapping[str, Way], weights: Sequence[Tensor]
-) -> dict[str, torch.cuda.CUDAGraph]:
-    """Each way is first run on the last weight, so leaves the result that its graph must give."""
-    graphs = {name: torch.cuda.CUDAGraph() for name in ways}
-    torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream(device)):
-        for way in ways.values():
-            way(weights[-1])
-        torch.cuda.synchronize()
-        # `torch.cuda.graph` would empty the allocator's cache, and may collect garbage, each time.
-        for name, way in ways.items():
-            graphs[name].capture_begin(capture_error_mode="thread_local")
-            try:
-                for weight in weights:
-                    way(weight)
-            finally:
-                graphs[name].capture_end()
-    return graphs
-
-
-def _times(setup: Setup, graphs: Mapping[str, torch.cuda.CUDAGraph], calls: int) -> dict[str, Time]:
-    """Of one call."""
-    clock, replays = gpu_clock(), {name: graph.replay for name, graph in graphs.items()}
-    return interleave(replays, setup.rounds, lambda replay: clock(replay) / calls)
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -12,7 +12,18 @@ from rich.console import Console
 from rich.progress import Progress
 
 import distmm
-from distmm.bench import held, host, launched, local, lockstep, mirror, report, slow_link, split
+from distmm.bench import (
+    held,
+    host,
+    latency,
+    launched,
+    local,
+    lockstep,
+    mirror,
+    report,
+    slow_link,
+    split,
+)
 from distmm.bench.collectives import COLLECTIVES
 from distmm.bench.shapes import SHAPES, parse_shape
 from distmm.bench.timing import Case, Row, Setup
@@ -21,6 +32,7 @@ from distmm.cli.options import add_device, positive
 
 _ONE_GPU: dict[str, Any] = {
     "mirror": mirror.cases,
+    "latency": latency.cases,
     "matmul": local.cases,
     "fp8": local.fp8_cases,
     **{suite: partial(split.cases, suite) for suite in split.SUITES},
@@ -34,6 +46,7 @@ _DEFAULT_FILE = Path("distmm-bench.json")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = (
         "mirror: the collectives on one rank of 8 with the whole GPU, and matmul, in CUDA graphs; "
+        "latency: small collectives by each protocol, and through the host's memory; "
         "matmul: one GPU against cuBLAS; fp8: against torch._scaled_mm; split, all-reduce, norm, "
         "all-gather: the reduce-scatter and those operations, on concurrent ranks on shares of one "
         "GPU; link: overlap over PCIe; held: beside a kernel that holds some SMs; host: time in "

@@ -4,6 +4,7 @@ from ctypes import sizeof
 from typing import Any
 
 from distmm.comm import names
+from distmm.comm.communicator import Settings
 from distmm.comm.control import Control, Header
 from distmm.comm.device_link import DeviceLink
 from distmm.comm.group import Group
@@ -21,8 +22,12 @@ class MirrorFabric(Fabric[int]):
     name = "GPU memory (a mirror)"
     mirrored = True
 
-    def __init__(self, memory: Memory[int], ranks: int, limit: int | None) -> None:
+    def __init__(
+        self, memory: Memory[int], ranks: int, limit: int | None, far: Memory[int] | None = None
+    ) -> None:
+        """The workspaces lie in `far`, if that is given."""
         self.rank, self.memory, self.limit = 0, memory, limit
+        self._far = far or memory
         self.workspace = Workspace()
         self._workspaces: list[Workspace[int]] = []
         # The header that rank 0 posts to peer p lands in the place of p's answer. Its word of a
@@ -33,12 +38,12 @@ class MirrorFabric(Fabric[int]):
     def grow(self, link: Link[int], signature: str, need: Need, exact: bool) -> None:
         link.drain()
         old = self.workspace
-        new = old.successor(need, self.memory.granule, self.limit, exact)
+        new = old.successor(need, self._far.granule, self.limit, exact)
         self.workspace = Workspace(new.generation)  # in case there is no memory for the new one
         if old.views and not old.captured:
             self._workspaces.remove(old)
-            self.memory.free(old.views[0])
-        new.views = [self.memory.allocate(new.nbytes)] * link.size
+            self._far.free(old.views[0])
+        new.views = [self._far.allocate(new.nbytes)] * link.size
         self._workspaces.append(new)
         self.workspace = new
 
@@ -51,7 +56,7 @@ class MirrorFabric(Fabric[int]):
 
     def free(self) -> None:
         while self._workspaces:
-            self.memory.free(self._workspaces.pop().views[0])
+            self._far.free(self._workspaces.pop().views[0])
         self.memory.free(self.controls[0])
 
 
@@ -72,8 +77,13 @@ def mirror(
     """
     check_size(n)
     settings = check_settings(timeout, batch_invariant, strict, max_workspace_bytes)
-    gpu = driver.gpu(activate_gpu(device).index)
-    fabric = MirrorFabric(DeviceMemory(gpu), n, settings.max_workspace_bytes)
+    return mirror_on(driver.gpu(activate_gpu(device).index), n, timeout, settings)
+
+
+def mirror_on(
+    gpu: driver.Gpu, n: int, timeout: float, settings: Settings, far: Memory[int] | None = None
+) -> Group:
+    fabric = MirrorFabric(DeviceMemory(gpu), n, settings.max_workspace_bytes, far)
     link = DeviceLink(fabric, timeout, gpu, gpu.sm_count)
     group = Group(communicator_on(link, settings), names.fresh(0, n))
     names.enrol(group)
