@@ -132,18 +132,13 @@ def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, sms):
     st.integers(0, 1),
     st.integers(0, 5000),
     st.integers(1, 132),
-    st.sampled_from([1, 4]),
 )
-def test_a_gather_sends_each_chunk_once_in_each_step(deadlines, first_step, chunks, blocks, panels):
-    urgent, paced, burst = schedule(first_step, deadlines, chunks, blocks, panels, 2**20)
+def test_a_gather_sends_each_chunk_once_in_each_step(deadlines, first_step, chunks, blocks):
+    urgent, paced, burst = schedule(first_step, deadlines, chunks, blocks)
     for step in range(len(deadlines)):
-        passes = [p for p in urgent + paced if p.first_step <= step < p.end_step]
-        assert len({p.by_panels for p in passes}) <= 1
-        sent = [range(p.first, p.end) for p in passes]
+        sent = [range(p.first, p.end) for p in urgent + paced if p.first_step <= step < p.end_step]
         assert list(itertools.chain(*sent)) == list(range(chunks * (step >= first_step)))
-    for p in paced:
-        due = [x or 2**20 * p.by_panels for x in deadlines[p.first_step : p.end_step]]
-        assert p.start <= p.due <= min(due)
+    assert all(p.start <= p.due <= min(deadlines[p.first_step : p.end_step]) for p in paced)
     assert burst >= 1
 
 

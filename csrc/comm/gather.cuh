@@ -28,10 +28,13 @@ struct GatherProtocol {
 
   // On every warp, at any time after that. `start` is the block's first cycle.
   DISTMM_DEVICE static void collect(const Gather& gather, BlockState& state, u32 start) {
+    // The last warp waits for the other ranks, and then starts on the copy if there is one. The
+    // others can send everything without it.
     if (!state.meet(gather.call)) return state.fail();
     if (!gather.in_packets()) {
       state.finish_opening(gather.urgent_bursts, urgent_sender(gather, state));
-      if (gather.all_passes > gather.urgent_passes) send_paced(gather, state, start);
+      const bool sends = gather.all_passes > gather.urgent_passes;
+      if (sends && (!state.on_last_warp() || !gather.copy)) send_paced(gather, state, start);
     }
     if ((gather.copy || gather.padded_chunks) && !finish(gather, state)) state.fail();
   }
@@ -43,9 +46,7 @@ struct GatherProtocol {
     for (u32 turn = 0, item; nth_copied(gather, item = BlockState::item(turn, block), chunk);
          ++turn) {
       DISTMM_NO_UNROLL
-      for (int i = ptx::thread_index() * 16; i < kChunkBytes; i += ptx::block_threads() * 16) {
-        const int at = i / kLineBytes * gather.pitch + i % kLineBytes;
-        if (i % kLineBytes >= chunk.width || at >= chunk.bytes) continue;
+      for (int at = ptx::thread_index() * 16; at < chunk.bytes; at += ptx::block_threads() * 16) {
         ptx::store_weak(gather.copy + chunk.gathered + at, {~0u, ~0u, ~0u, ~0u});
       }
     }
@@ -75,17 +76,15 @@ struct GatherProtocol {
   // Returns how many cycles the burst took to land.
   DISTMM_DEVICE static u32 send(const Gather& gather, u64 epoch, const Burst& burst) {
     const int rank = gather.call.rank;
-    const Pass& pass = gather.passes[burst.pass];
-    const int from = pass.first_step, to = pass.end_step;
+    const int from = gather.passes[burst.pass].first_step, to = gather.passes[burst.pass].end_step;
     DISTMM_NO_UNROLL
     for (u32 i = burst.first; i < burst.end; ++i) {
-      const Chunk chunk = Chunks::at(gather, rank, i, pass.by_panels);
+      const Chunk chunk = Chunks::at(gather, rank, i);
       ChunkData data;
-      data.load(gather.own + chunk.in_source, chunk, gather.pitch);
+      data.load(gather.own + chunk.in_source, chunk.bytes);
       DISTMM_NO_UNROLL
       for (int step = from; step < to; ++step) {
-        data.store(gather.landing(Chunks::peer(gather, step), epoch) + chunk.gathered, chunk,
-                   gather.pitch);
+        data.store(gather.landing(Chunks::peer(gather, step), epoch) + chunk.gathered, chunk.bytes);
       }
     }
     ptx::warp_sync();  // each lane's stores precede every chunk's flag
@@ -96,7 +95,7 @@ struct GatherProtocol {
     for (u32 at = ptx::lane_index(); at < (burst.end - burst.first) * steps; at += kWarpSize) {
       const u32 nth = steps > 1 ? at / steps : at;
       const int owner = Chunks::peer(gather, from + at - nth * steps);
-      const u32 flag = Chunks::at(gather, rank, burst.first + nth, pass.by_panels).flag;
+      const u32 flag = Chunks::at(gather, rank, burst.first + nth).flag;
       ptx::store_release_sys(Chunks::senders_flag(gather, owner, rank, flag), epoch);
     }
     ptx::warp_sync();
@@ -118,12 +117,8 @@ struct GatherProtocol {
     constexpr int kMostCycles = 1 << 29;
     int extra = 0, lag = 0;
     bool timed = state.roll.all_present();
-    // The last warp goes on to the copy, if there is one, once no first tile is waiting. The others
-    // can send everything without it.
-    const bool copies = gather.copy && state.on_last_warp();
-    Burst burst{gather.urgent_passes};
-    while ((!copies || gather.passes[burst.pass].by_panels) &&
-           nth_burst(gather, gather.urgent_passes, gather.all_passes, gather.paced_burst,
+    Burst burst;
+    while (nth_burst(gather, gather.urgent_passes, gather.all_passes, gather.paced_burst,
                      state.take(Work::first), burst)) {
       const Pass& pass = gather.passes[burst.pass];
       const float share = float(burst.first - pass.first) / (pass.end - pass.first);
@@ -161,13 +156,13 @@ struct GatherProtocol {
     const int rank = gather.call.rank;
     const bool own = chunk.source == rank;
     if (!own && !Chunks::wait(gather, state.epoch, chunk.batch, chunk.in_batch, chunk.in_batch + 1,
-                              chunk.panel, [&] { state.pause(gather.poll_cycles); })) {
+                              [&] { state.pause(gather.poll_cycles); })) {
       return false;
     }
     const u8* const landed = gather.landing(rank, state.epoch) + chunk.gathered;
     ChunkData data;
-    data.load(own ? gather.own + chunk.in_source : landed, chunk, gather.pitch);
-    data.store(gather.copy + chunk.gathered, chunk, gather.pitch);
+    data.load(own ? gather.own + chunk.in_source : landed, chunk.bytes);
+    data.store(gather.copy + chunk.gathered, chunk.bytes);
     return true;
   }
 

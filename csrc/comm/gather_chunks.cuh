@@ -6,11 +6,8 @@
 
 namespace distmm {
 
-// A rank's bytes travel in chunks, each with a flag. A chunk has four lines, which usually follow
-// each other. In a large gather they are parts of four rows instead, so that the rows can come a
-// *panel* of K at a time, as a tile needs them. The chunks that share their rows are a *band*.
-constexpr int kLineBytes = 2048, kChunkLines = 4, kChunkBytes = kChunkLines * kLineBytes;
-constexpr int kAllPanels = -1;
+// A rank's bytes travel in chunks, each with a flag.
+constexpr int kChunkBytes = 8192;
 
 // Reads a range of this rank's chunks once, and sends them in each of a range of steps.
 struct Pass {
@@ -18,27 +15,23 @@ struct Pass {
   u32 first, end;
   u32 start, due;  // in cycles from the block's first
   u32 bursts;
-  int by_panels;  // else by bands
 };
 
 struct Chunk {
-  int source, batch, panel;
-  int width, bytes;         // up to the end of its first line, and of its last
-  u32 flag;                 // counts the source's flags
-  i64 in_batch;             // its band's first unit
-  i64 gathered, in_source;  // offsets
+  int source, batch, bytes;
+  u32 flag;                           // counts the source's flags
+  i64 in_batch, gathered, in_source;  // offsets
 };
 
-// In each of `batches` batches, rank r has the units from starts[r] to starts[r + 1]. Those are
-// rows if there are several panels, and else bytes, in multiples of 16.
+// In each of `batches` batches, rank r has the bytes from starts[r] to starts[r + 1]. All are
+// multiples of 16.
 struct Gather {
   const u8* own;  // this rank's batches, with no gaps
   u8* copy;       // null, or where the caller wants the gathered tensor
   i64 buffer_bytes;
   i64 packet_bytes;  // of each buffer of packets; zero if the chunks go with flags
-  i64 most_units;    // of any rank, in each batch
-  int batches, panels;
-  int pitch;                      // from one line of a chunk to the next
+  i64 most_bytes;    // of any rank, in each batch
+  int batches;
   int urgent_passes, all_passes;  // the urgent ones come first, and are not timed
   u32 urgent_bursts;              // in all those passes
   u32 padded_chunks;              // of all ranks, in packets; zero unless some are all padding
@@ -54,11 +47,8 @@ struct Gather {
   Call call;
 
   DISTMM_DEVICE bool in_packets() const { return packet_bytes != 0; }
-  DISTMM_DEVICE int unit_bytes() const { return panels > 1 ? pitch : 1; }
-  DISTMM_DEVICE int band_shift() const { return panels > 1 ? 2 : 13; }  // of its units
-  DISTMM_DEVICE u32 bands(i64 units) const { return ((units - 1) >> band_shift()) + 1; }
   // In each batch, of the rank that has most.
-  DISTMM_DEVICE u32 most_chunks() const { return bands(most_units) * panels; }
+  DISTMM_DEVICE u32 most_chunks() const { return u64(most_bytes + kChunkBytes - 1) / kChunkBytes; }
   DISTMM_DEVICE u8* landing(int rank, u64 epoch) const {
     return landings[rank] + epoch % 2 * buffer_bytes;
   }
@@ -78,28 +68,22 @@ struct ChunkData {
   Bytes16 vectors[kCount]{};
 
   DISTMM_DEVICE static int lane_offset() { return ptx::lane_index() * sizeof(Bytes16); }
+  // Whether this lane's ith vector lies within so many bytes.
+  DISTMM_DEVICE static bool within(int i, int bytes) { return i * kStride < bytes - lane_offset(); }
 
-  DISTMM_DEVICE void load(const u8* from, const Chunk& chunk, int pitch) {
-    for_each(from, chunk, pitch, [&](const u8* at, int i) { vectors[i] = ptx::load_once(at); });
-  }
-
-  DISTMM_DEVICE void store(u8* to, const Chunk& chunk, int pitch) const {
-    for_each(to, chunk, pitch, [&](u8* at, int i) { ptx::store_weak(at, vectors[i]); });
-  }
-
- private:
-  // Of this lane's vectors that exist.
-  template <class Byte, class Visit>
-  DISTMM_DEVICE static void for_each(Byte* first, const Chunk& chunk, int pitch, Visit&& visit) {
-    constexpr int kInLine = kCount / kChunkLines;
+  DISTMM_DEVICE void load(const u8* from, int bytes) {
+    from = ptx::opaque(from + lane_offset());
     DISTMM_UNROLL
-    for (int line = 0; line < kChunkLines; ++line) {
-      Byte* const at = ptx::opaque(first + (line * pitch + lane_offset()));
-      const int left = lesser(chunk.width, chunk.bytes - line * pitch) - lane_offset();
-      DISTMM_UNROLL
-      for (int i = 0; i < kInLine; ++i) {
-        if (i * kStride < left) visit(at + i * kStride, line * kInLine + i);
-      }
+    for (int i = 0; i < kCount; ++i) {
+      if (within(i, bytes)) vectors[i] = ptx::load_once(from + i * kStride);
+    }
+  }
+
+  DISTMM_DEVICE void store(u8* to, int bytes) const {
+    to = ptx::opaque(to + lane_offset());
+    DISTMM_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (within(i, bytes)) ptx::store_weak(to + i * kStride, vectors[i]);
     }
   }
 };
@@ -113,37 +97,27 @@ struct GatherChunks {
 
   // In all batches.
   DISTMM_DEVICE static u32 count(const Gather& gather, int source) {
-    const i64 size = gather.starts[source + 1] - gather.starts[source];
-    return gather.batches * gather.bands(size) * gather.panels;
+    const u64 size = gather.starts[source + 1] - gather.starts[source];
+    return gather.batches * u32((size + kChunkBytes - 1) / kChunkBytes);
   }
 
-  // A source's chunks go band by band or panel by panel, through all batches. One that lies past
-  // the source's end has no bytes.
-  DISTMM_DEVICE static Chunk at(const Gather& gather, int source, u32 index,
-                                bool by_panels = false) {
+  // A source's chunks go in the order of their rows, through all batches. One that lies past the
+  // source's end has no bytes.
+  DISTMM_DEVICE static Chunk at(const Gather& gather, int source, u32 index) {
     const i64 start = gather.starts[source], size = gather.starts[source + 1] - start;
-    u32 batch = 0, panel = 0, band = index;
+    u32 batch = 0;
     if (gather.batches > 1) [[unlikely]] {
       batch = index % gather.batches;
-      band = index /= gather.batches;
+      index /= gather.batches;
     }
-    if (gather.panels > 1) {
-      const u32 inner = by_panels ? gather.bands(size) : gather.panels;
-      const u32 high = index / inner, low = index - high * inner;
-      panel = by_panels ? high : low;
-      band = by_panels ? low : high;
-    }
-    const i64 at = i64{band} << gather.band_shift();
-    const int unit = gather.unit_bytes(), left = panel * kLineBytes;
+    const i64 at = i64{index} * kChunkBytes;
     return {source,
             int(batch),
-            int(panel),
-            lesser(kLineBytes, gather.pitch - left),
-            int(lesser<i64>(1 << gather.band_shift(), size - at)) * unit - left,
-            batch * gather.most_chunks() + band * gather.panels + panel,
+            int(lesser<i64>(kChunkBytes, size - at)),
+            batch * gather.most_chunks() + index,
             start + at,
-            (batch * gather.starts[Ranks] + start + at) * unit + left,
-            (batch * size + at) * unit + left};
+            batch * gather.starts[Ranks] + start + at,
+            batch * size + at};
   }
 
   // The flag that a source sets on rank `owner`.
@@ -157,12 +131,11 @@ struct GatherChunks {
     return gather.flags[gather.call.rank] + (i64{flag} * Ranks + source) * Ranks + gather.call.rank;
   }
 
-  // On a whole warp: waits for one panel, or all, of the units from `begin` to `end` of a batch, of
-  // which there may be none. The lanes are shared among the sources, so that one look takes in all
-  // of them.
+  // On a whole warp: waits for the bytes from `begin` to `end` of a batch, of which there may be
+  // none. The lanes are shared among the sources, so that one look takes in all of them.
   template <class Pause>
   DISTMM_DEVICE static bool wait(const Gather& gather, u64 epoch, int batch, i64 begin, i64 end,
-                                 int panel, Pause&& pause) {
+                                 Pause&& pause) {
     int lowest = 0, sources = 1;
     DISTMM_UNROLL
     for (int r = 1; r < Ranks; ++r) {
@@ -174,17 +147,13 @@ struct GatherChunks {
     const int source = lesser(lowest + nth, Ranks - 1);
     const i64 start = gather.starts[source];
     const i64 from = greater(begin, start), to = lesser(end, gather.starts[source + 1]);
-    const u32 band = (from - start) >> gather.band_shift();
-    const int apart = panel == kAllPanels ? 1 : gather.panels;
-    const int count = (gather.bands(to - start) - band) * (panel == kAllPanels ? gather.panels : 1);
+    const u32 first = u64(from - start) / kChunkBytes + (ptx::lane_index() >> shift);
     // This lane looks at every `lanes`th of the next `left` flags.
-    const int skip = ptx::lane_index() >> shift;
-    int left = nth < sources && from < to ? count - skip : 0;
-    const u32 index =
-        batch * gather.most_chunks() + band * gather.panels + greater(panel, 0) + skip * apart;
+    int left = nth < sources && from < to ? int(u64(to - 1 - start) / kChunkBytes + 1 - first) : 0;
+    const u32 index = batch * gather.most_chunks() + first;
     const u64* flag = gather.in_packets() ? unpackers_flag(gather, source, index)
                                           : senders_flag(gather, gather.call.rank, source, index);
-    const int stride = lanes * apart * (gather.in_packets() ? Ranks * Ranks : Ranks);
+    const int stride = lanes * (gather.in_packets() ? Ranks * Ranks : Ranks);
 
     constexpr int kLoads = 8;  // in flight on each lane
     const auto missing = [&]() -> u32 {

@@ -8,28 +8,15 @@
 
 namespace distmm {
 
-// While a block awaits its first rows, it fills its stages with b and then brings more into L2. A
-// little goes after each look at the flags, since a long queue at memory would hold up the gather
-// itself. All count elements of K.
-struct Lookahead {
-  int k_block;
-  int each;  // after each look
-  int end;
-};
-
 // A tile that has only this rank's rows reads them where they are. Any other reads the workspace.
 // The writer provides `c_tiles.state`, `params.gather` and `params.shape`.
 template <int Ranks>
 struct GatherLoader {
-  static constexpr bool a_may_be_late = true;
-
   ptx::TensorMap a_map;
   ptx::TensorMap gathered_maps[2];  // by the epoch's parity
   ptx::TensorMap b_maps[kMostWeights];
-  i64 row_units;  // of the gather's `starts`
+  i64 row_bytes;
   int own_first, own_rows;
-  int panel_k;  // zero, or the K of a panel, if a block's first tile awaits those one by one
-  Lookahead ahead;
   WeightList weights;
   OperandLayout a, b[kMostWeights];  // all weights are transposed, or none is
 
@@ -50,36 +37,23 @@ struct GatherLoader {
 
   template <class CTiles, class Params>
   DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params) const {
-    KPart whole{};
-    return begin_tile(tile, c_tiles, params, whole, [](const TileSource&) { return 0; });
+    return begin_tile(tile, c_tiles, params, [](const TileSource&) {});
   }
 
   template <class CTiles, class Params, class LoadB>
   DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params,
-                                      KPart& part, LoadB&& load_b) const {
+                                      LoadB&& load_b) const {
     const TileSource own = source(tile);
     const int end = lesser(tile.row + a.lines, params.shape.m);
     if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
       return {{a_map, a, tile.batch, tile.row - own_first}, own.b};
     }
-    int fetched = load_b(own);
-    int panel = kAllPanels;
-    if (panel_k > 0 && (fetched > 0 || part.begin > 0)) {
-      panel = u32(part.begin) / panel_k;
-      part.end = lesser(part.begin + panel_k, part.end);
-    }
-    const auto pause = [&] {
-      if (0 < fetched && fetched < ahead.end) {
-        fetch(own.b, fetched, lesser(fetched + ahead.each, ahead.end));
-        fetched += ahead.each;
-      }
-      ptx::sleep(32);
-    };
+    load_b(own);
+    const auto pause = [] { ptx::sleep(32); };
     BlockState& state = c_tiles.state;
-    const bool came =
-        !ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) &&
-        GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch, tile.row * row_units,
-                                  end * row_units, panel, pause);
+    const bool came = !ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) &&
+                      GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch,
+                                                tile.row * row_bytes, end * row_bytes, pause);
     regroup();
     if (!ptx::warp_ballot(came)) {
       state.fail();  // the block goes on with any rows, and then spoils its tiles
@@ -87,21 +61,6 @@ struct GatherLoader {
     }
     ptx::fence_proxy_async_global();  // the rows' plain stores precede TMA's reads
     return {{gathered_maps[state.epoch % 2], a, tile.batch, tile.row}, own.b};
-  }
-
- private:
-  // The blocks of a cluster take the k-blocks in turn.
-  DISTMM_DEVICE void fetch(const OperandSource& from, int begin, int end) const {
-    const int width = from.layout.transposed ? from.layout.lines : 1;
-    const int step = ahead.k_block * ptx::cluster_blocks();
-    DISTMM_NO_UNROLL
-    for (int k = begin + ahead.k_block * ptx::block_in_cluster(); k < end; k += step) {
-      DISTMM_NO_UNROLL
-      for (int side = 0; side < width; side += kPanelSide) {
-        const OperandSource box{from.map, from.layout, from.batch, from.first + side};
-        if (ptx::elect_one()) box.prefetch(k);
-      }
-    }
   }
 };
 

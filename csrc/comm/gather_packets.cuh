@@ -10,8 +10,7 @@
 
 namespace distmm {
 
-// There is one panel. Every rank sends as many packets as the one that has most bytes, and pads its
-// own with zeros.
+// Every rank sends as many packets as the one that has most bytes, and pads its own with zeros.
 template <int Ranks>
 class GatherPackets {
   using Chunks = GatherChunks<Ranks>;
@@ -56,16 +55,15 @@ class GatherPackets {
                        ChunkData::lane_offset());
   }
 
-  // From this lane's first vector on, with the padding. It may be more than a chunk has.
+  // With the padding. It may be more than a chunk has.
   DISTMM_DEVICE static int bytes_sent(const Gather& gather, const Chunk& chunk) {
-    return gather.most_units - (chunk.in_batch - gather.starts[chunk.source]) -
-           ChunkData::lane_offset();
+    return gather.most_bytes - (chunk.in_batch - gather.starts[chunk.source]);
   }
 
   DISTMM_DEVICE static void send(const Gather& gather, u64 epoch, u32 index, int step) {
     const Chunk chunk = Chunks::at(gather, gather.call.rank, index);
     ChunkData data;
-    data.load(gather.own + chunk.in_source, chunk, kLineBytes);
+    data.load(gather.own + chunk.in_source, chunk.bytes);
     u8* const to = place(gather, epoch, Chunks::peer(gather, step), chunk);
     const int bytes = bytes_sent(gather, chunk);
     u32 bits = 0;
@@ -73,7 +71,7 @@ class GatherPackets {
     for (int i = 0; i < kCount; ++i) {
       const Bytes16& v = data.vectors[i];
       bits |= (v[0] & 1) << 2 * i | (v[2] & 1) << (2 * i + 1);
-      if (i * kStride < bytes) {
+      if (ChunkData::within(i, bytes)) {
         send_packet(to + i * kStride, {v[0] | 1, v[1], v[2] | 1, v[3]});
       }
     }
@@ -85,7 +83,7 @@ class GatherPackets {
     const u8* const from = place(gather, state.epoch, gather.call.rank, chunk);
     const int bytes = bytes_sent(gather, chunk);
     const auto awaited = [&](int i) -> Awaited {
-      return {i == kCount || i * kStride < bytes, from + i * kStride, chunk.source};
+      return {i == kCount || ChunkData::within(i, bytes), from + i * kStride, chunk.source};
     };
     Bytes16 packets[kCount + 1];
     if (!receive_packets(gather.call, state, packets, awaited, 1, [] { ptx::sleep(20); })) {
@@ -106,11 +104,11 @@ class GatherPackets {
     const int rank = gather.call.rank;
     ChunkData data;
     if (chunk.source == rank) {
-      data.load(gather.own + chunk.in_source, chunk, kLineBytes);
+      data.load(gather.own + chunk.in_source, chunk.bytes);
     } else if (!receive(gather, state, chunk, data)) {
       return false;
     }
-    data.store(gather.landing(rank, state.epoch) + chunk.gathered, chunk, kLineBytes);
+    data.store(gather.landing(rank, state.epoch) + chunk.gathered, chunk.bytes);
     ptx::warp_sync();  // each lane's stores precede the flag
     if (ptx::lane_index() == 0) {
       ptx::store_release_gpu(Chunks::unpackers_flag(gather, chunk.source, chunk.flag), state.epoch);

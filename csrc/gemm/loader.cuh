@@ -86,6 +86,8 @@ struct TileSource {
 // A loader is a kernel parameter. One thread calls `prefetch` once. All lanes of the load warp call
 // `begin_tile` for each tile, with the writer's state; it may wait for the tile's operands.
 // A loader may also have `source(tile)`, which says what to prefetch without that state or a wait.
+// If `begin_tile` takes a fourth argument, `load_b`, it may call `load_b(source)` once before it
+// waits for a. That fills any idle stages with b.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {
@@ -94,18 +96,6 @@ concept OperandLoader =
       bool{loader.a_transposed()};
       bool{loader.b_transposed()};
     };
-
-// What is left to load of a tile's K.
-struct KPart {
-  int begin, end;
-};
-
-// A mainloop may give such a loader's `begin_tile` two more arguments, `part` and `load_b`. Before
-// it waits for a, it may call `load_b(source)`, which fills any idle stages with b, and returns the
-// K that they reach, or else zero. Unless blocks split K, it may also lower `part.end` to the edge
-// of a stage, no less than that K. It is then called again for the rest of the tile.
-template <class T>
-concept LateLoader = T::a_may_be_late;
 
 // Loads from two tensors on this GPU.
 struct TensorLoader {

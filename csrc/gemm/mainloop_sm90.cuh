@@ -134,28 +134,27 @@ struct MainloopSm90 {
     walk.start();
     typename decltype(shared.ring)::Cursor at;
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
+      int early = 0;  // where K ends in the stages that got their b first
+      const TileSource from = begin_tile(walk.tile(), [&](const auto& source) {
+        if (turn > 0) return;
+        const KRange k = walk.k_range();
+        early = lesser(k.end, Shared::depth * walk.splits() * stage_k);
+        auto first = at;
+        load_tile<false, true>(shared, walk, first, source, {k.begin, early});
+      });
       if (turn > 0 && walk.splits() > 1 && walk.writes()) shared.split_sum.wait_added(turn - 1);
-      const KRange k = walk.k_range();
-      for (KPart part{0, k.end};; part = {part.end, k.end}) {
-        int early = 0;  // where K ends in the stages that got their b first
-        const TileSource from = begin_tile(walk.tile(), part, [&](const auto& source) {
-          if (turn > 0 || part.begin > 0) return 0;
-          early = lesser(k.end, Shared::depth * walk.splits() * stage_k);
-          auto first = at;
-          load_tile<false, true>(shared, walk, first, source, {k.begin, early});
-          return early;
-        });
-        if (early > 0) load_tile<true, false>(shared, walk, at, from, {k.begin, early});
-        const KRange rest{k.begin + part.begin + early, part.end};
-        // The usual layout gets a loop with no branch, which takes half as long to go round.
-        if (from.a.layout.transposed | from.b.layout.transposed) {
-          load_tile(shared, walk, at, from, rest);
-        } else {
-          const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
-          const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
-          load_tile(shared, walk, at, {from.a.with(a), from.b.with(b)}, rest);
-        }
-        if (part.end == k.end) break;
+      KRange k = walk.k_range();
+      if (early > 0) {
+        load_tile<true, false>(shared, walk, at, from, {k.begin, early});
+        k.begin += early;
+      }
+      // The usual layout gets a loop with no branch, which takes half as long to go round.
+      if (from.a.layout.transposed | from.b.layout.transposed) {
+        load_tile(shared, walk, at, from, k);
+      } else {
+        const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
+        const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
+        load_tile(shared, walk, at, {from.a.with(a), from.b.with(b)}, k);
       }
     }
   }

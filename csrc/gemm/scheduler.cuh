@@ -35,7 +35,8 @@
 //
 // The load walk, which a whole warp uses together, also has:
 //
-//   k_range()      Gives the part of K to load, which is never empty. It is called once a tile.
+//   k_range()      Gives the part of K to load, which is never empty. It is called once a tile,
+//                  and once more where a loader has b loaded first.
 //   split()        Says which of the `splits()` blocks this is.
 //   find_tile()    Is optional, for a walk that knows its first tile without the other threads. It
 //                  is called before `start`, unless there is no tile. `done`, `tile` and it may

@@ -21,13 +21,12 @@ from distmm.kernels.slots import FLAG_BYTES
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.splits import ceil_div
 
-LINE_BYTES, CHUNK_LINES = 2048, 4
-CHUNK_BYTES = CHUNK_LINES * LINE_BYTES
+CHUNK_BYTES = 8192
 # The most chunks that share one wait for their landing.
 LONGEST_BURST = 16
 # A chunk in packets has one more for each lane.
 PACKED_CHUNK_BYTES = CHUNK_BYTES + 512
-# A gather of up to this many chunks goes in packets: about one for each SM to send and to unpack.
+# A gather of up to this many chunks takes less time in packets.
 PACKET_CHUNKS = 128
 _WARPS = 12
 
@@ -40,41 +39,28 @@ class Transfer(NamedTuple):
     sizes: tuple[int, ...]  # of each rank, in each batch
     batches: int = 1
     packets: bool = False
-    pitch: int = LINE_BYTES  # of a chunk's lines; more if they are parts of rows that long
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.pitch, LINE_BYTES)
-
-    def chunks(self, size: int) -> int:
-        """Of a rank that has so many bytes in each batch."""
-        return self.batches * _chunks(size, self.pitch)
 
     @property
     def padded_chunks(self) -> int:
         """Of all ranks, if each had as many as the one that has most."""
-        return len(self.sizes) * self.chunks(max(self.sizes))
+        return len(self.sizes) * self.batches * ceil_div(max(self.sizes), CHUNK_BYTES)
 
     @property
     def need(self) -> Need:
         """On a GPU."""
-        need, link = gather_need(self.batches, self.sizes, self.packets, self.pitch), self.comm.link
+        need, link = gather_need(self.batches, self.sizes, self.packets), self.comm.link
         return mirrored.widened(need, self.sizes) if link and link.fabric.mirrored else need
 
 
 class Pass(Struct):
-    _fields_ = fields(
-        ("first_step end_step", c_int),
-        ("first end start due bursts", c_uint32),
-        ("by_panels", c_int),
-    )
+    _fields_ = fields(("first_step end_step", c_int), ("first end start due bursts", c_uint32))
 
 
 class Gather(Struct):
     _fields_ = fields(
         ("own copy", c_uint64),
-        ("buffer_bytes packet_bytes most_units", c_int64),
-        ("batches panels pitch urgent_passes all_passes", c_int),
+        ("buffer_bytes packet_bytes most_bytes", c_int64),
+        ("batches urgent_passes all_passes", c_int),
         ("urgent_bursts padded_chunks poll_cycles", c_uint32),
         ("urgent_burst paced_burst", c_int),
         ("slack_cycles", c_uint32),
@@ -98,16 +84,10 @@ def gather_build(ranks: int) -> Build:
     )
 
 
-def _chunks(size: int, pitch: int) -> int:
-    return ceil_div(size, CHUNK_LINES * pitch) * ceil_div(pitch, LINE_BYTES)
-
-
-def gather_need(
-    batches: int, sizes: Sequence[int], packets: bool = False, pitch: int = LINE_BYTES
-) -> Need:
+def gather_need(batches: int, sizes: Sequence[int], packets: bool = False) -> Need:
     """On a GPU, for ranks that have those bytes in each batch."""
     ranks, nbytes = len(sizes), batches * sum(sizes)
-    chunks = ranks * batches * _chunks(max(sizes), pitch)
+    chunks = ranks * batches * ceil_div(max(sizes), CHUNK_BYTES)
     if not packets:
         return Need(chunks * FLAG_BYTES, nbytes)
     packet_bytes = packet_need(chunks * PACKED_CHUNK_BYTES).packet_bytes
@@ -127,17 +107,15 @@ class GatherBinding:
     """Keeps a `Gather` pointed at the group's workspace."""
 
     def __init__(self, transfer: Transfer, need: Need, gather: Gather) -> None:
-        comm, self._signature, sizes, batches, self.packets, gather.pitch = transfer
+        comm, self._signature, sizes, batches, self.packets = transfer
         self.link = link = cast(DeviceLink, comm.link)
         self.gather, self.need = gather, need
         self._workspace: Workspace[int] | None = None
-        gather.batches, gather.panels = batches, transfer.panels
-        self.unit_bytes = unit = gather.pitch if gather.panels > 1 else 1
-        gather.starts[: link.size + 1] = [x // unit for x in accumulate(sizes, initial=0)]
-        gather.most_units = max(sizes) // unit
-        if self.packets and transfer.chunks(min(sizes)) < transfer.chunks(max(sizes)):
+        gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
+        gather.batches, gather.most_bytes = batches, max(sizes)
+        if self.packets and ceil_div(min(sizes), CHUNK_BYTES) < ceil_div(max(sizes), CHUNK_BYTES):
             gather.padded_chunks = transfer.padded_chunks
-        self.chunks = transfer.chunks(sizes[link.rank])  # of this rank
+        self.chunks = batches * ceil_div(sizes[link.rank], CHUNK_BYTES)  # of this rank
 
     def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass], warps: int) -> None:
         """For chunks that go with flags. Those warps share the urgent ones, in one burst each."""
@@ -171,7 +149,7 @@ class GatherBinding:
         if link.fabric.mirrored:
             for peer, seat in enumerate(mirrored.gather_seats(link.size)):
                 gather.flags[peer] += seat * FLAG_BYTES
-                gather.landings[peer] += seat * gather.starts[1] * self.unit_bytes
+                gather.landings[peer] += seat * gather.starts[1]
                 gather.packets[peer] += seat * PACKED_CHUNK_BYTES * self.packets
         return True
 
@@ -185,7 +163,7 @@ class DeviceGather(Kernel):
         call: Transfer = spec.call
         self._binding = binding = GatherBinding(call, spec.need, Gather())
         self._launch = Launch(binding.link.gpu, gather_build(len(call.sizes)), binding.gather)
-        self._chunks = sum(map(call.chunks, call.sizes))
+        self._chunks = call.batches * sum(ceil_div(size, CHUNK_BYTES) for size in call.sizes)
         warps = max(1, min(self._chunks, binding.link.sm_count)) * _WARPS
         binding.plan([Pass(1, len(call.sizes), 0, binding.chunks)], [], warps)
 

@@ -12,18 +12,11 @@ from distmm.comm.device_link import DeviceLink
 from distmm.jit import tensor_map
 from distmm.jit.build import Build, Struct, fields
 from distmm.jit.streams import current_stream
-from distmm.jit.tensor_map import ALIGNMENT, SWIZZLE_BYTES, TensorMap
+from distmm.jit.tensor_map import ALIGNMENT, TensorMap
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import AllGatherCall, Bias, changed, default_out_dtype, dtype_name
-from distmm.kernels.chunks import (
-    LINE_BYTES,
-    PACKET_CHUNKS,
-    DeviceGather,
-    Gather,
-    GatherBinding,
-    Transfer,
-)
+from distmm.kernels.chunks import PACKET_CHUNKS, DeviceGather, Gather, GatherBinding, Transfer
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.pacing import schedule
 from distmm.kernels.scatter import POLLS
@@ -44,21 +37,12 @@ from distmm.splits import ceil_div, round_up
 LEAST_BAND = 4
 # A little over what a chunk takes to land over an idle link.
 SLACK_CYCLES = 8000
-# How much of b is brought into L2 while rows are awaited: at most, and after each look at their
-# flags. The second is about what memory delivers in the time of a look.
-AHEAD_BYTES, LOOK_BYTES = 28 << 20, 2 << 20
-# From this many rows a rank, they are cut into panels of K.
-PANEL_ROWS = 64
-_LONGEST_PITCH = 1 << 20
 _WARP_ROWS = 16
+EXTRA = 0
 
 
 class ArrivalOrder(Struct):
     _fields_ = (("bands", BandOrder), ("first_row", c_int))
-
-
-class Lookahead(Struct):
-    _fields_ = fields(("k_block each end", c_int))
 
 
 class AllGatherParams(Struct):
@@ -67,7 +51,6 @@ class AllGatherParams(Struct):
         ("order", ArrivalOrder),
         ("shape", gemm.Shape),
         ("gather", Gather),
-        ("_padding", c_uint8 * 56),
     )
 
 
@@ -77,13 +60,12 @@ def _loader(ranks: int) -> type[Struct]:
         ("a_map", TensorMap),
         ("gathered_maps", TensorMap * 2),
         ("b_maps", TensorMap * MOST_WEIGHTS),
-        ("row_units", c_int64),
-        ("own_first own_rows panel_k", c_int),
-        ("ahead", Lookahead),
+        ("row_bytes", c_int64),
+        ("own_first own_rows", c_int),
         ("weights", WeightList),
         ("a", Layout),
         ("b", Layout * MOST_WEIGHTS),
-        ("_padding", c_uint8 * 84),
+        ("_padding", c_uint8 * 100),
     )
     return type(f"GatherLoader<{ranks}>", (Struct,), {"_fields_": members})
 
@@ -146,13 +128,11 @@ class FusedAllGather(LinkKernel):
         sizes = tuple([count * row_bytes for count in call.counts])
         transfer = Transfer(comm, call.signature, sizes, call.batch)
         # Under a limit, slots and packets would keep taking each other's room.
-        if cls.architecture.sends_packets and cast(DeviceLink, comm.link).fabric.limit is None:
-            small = len(sizes) > 1 and transfer.padded_chunks <= PACKET_CHUNKS
-            if small if cls.forced_packets is None else cls.forced_packets:
-                return Transfer(*transfer[:4], packets=True)
-        if max(call.counts) >= PANEL_ROWS and LINE_BYTES < row_bytes <= _LONGEST_PITCH:
-            return Transfer(*transfer[:4], pitch=row_bytes)
-        return transfer
+        if not cls.architecture.sends_packets or cast(DeviceLink, comm.link).fabric.limit:
+            return transfer
+        small = len(sizes) > 1 and transfer.padded_chunks <= PACKET_CHUNKS
+        packets = small if cls.forced_packets is None else cls.forced_packets
+        return Transfer(*transfer[:4], packets)
 
     @classmethod
     def _choose(cls, call: AllGatherCall, sms: int) -> Tile:
@@ -181,10 +161,7 @@ class FusedAllGather(LinkKernel):
         params.shape = gemm.Shape(*joined.shape, call.k)
         self._gemm = gemm.Gemm(link.gpu, spec._replace(call=joined), params.order, params)
         loader, widths = self._gemm.loader, (call.n, *call.other_widths)
-        loader.row_units = _row_bytes(call) // self._binding.unit_bytes
-        loader.ahead = self._lookahead(joined)
-        if any(p.by_panels for p in params.gather.passes[: params.gather.all_passes]):
-            loader.panel_k = LINE_BYTES // call.dtype.itemsize
+        loader.row_bytes = _row_bytes(call)
         loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
         self._weights = WeightsBinding(call, widths, tile, loader, params.store)
         self._a_boxes, self._a_address = (tile.rows, min(tile.rows, call.m), 0), -1
@@ -246,13 +223,6 @@ class FusedAllGather(LinkKernel):
             encoded = tensor_map.encode(address, call.dtype.itemsize, sizes, strides, lines)
             self._gemm.loader.gathered_maps[buffer] = encoded
 
-    def _lookahead(self, call: AllGatherCall) -> Lookahead:
-        tile, k_block = self._tile, SWIZZLE_BYTES // call.dtype.itemsize
-        # Of one k-block in every block. Blocks that share their b still each ask for it.
-        nbytes, step = self._gemm.blocks * tile.cols * SWIZZLE_BYTES, k_block * tile.splits
-        end, each = (max(1, round(x / nbytes)) * step for x in (AHEAD_BYTES, LOOK_BYTES))
-        return Lookahead(k_block, each, min(end, call.k))
-
     def _schedule(self, call: AllGatherCall, params: AllGatherParams) -> None:
         """Order the tiles, and time each send by when the peer's own order will need it."""
         tile, link, gather = self._tile, self._link, params.gather
@@ -287,10 +257,7 @@ class FusedAllGather(LinkKernel):
 
         blocks = min(link.sm_count, tile.units(*call.shape) * width)
         deadlines = (0, *map(needed, range(1, link.size)))
-        panels = gather.panels if tile.splits == 1 else 1  # a split's blocks need all at once
-        plan = schedule(
-            0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks, panels, cycles
-        )
+        plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst
         # The mainloop's warps send them, so that the others can start on their own work.
-        self._binding.plan(plan.urgent, plan.paced, blocks * tile.rows // _WARP_ROWS)
+        self._binding.plan(plan.urgent, plan.paced, blocks * (tile.rows // _WARP_ROWS + EXTRA))

@@ -12,8 +12,6 @@ from distmm.kernels.chunks import LONGEST_BURST, Pass
 MOVE_CYCLES, STORE_CYCLES, LANDING_CYCLES = 4000, 600, 8000
 # A block's warps that send while the others multiply.
 SENDERS = 2
-# Sending by panels must take at least this many chunks off the urgent sends, to be worth its waits.
-LEAST_SAVED = 1024
 _LATEST = 2**30
 
 
@@ -23,57 +21,29 @@ class Schedule(NamedTuple):
     burst: int  # chunks, in the paced passes
 
 
-def schedule(
-    first_step: int,
-    deadlines: Sequence[int],
-    chunks: int,
-    blocks: int,
-    panels: int = 1,
-    tile_cycles: int = 0,
-) -> Schedule:
+def schedule(first_step: int, deadlines: Sequence[int], chunks: int, blocks: int) -> Schedule:
     """Leaves urgent as little as it can. Step 0 is always urgent, and its deadline is ignored.
 
     Narrow passes load the link most evenly, so wide ones are for senders that would fall behind.
-    Of rows that a peer needs at once, only the first of several panels is urgent: it needs the
-    others evenly over its first tile.
     """
     each, ranks = chunks / (SENDERS * blocks), len(deadlines)
     longest = max(1, min(LONGEST_BURST, int(each)))
     best = Schedule([Pass(first_step, ranks, 0, chunks)], [], 1)
     earliest = 1 + max(step for step in range(ranks) if step == 0 or deadlines[step] <= 0)
-
-    def consider(paced: list[Pass], gain: int = 0) -> None:
-        nonlocal best
+    for cuts in _cuts(earliest, ranks):
+        if _sent(best.urgent) == (earliest - first_step) * chunks:
+            break
+        if not (paced := _timed(cuts, deadlines, chunks, each, longest)):
+            continue
         head = paced[0]
         urgent = [Pass(first_step, head.first_step, 0, chunks)]
         if head.first:
-            urgent.append(
-                Pass(head.first_step, head.end_step, 0, head.first, by_panels=head.by_panels)
-            )
-        if _sent(urgent) + gain < _sent(best.urgent):
+            urgent.append(Pass(head.first_step, head.end_step, 0, head.first))
+        if _sent(urgent) < _sent(best.urgent):
             # Bursts as short as keep up with that pace.
             moving = sum(_move_cycles(p.end_step - p.first_step) for p in paced)
             spare = (paced[-1].due / each - moving) / len(paced)
             best = Schedule(urgent, paced, min(longest, math.ceil(LANDING_CYCLES / max(1, spare))))
-
-    for cuts in _cuts(earliest, ranks):
-        if _sent(best.urgent) == (earliest - first_step) * chunks:
-            break
-        if paced := _timed(cuts, deadlines, chunks, each, longest):
-            consider(paced)
-    if panels == 1 or (earliest - 1) * chunks < LEAST_SAVED:
-        return best
-
-    last_panel, first_panel = tile_cycles - tile_cycles // panels, chunks // panels
-    later = [x if x > 0 else last_panel for x in deadlines]
-    for cuts in (*_cuts(earliest, ranks), (ranks,)):
-        if _sent(best.urgent) == (1 - first_step) * chunks + (earliest - 1) * first_panel:
-            break
-        if paced := _timed((1, *cuts), later, chunks, each, longest):
-            paced[0].first, paced[0].by_panels = max(paced[0].first, first_panel), True
-            consider(paced, 0 if best.paced and best.paced[0].by_panels else LEAST_SAVED)
-    if best.paced and (head := best.paced[0]).by_panels:  # a panel must have landed by its time
-        head.due = max(0, head.due - _move_cycles(head.end_step - 1) - LANDING_CYCLES)
     return best
 
 

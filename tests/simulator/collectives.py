@@ -4,12 +4,13 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
+from distmm.comm.group import communicator
 from distmm.kernels.call import AllGatherCall, AllReduceCall, Norm
-from distmm.kernels.chunks import DeviceGather
+from distmm.kernels.chunks import DeviceGather, Transfer, gather_need
 from distmm.kernels.slots import SlotLayout
 from distmm.kernels.weights import Weight
 
-from .workloads import SMALL, Output, Product, Ranks, Scatter, integers, kernel_class, stored
+from .workloads import Output, Product, Ranks, Scatter, integers, stored
 
 
 class Normed(Output):
@@ -44,7 +45,10 @@ class Collectives(Ranks):
     def reserve(self, *calls):
         for call in calls:
             if isinstance(call, AllGather):
-                need = self._transfer(call, 0).need
+                sizes = [
+                    count * call.product.k * call.product.dtype.itemsize for count in call.counts
+                ]
+                need = gather_need(call.product.batch, sizes, call.packets)
             else:
                 layout = SlotLayout.for_call(self._reduction(call, 0), call.steps)
                 need = layout._replace(packets=call.packets).need
@@ -102,24 +106,10 @@ class Collectives(Ranks):
             )
         return outputs
 
-    def _gather_call(self, gather, rank):
-        return AllGatherCall(
-            **gather.product.call_fields(rank, gather.product.k),
-            group=self.groups[rank],
-            counts=gather.counts,
-            by_rows=True,
-            signature=f"counts={gather.counts}",
-            other_widths=gather.other_widths,
-        )
-
-    def _transfer(self, gather, rank):
-        """As the fused kernel has it, which a rank with the portable one must follow."""
-        fused = kernel_class(self._compiler, "all_gather_matmul", SMALL, packets=gather.packets)
-        return fused._transfer(self._gather_call(gather, rank))
-
     def _gather(self, gather, ranks):
         product, rng, outputs = gather.product, self.rng, []
         whole = integers(rng, product.batch, product.m, product.k)
+        signature = f"counts={gather.counts}"
         for rank in ranks:
             own = whole.split(list(gather.counts), 1)[rank].to(product.dtype).contiguous()
             fused, kept = self._kernels[rank] is not None, None
@@ -127,7 +117,11 @@ class Collectives(Ranks):
                 outputs.append(Output(whole.view(1, 1, -1), product.dtype))
                 kept = outputs[-1].tensor.view(whole.shape)
             if not fused:
-                DeviceGather(self._transfer(gather, rank))(own, kept)
+                sizes = [count * product.k * own.itemsize for count in gather.counts]
+                comm = communicator(self.groups[rank])
+                DeviceGather(Transfer(comm, signature, sizes, product.batch, gather.packets))(
+                    own, kept
+                )
                 continue
             weights, scales = [], product.scales(rng)
             for i, n in enumerate((product.n, *gather.other_widths)):
@@ -139,7 +133,14 @@ class Collectives(Ranks):
                 b = stored(b, product.dtype, rng.random() < 0.5)
                 bias = bias.to(product.out_dtype) if biased else None
                 weights.append(Weight(b, bias, outputs[-1].tensor, scale_b))
-            call = self._gather_call(gather, rank)
+            call = AllGatherCall(
+                **product.call_fields(rank, product.k),
+                group=self.groups[rank],
+                counts=gather.counts,
+                by_rows=True,
+                signature=signature,
+                other_widths=gather.other_widths,
+            )
             first, *others = weights
             kernel = self.kernel(call, packets=gather.packets)(call)
             kernel(own, *first[:3], kept, scales.get("scale_a"), first.scale_b, others)

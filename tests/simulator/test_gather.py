@@ -9,7 +9,6 @@ from support.machine import FULL
 
 from distmm.comm.group import communicator
 from distmm.errors import MismatchError, PeerTimeoutError
-from distmm.kernels import gather, pacing
 from distmm.kernels.call import ROWS
 from distmm.kernels.chunks import DeviceGather, Transfer
 
@@ -118,24 +117,6 @@ def test_each_weight_of_a_list_has_its_scales(compiler):
         group.check(AllGather(product, (3, 3, 3), other_widths=(8, 72)))
 
 
-def by_panels(compiler, seed):
-    """Each row has a whole panel and a short one. The last rank's last band is short too."""
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        group_of(compiler, seed, (SMALL, SMALL, PORTABLE)) as group,
-    ):
-        for name in ("MOVE_CYCLES", "STORE_CYCLES", "LANDING_CYCLES", "LEAST_SAVED"):
-            patch.setattr(pacing, name, 1)
-        patch.setattr(gather, "PANEL_ROWS", 8)
-        group.check(AllGather(Product(1 + seed % 2, 23, 8, 1096), (8, 8, 7), keeps=True))
-
-
-@pytest.mark.every_architecture
-def test_long_rows_come_a_panel_at_a_time(compiler):
-    for seed in range(2):
-        by_panels(compiler, seed)
-
-
 def in_packets(compiler, seed):
     with group_of(compiler, seed) as group:
         group.check(UNEVEN, BATCHES, UNEVEN)
@@ -150,23 +131,18 @@ PACKETS = "comm/gather_packets.cuh"
 FAULTS = {
     "a relaxed flag for an unpacked chunk": fault(
         in_packets,
-        race("write by thread [^\n]*gather_chunks", "read by"),
+        race("write by thread [^\n]*gather_packets", "read by"),
         (PACKETS, "store_release_gpu", "store_relaxed_gpu"),
     ),
     "that flag before the other lanes' stores": fault(
         in_packets,
-        race("write by thread [^\n]*gather_chunks", "read by"),
+        race("write by thread [^\n]*gather_packets", "read by"),
         without(PACKETS, "warp_sync", r"if \(ptx::lane_index"),
     ),
     "padding that is never received": fault(
         in_packets,
         f"the next launch would find it used|{WRONG_RESULT}",
         (PACKETS, r"return chunk.bytes > 0 \|\|", "return true ||"),
-    ),
-    "a panel loaded on another's flags": fault(
-        by_panels,
-        f"data race|no proxy fence|{WRONG_RESULT}",
-        ("comm/gather_loader.cuh", r"u32\(part.begin\) / panel_k", "0"),
     ),
     "the true bits left out": fault(
         any_bits, WRONG_RESULT, (PACKETS, r"\{1, bits, 1, 0\}", "{1, ~0u, 1, 0}")

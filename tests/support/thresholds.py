@@ -285,7 +285,7 @@ def packets_and_panels(s):
     rows = 128 // s.ranks
     yield "in packets", exactly(rows * s.ranks, 24, s.depth(8192))
     yield "with flags", exactly((rows + 1) * s.ranks, 24, s.depth(8192))
-    yield "by panels", exactly(701 * s.ranks, 24, s.depth(8192 + 16))
+    yield "by panels", exactly(301 * s.ranks, 24, s.depth(8192 + 16))
 
 
 @threshold((GATHER,), (BF16, FP32), device="cuda", large=True)
