@@ -1,5 +1,5 @@
 // The collector that sums a source row by row, adds a residual, and normalises. A row is read from
-// memory once: its second pass finds what the same thread wrote in registers or in the cache.
+// memory once: its second pass finds what the same thread wrote in the cache.
 //
 // Every tensor's rows start on the boundary of a lane's vector, and are padded to the next.
 #pragma once
@@ -16,15 +16,7 @@ struct RowNorm {
 
   // A team's warps wait for each other, so the work is left to `finish`, where none can have
   // dropped out.
-  DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState&) {
-    Row row;
-    if (BlockState::on_last_warp() && nth_row(exchange, BlockState::item(0), row) &&
-        row.at.row >= 0) {
-      prefetch(exchange, exchange.norm.weight, ptx::lane_index(), kWarpSize);
-      prefetch(exchange, residual_of(exchange, row), ptx::lane_index(), kWarpSize);
-    }
-    return true;
-  }
+  DISTMM_DEVICE static bool collect(const Exchange&, BlockState&) { return true; }
 
   DISTMM_DEVICE static void finish(const Exchange& exchange, BlockState& state, Scratch& scratch) {
     using Greatest = reduction::Extreme<u32, true>;
@@ -35,7 +27,7 @@ struct RowNorm {
     };
     for (Row row; nth_row(exchange, take(), row);) {
       if (row.at.row < 0) continue;
-      prefetch(exchange, residual_of(exchange, row), team.thread(), team.threads());
+      prefetch(exchange, row, team);
       if constexpr (!Source::in_packets) {
         // Each warp's acquires precede every warp's reads.
         if (team.join_warps(Greatest{!wait(exchange, state, row, team)}).value) return state.fail();
@@ -75,27 +67,6 @@ struct RowNorm {
 
   // A look at a row's flags is many loads, which hold up the sums that the row waits for.
   static constexpr u32 kPauseNs = 500;
-
-  // The last vectors of h that a thread has summed, from column `first` on.
-  struct Kept {
-    Words words[kSummed];
-    int first;
-  };
-
-  struct Scaling {
-    Sum mean, scale;
-
-    template <class Weight>
-    DISTMM_DEVICE Words apply(const Words& h, const WordsOf<Weight, N>& weights,
-                              const WordsOf<Weight, N>& biases) const {
-      Values x = ptx::widen_vector<Sum, Out>(h);
-      const Values weight = ptx::widen_vector<Sum, Weight>(weights);
-      const Values bias = ptx::widen_vector<Sum, Weight>(biases);
-      DISTMM_UNROLL
-      for (int j = 0; j < N; ++j) x[j] = (x[j] - mean) * scale * weight[j] + bias[j];
-      return bit_cast<Words>(ptx::round_vector<Out>(x));
-    }
-  };
 
   struct Row {
     int owner;
@@ -140,20 +111,17 @@ struct RowNorm {
                         });
   }
 
-  DISTMM_DEVICE static const Out* residual_of(const Exchange& exchange, const Row& row) {
-    const Norm& norm = exchange.norm;
-    const auto* const all = static_cast<const Out*>(norm.residual);
-    return all ? row_of(all, norm.residual_strides, in_sink(exchange, row)) : nullptr;
-  }
-
-  // Starts a row, if there is one, on its way to L2 while the slots are awaited.
-  DISTMM_DEVICE static void prefetch(const Exchange& exchange, const void* row, int thread,
-                                     int threads) {
+  // Starts what the row needs from memory on its way to L2, while the slots are awaited.
+  DISTMM_DEVICE static void prefetch(const Exchange& exchange, const Row& row, const Team& team) {
     constexpr int kLineCols = 128 / sizeof(Out);
-    const int cols = row ? exchange.sink.extent.col : 0;
+    const Norm& norm = exchange.norm;
+    const Out* const residual = row_of(static_cast<const Out*>(norm.residual),
+                                       norm.residual_strides, in_sink(exchange, row));
     DISTMM_NO_UNROLL
-    for (int col = thread * kLineCols; col < cols; col += threads * kLineCols) {
-      ptx::prefetch(static_cast<const Out*>(row) + col);
+    for (int col = team.thread() * kLineCols; col < exchange.sink.extent.col;
+         col += team.threads() * kLineCols) {
+      if (norm.residual) ptx::prefetch(residual + col);
+      if (team.threads() > kWarpSize) ptx::prefetch(static_cast<const Out*>(norm.weight) + col);
     }
   }
 
@@ -188,50 +156,32 @@ struct RowNorm {
     const Norm& norm = exchange.norm;
     const Coord at = in_sink(exchange, row);
     const int cols = exchange.sink.extent.col;
-    const int stride = team.threads() * N;
-    const bool wide = sizeof(Sum) != sizeof(Out) && norm.wide_weights, plain = !wide && !norm.bias;
-    Kept kept;
-    Welford<Sum> moments = sum_row(exchange, state, row, team, kept);
-    // In the usual case what was kept needs no trip to memory, and its weights come during the
-    // join.
-    Words weights[kSummed]{};
-    DISTMM_UNROLL
-    for (int i = 0; i < kSummed; ++i) {
-      const int col = kept.first + i * stride;
-      if (plain && col < cols)
-        weights[i] = load_words<N>(static_cast<const Out*>(norm.weight) + col);
-    }
+    Welford<Sum> moments = sum_row(exchange, state, row, team);
     if (norm.centred) {
       moments = team.join(moments);
     } else {
       moments.m2 = team.join(reduction::Sum<Sum>{moments.m2}).value;
     }
-    const Scaling scaling{moments.mean, ptx::reciprocal_sqrt(moments.m2 / cols + Sum(norm.eps))};
-    if (plain) {
-      Out* const normed = row_of(static_cast<Out*>(norm.normed), norm.normed_strides, at);
-      DISTMM_UNROLL
-      for (int i = 0; i < kSummed; ++i) {
-        const int col = kept.first + i * stride;
-        if (col >= cols) break;
-        store_words(normed + col, scaling.template apply<Out>(kept.words[i], weights[i], {}));
-      }
-      scale_row<Out, kScaled, false>(exchange, at, team, lesser(cols, kept.first), scaling);
-    } else if (wide) {
-      scale_row<Sum, kScaled / 4, true>(exchange, at, team, cols, scaling);
+    const Sum scale = ptx::reciprocal_sqrt(moments.m2 / cols + Sum(norm.eps));
+    if (sizeof(Sum) != sizeof(Out) && norm.wide_weights) {
+      scale_row<Sum, kScaled / 4, true>(exchange, at, team, moments.mean, scale);
+    } else if (norm.bias) {
+      scale_row<Out, kScaled / 2, true>(exchange, at, team, moments.mean, scale);
     } else {
-      scale_row<Out, kScaled / 2, true>(exchange, at, team, cols, scaling);
+      scale_row<Out, kScaled, false>(exchange, at, team, moments.mean, scale);
     }
   }
 
   // Writes the thread's share of h, and returns its moments: about zero, unless `centred`.
   DISTMM_DEVICE static Welford<Sum> sum_row(const Exchange& exchange, BlockState& state,
-                                            const Row& row, const Team& team, Kept& kept) {
+                                            const Row& row, const Team& team) {
     const int thread = team.thread(), stride = team.threads() * N;
     const Norm& norm = exchange.norm;
     const Shard& shard = exchange.shards[row.owner];
     const Coord at = in_sink(exchange, row);
     const int cols = exchange.sink.extent.col;
-    const Out* const residual = residual_of(exchange, row);
+    const Out* const residual =
+        row_of(static_cast<const Out*>(norm.residual), norm.residual_strides, at);
     Out* const h = exchange.sink.address<Out>(at);
     const u8* const slots =
         Source::data(exchange, row.owner) + state.epoch % 2 * shard.buffer_bytes;
@@ -240,15 +190,13 @@ struct RowNorm {
     // A warp waits for packets together.
     const int lanes_before = Source::in_packets ? thread % kWarpSize : 0;
     auto moments = Welford<Sum>::identity();
-    kept = {{}, thread * N};
     DISTMM_NO_UNROLL
     for (int first = thread * N; first - lanes_before * N < cols; first += kSummed * stride) {
       const int count = ceil_div(cols - first, stride);
-      kept = {{}, first};
+      Words added[kSummed]{};
       DISTMM_UNROLL
       for (int i = 0; i < kSummed; ++i) {
-        if (norm.residual && i < count)
-          kept.words[i] = load_words<N>(residual + first + i * stride);
+        if (norm.residual && i < count) added[i] = load_words<N>(residual + first + i * stride);
       }
       const Vectors from{slots + shard.offset({row.at.batch, row.at.row, first}, sizeof(Element)),
                          exchange.slot_bytes, stride_bytes, count};
@@ -260,8 +208,8 @@ struct RowNorm {
         const int col = first + i * stride, inside = lesser(N, cols - col);
         const Finish<Element, Sum, Out, Source::slots, Source::finished> finish(exchange.sink, col);
         Words words = finish(values + i * Source::slots);
-        if (norm.residual) words = add(words, kept.words[i]);
-        store_words(h + col, kept.words[i] = words);
+        if (norm.residual) words = add(words, added[i]);
+        store_words(h + col, words);
         Values x = ptx::widen_vector<Sum, Out>(words);
         if (inside < N) {
           DISTMM_UNROLL
@@ -278,12 +226,12 @@ struct RowNorm {
     return moments;
   }
 
-  // The first `cols` columns, from memory.
   template <class Weight, int Count, bool MayHaveBias>
   DISTMM_DEVICE static void scale_row(const Exchange& exchange, Coord at, const Team& team,
-                                      int cols, const Scaling& scaling) {
+                                      Sum mean, Sum scale) {
     const int thread = team.thread(), stride = team.threads() * N;
     const Norm& norm = exchange.norm;
+    const int cols = exchange.sink.extent.col;
     const Out* const h = exchange.sink.address<Out>(at);
     Out* const normed = row_of(static_cast<Out*>(norm.normed), norm.normed_strides, at);
     DISTMM_NO_UNROLL
@@ -303,7 +251,12 @@ struct RowNorm {
       for (int i = 0; i < Count; ++i) {
         const int col = first + i * stride;
         if (col >= cols) break;
-        store_words(normed + col, scaling.template apply<Weight>(values[i], weights[i], biases[i]));
+        Values x = ptx::widen_vector<Sum, Out>(values[i]);
+        const Values weight = ptx::widen_vector<Sum, Weight>(weights[i]);
+        const Values bias = ptx::widen_vector<Sum, Weight>(biases[i]);
+        DISTMM_UNROLL
+        for (int j = 0; j < N; ++j) x[j] = (x[j] - mean) * scale * weight[j] + bias[j];
+        store_words(normed + col, bit_cast<Words>(ptx::round_vector<Out>(x)));
       }
     }
   }

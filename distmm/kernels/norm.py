@@ -14,7 +14,7 @@ from distmm.splits import round_up
 
 # For up to so many rows a rank, the threads that take one together. Beyond that, it is a warp.
 # The order of a row's sum depends on it, so it doesn't go by the GPU, in which ranks may differ.
-TEAMS = {128: 256, 256: 128, 2048: 64}
+TEAMS = {128: 256, 512: 128, 2048: 64}
 KEYWORDS = ("normed", "residual", "weight", "norm_bias")
 
 

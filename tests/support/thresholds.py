@@ -179,8 +179,8 @@ def ranks_that_differ(s):
 
 @threshold(NORMS)
 def rows_of_a_norm(s):
-    """The team that takes a row halves past 128, 256 and 2048 rows a rank."""
-    for norm, most in (("rms", 128), ("layer", 128), ("layer", 256), ("rms", 2048)):
+    """The team that takes a row halves past 128, 512 and 2048 rows a rank."""
+    for norm, most in (("rms", 128), ("layer", 128), ("layer", 512), ("rms", 2048)):
         for rows in (most, most + 1):
             plain = {"norm": norm, "out_dtype": None, "wire_dtype": None}
             yield f"{norm} of {rows} rows a rank", exactly(rows * s.owners, 256, 64, **plain)
@@ -189,7 +189,7 @@ def rows_of_a_norm(s):
 @threshold(NORMS)
 def length_of_a_norm(s):
     """A team takes 16 bytes of a row for each thread, with up to 8 such in flight."""
-    for rows, lengths in ((3, (4096, 4112, 32784)), (129, (2048, 2064)), (257, (1024, 8208))):
+    for rows, lengths in ((3, (4096, 4112, 32784)), (129, (2048, 2064)), (513, (1024, 8208))):
         for nbytes in lengths:
             if s.thrifty and s.dtype in FUSED and rows * nbytes > 90_000:
                 continue  # float32 and float64 run the same code, with no tile to compile
