@@ -11,7 +11,8 @@
 namespace distmm {
 
 // Goes over a block's fixed share of the tiles. The lower tile of a cluster may lie wholly past the
-// last row. Blocks that split K all go over the same tiles, and only the first of them writes.
+// last row. Blocks that split K all go over the same tiles. Only the first of them writes, unless
+// the tiles are trimmed.
 template <class Tile, TileOrder Order>
 class TileWalk {
  public:
@@ -24,11 +25,25 @@ class TileWalk {
         m_(shape.m),
         shape_(shape) {}
 
+  DISTMM_DEVICE TileWalk(const Order& order, const Problem& problem)
+      : TileWalk(order, problem.shape) {
+    if constexpr (Tile::trimmed) {
+      trim_ = &problem.trim;
+      extent_.col = trim_->tiles;
+    }
+  }
+
   DISTMM_DEVICE bool done() const { return index_ >= units(); }
   DISTMM_DEVICE void advance() { index_ += stride(); }
 
   DISTMM_DEVICE Coord tile() const { return tile_of(index_); }
-  DISTMM_DEVICE const Shape& shape() const { return shape_; }
+  DISTMM_DEVICE decltype(auto) shape() const {
+    if constexpr (Tile::trimmed) {
+      return Shape{shape_.batch, shape_.m, lesser(shape_.n, trim_->end_of(tile().col)), shape_.k};
+    } else {
+      return shape_;
+    }
+  }
   DISTMM_DEVICE int rows_left() const { return m_ - tile().row; }
 
   DISTMM_DEVICE static int splits() {
@@ -39,7 +54,7 @@ class TileWalk {
     if constexpr (Tile::splits_k) return ptx::block_in_cluster();
     return 0;
   }
-  DISTMM_DEVICE static bool writes() { return split() == 0; }
+  DISTMM_DEVICE static bool writes() { return Tile::trimmed || split() == 0; }
 
  protected:
   DISTMM_DEVICE int index() const { return index_; }
@@ -48,7 +63,8 @@ class TileWalk {
   DISTMM_DEVICE Coord tile_of(int index) const {
     const Coord unit = order_.at(extent_, index);
     const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
-    return {unit.batch, row * Tile::rows, unit.col * Tile::cols};
+    const int col = Tile::trimmed ? trim_->start_of(unit.col) : unit.col * Tile::cols;
+    return {unit.batch, row * Tile::rows, col};
   }
 
  private:
@@ -70,6 +86,7 @@ class TileWalk {
   int block_, index_;
   int m_;
   const Shape& shape_;
+  const Trim* trim_ = nullptr;
 };
 
 // Starts on the cluster's home unit, unless that `MayBeLeft` to others and has been. It then keeps
@@ -198,7 +215,7 @@ class DenseScheduler {
 
   template <bool MayBeLeft, TileOrder Order>
   DISTMM_DEVICE auto schedule(const Order& order, const Problem& problem, const RollCall& roll) {
-    const TileWalk<Tile, Order> tiles(order, problem.shape);
+    const TileWalk<Tile, Order> tiles(order, problem);
     using Drawing = DenseWalk<Mainloop, QueueWalk<Tile, TileWalk<Tile, Order>, MayBeLeft, true>>;
     using Reading = DenseWalk<Mainloop, QueueWalk<Tile, TileWalk<Tile, Order>, MayBeLeft, false>>;
     return DenseSchedule<Drawing, Reading>{Drawing({tiles, roll, queue_}),

@@ -77,6 +77,21 @@ struct OperandSource {
       }
     });
   }
+
+  template <int Panels, int Blocks>
+  DISTMM_DEVICE void load_share(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int block,
+                                int k) const {
+    const int z = layout.batched ? batch : 0;
+    if (layout.transposed) {
+      for (int i = block; i < Panels; i += Blocks) {
+        ptx::tma_load_multicast(panels[i], map, landed, first + i * kPanelSide, k, z, 3);
+      }
+    } else {
+      const int skip = block * layout.lines;
+      ptx::tma_load_multicast(reinterpret_cast<u8*>(panels) + skip * kSwizzleBytes, map, landed, k,
+                              first + skip, z, 3);
+    }
+  }
 };
 
 struct TileSource {

@@ -4,6 +4,7 @@
 #include "gemm/roll_call.cuh"
 #include "gemm/scales.cuh"
 #include "gemm/tile.cuh"
+#include "gemm/trim.cuh"
 
 namespace distmm {
 
@@ -24,6 +25,8 @@ struct Relay {
 struct Problem {
   Shape shape;  // no side is zero
   float alpha;
+  Trim trim;  // only for trimmed tiles
+  int ahead;
   Scales scales;  // only for 8-bit operands
   Relay relay;
   // For a writer that has no roll call of its own. If null, each block has a fixed share of tiles.

@@ -26,13 +26,15 @@ struct ClusterPlace {
 
 // What the kernel fixes about an output tile. A cluster of blocks computes `Cluster` tiles, one
 // above the other, which share their columns of b. Or, if `SplitsK`, the launch may make
-// clusters of any size, whose blocks each take a share of one tile's K.
-template <int Rows, int Cols, int Cluster, bool SplitsK = false>
+// clusters of any size, whose blocks each take a share of one tile's K. If `Trimmed`, the
+// launch may make tiles narrower than `Cols`; see gemm/trim.cuh.
+template <int Rows, int Cols, int Cluster, bool SplitsK = false, bool Trimmed = false>
 struct TileShape {
   static constexpr int rows = Rows;
   static constexpr int cols = Cols;
   static constexpr int cluster = Cluster;
   static constexpr bool splits_k = SplitsK;
+  static constexpr bool trimmed = Trimmed;
   static constexpr bool clustered = Cluster > 1 || SplitsK;
   static_assert(Cluster == 1 || !SplitsK);
 

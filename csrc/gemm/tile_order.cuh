@@ -21,6 +21,7 @@ struct BandOrder {
     if (extent.batch == 1 && extent.row <= lesser(band, 2)) {
       return {0, index & (extent.row - 1), index >> (extent.row - 1)};
     }
+    if (extent.batch == 1 && extent.col == 1) return {0, index, 0};
     const u32 per_batch = extent.row * extent.col;
     const u32 batch = index / per_batch;
     const u32 in_batch = index - batch * per_batch;

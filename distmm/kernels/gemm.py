@@ -14,9 +14,14 @@ from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.exchange import BandOrder
 from distmm.kernels.relay import Relay
+from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout, describe_operand, describe_output
-from distmm.kernels.tile import Tile
+from distmm.kernels.tile import ROW_STEP, Tile
+from distmm.splits import ceil_div, round_up
+
+# The rows of the boxes that csrc/writers/transposed_store.cuh stores.
+TRANSPOSED_BOXES = (32, ROW_STEP)
 
 
 class TensorLoader(Struct):
@@ -44,10 +49,27 @@ class Scales(Struct):
     _fields_ = (("a", Scale), ("b", Scale))
 
 
+class Trim(Struct):
+    _fields_ = fields(("tiles cols wide", c_int))
+
+    @classmethod
+    def of(cls, side: int, tiles: int) -> "Trim":
+        steps = ceil_div(side, ROW_STEP)
+        most = ceil_div(steps, tiles)
+        return cls(tiles, most * ROW_STEP, steps - tiles * (most - 1))
+
+    @property
+    def last_start(self) -> int:
+        before = self.tiles - 1
+        return int(before * self.cols - max(0, before - self.wide) * ROW_STEP)
+
+
 class Problem(Struct):
     _fields_ = (
         ("shape", Shape),
         ("alpha", c_float),
+        ("trim", Trim),
+        ("ahead", c_int),
         ("scales", Scales),
         ("relay", Relay),
         ("queues", c_uint64),
@@ -93,18 +115,26 @@ class Gemm:
         self.blocks = min(self.turns, tile.blocks_on(sms))
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
-        m, n, rows, cols = call.m, call.n, tile.rows, tile.cols // tile.cluster
+        self._swapped = bool(tile.down)
+        m, n = (call.n, call.m) if tile.down else (call.m, call.n)
+        self.problem = Problem(Shape(call.batch, m, n, max(call.k, 1)), call.alpha)
+        rows, cols = (tile.cols, tile.rows) if tile.down else (tile.rows, tile.cols)
+        used_cols, last_col = cols, n - n % cols
+        if tile.down:
+            trim = self.problem.trim = Trim.of(n, tile.grid(call.m, call.n)[0])
+            used_cols, last_col = trim.cols, trim.last_start
         edge_rows = edge_cols = 0
         if isinstance(loader := self.loader, TensorLoader):
             if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
-                edge_rows, edge_cols = m % rows * (m > rows), n % cols * (n > cols)
+                edge_rows = m % rows * (m > rows)
+                edge_cols = (n - last_col) % used_cols * (last_col > 0)
             loader.edge_row = m - edge_rows if edge_rows else -1
             loader.edge_col = n - edge_cols if edge_cols else -1
         self._a_boxes = rows, min(rows, m), edge_rows
-        self._b_boxes = cols, min(cols, n) if tile.cluster == 1 else cols, edge_cols
+        share = round_up(used_cols // tile.cluster, ROW_STEP)
+        self._b_boxes = cols // tile.cluster, min(share, n) if tile.cluster == 1 else share, edge_cols
         self._aim: object = None
         self._out_aim: object = None
-        self.problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
         self.launch = Launch(gpu, build, *parameters, cluster=tile.splits)
 
@@ -114,8 +144,11 @@ class Gemm:
         if aim == self._aim:
             return None
         loader, self._aim = self.loader, None
-        (loader.a_map, loader.a), a_edge, a_copy = describe_operand(a, True, self._a_boxes)
-        (loader.b_map, loader.b), b_edge, b_copy = describe_operand(b, False, self._b_boxes)
+        swapped = self._swapped
+        if swapped:
+            a, b = b, a
+        (loader.a_map, loader.a), a_edge, a_copy = describe_operand(a, not swapped, self._a_boxes)
+        (loader.b_map, loader.b), b_edge, b_copy = describe_operand(b, swapped, self._b_boxes)
         if a_edge:
             loader.a_edge_map, loader.a_edge = a_edge
         if b_edge:
@@ -129,7 +162,8 @@ class Gemm:
         aim = out.data_ptr(), out.stride()
         if aim == self._out_aim:
             return out
-        self.c_tma_ops.maps[0], target = describe_output(out)
+        boxes = TRANSPOSED_BOXES if self._swapped else (CELL_ROWS,)
+        self.c_tma_ops.maps[:], target = describe_output(out, boxes)
         self._out_aim = aim if target is out else None
         return target
 

@@ -31,9 +31,12 @@ class LocalStoreParams(Struct):
 
 @cache
 def matmul_build(arch: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile) -> Build:
-    writer = "writers/local_store.cuh", f"LocalStore<{CPP_TYPES[out]}>", LocalStoreParams
+    header, name, maps = "local_store", "LocalStore", 1
+    if tile.down:
+        header, name, maps = "transposed_store", "TransposedStore", len(gemm.TRANSPOSED_BOXES)
+    writer = f"writers/{header}.cuh", f"{name}<{CPP_TYPES[out]}>", LocalStoreParams
     label = f"matmul-{dtype_name(dtype)}-{tile.name}"
-    return gemm.gemm_build((arch, dtype, tile), writer, name="distmm_matmul", label=label)
+    return gemm.gemm_build((arch, dtype, tile), writer, maps, name="distmm_matmul", label=label)
 
 
 class FusedMatmul(Kernel):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from distmm.splits import ceil_div
 
+ROW_STEP = 8
+
 
 class Tile(NamedTuple):
     rows: int
@@ -16,17 +18,21 @@ class Tile(NamedTuple):
     # The stages of K that idle blocks sum for each tile of the last wave. One kernel serves any
     # number but zero.
     head: int = 0
+    # If not zero, the kernel computes the product's transpose, and shares M out between at least so
+    # many tiles, in steps of `ROW_STEP`. One kernel serves any number.
+    down: int = 0
 
     @property
     def name(self) -> str:
         """Of its kernel."""
-        return f"{self.rows}x{self.cols}x{self.cluster}" + "-relay" * bool(self.head)
+        kind = "-relay" * bool(self.head) + "-trimmed" * bool(self.down)
+        return f"{self.rows}x{self.cols}x{self.cluster}{kind}"
 
     @property
     @cache  # noqa: B019 (there are few tiles)
     def compiled(self) -> "Tile":
         """Without what a launch sets, so that tiles which share a kernel are equal."""
-        return Tile(self.rows, self.cols, self.cluster, 1, min(self.head, 1))
+        return Tile(self.rows, self.cols, self.cluster, 1, min(self.head, 1), min(self.down, 1))
 
     def blocks_on(self, sms: int) -> int:
         """The largest grid of whole clusters."""
@@ -34,10 +40,14 @@ class Tile(NamedTuple):
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """Units down and across. A unit is one tile for each block of a cluster."""
+        if self.down:
+            down = min(max(self.down, ceil_div(m, self.rows)), ceil_div(m, ROW_STEP))
+            return down, ceil_div(n, self.cols * self.cluster)
         return ceil_div(m, self.rows * self.cluster), ceil_div(n, self.cols)
 
     def units(self, batch: int, m: int, n: int) -> int:
-        return batch * -(-m // (self.rows * self.cluster)) * -(-n // self.cols)
+        down, across = self.grid(m, n)
+        return batch * down * across
 
     @cache  # noqa: B019
     def band(self, sms: int) -> int:

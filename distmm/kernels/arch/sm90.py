@@ -30,11 +30,14 @@ _USES = {
 class Hopper(Architecture):
     name = "Hopper"
     arch = "sm_90a"
-    header = "gemm/mainloop_sm90.cuh"
+    header = "gemm/trimmed_sm90.cuh"
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
     sends_packets = True
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
+        if tile.down:
+            shape = f"TileShape<{tile.cols}, {tile.rows}, {tile.cluster}, {str(tile.cluster == 1).lower()}, true>"
+            return f"TrimmedMainloopSm90<{CPP_TYPES[dtype]}, {shape}>"
         splits_k = str(tiles.most_splits(tile) > 1).lower()
         shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}, {splits_k}>"
         return f"MainloopSm90<{CPP_TYPES[dtype]}, {shape}>"

@@ -39,4 +39,13 @@ DISTMM_DEVICE void store_matrices(void* row, const Vector<u32, 4>& words) {
   }
 }
 
+DISTMM_DEVICE void store_matrices_transposed(void* column, const Vector<u32, 4>& words) {
+  const u32 own = shared_address(column), lane = lane_index();
+  if (own % 16) trap();
+  for (int i = 0; i < 8; ++i) {
+    const int apart = model::shuffle(~0u, own, i / 2 * 8 + lane % 4 * 2 + i % 2) - own;
+    reinterpret_cast<u16*>(static_cast<u8*>(column) + apart)[lane / 4] = words[i / 2] >> i % 2 * 16;
+  }
+}
+
 }  // namespace distmm::ptx
