@@ -97,6 +97,8 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
       } else {
         at_width<false, false, ahead>(all, sums, reader, stages);
       }
+      DISTMM_UNROLL
+      for (auto& band : sums) ptx::pin_registers(band);
       if constexpr (Tile::splits_k) {
         if (walk.splits() > 1) shared.split_sum.add_up(sums, shared.stages, steps, turn);
       }
@@ -129,9 +131,9 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
   template <bool TransposeA, bool TransposeB, bool Ahead, int Cols, class Reader>
   DISTMM_DEVICE static void accumulate(Sums& sums, Reader& reader, int stages) {
     using Used = float[Cols / 2];
-    int before = 0;
+    int before = 0, stage = 0;
     DISTMM_NO_UNROLL
-    for (int stage = 0; stage < stages; ++stage) {
+    do {
       const auto from = reader.starts();
       reader.wait_filled();
       ptx::wgmma_fence();
@@ -148,13 +150,11 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
       ptx::wgmma_wait<Ahead>();
       if (!Ahead || stage > 0) reader.free(Ahead ? before : issued);
       before = issued;
-    }
+    } while (++stage < stages);
     if constexpr (Ahead) {
       ptx::wgmma_wait<0>();
       reader.free(before);
     }
-    DISTMM_UNROLL
-    for (auto& band : sums) ptx::pin_registers(reinterpret_cast<Used&>(band));
   }
 };
 

@@ -89,7 +89,8 @@ struct TransposedStore {
     const Coord corner{tile.batch, tile.col, tile.row};
     const Steps steps = TileSteps<typename Stage::Tile>(tile, shape).own();
     Epilogue::fetch(c_tiles.epilogue, corner, {shape.batch, shape.n, shape.m, shape.k}, params);
-    if (steps.count() && ptx::elect_one()) {
+    if (steps.count()) {
+      const bool sends = ptx::lane_index() == 0;
       auto at = c_tiles.places[Stage::warps].at;
       int sent = -1;
       DISTMM_NO_UNROLL
@@ -104,18 +105,23 @@ struct TransposedStore {
             const SharedCell cell{c_tiles.pieces[at.index][i] + (step - first) * kStepCols};
             const Coord to{corner.batch, corner.row + step * kStepCols,
                            corner.col + i * kCellCols<Element>};
-            if (to.col < shape.m) cell.store_by_tma(c_tma_ops[!whole], to, 0);
+            if (sends && to.col < shape.m) cell.store_by_tma(c_tma_ops[!whole], to, 0);
           }
         }
-        ptx::tma_commit();
-        ptx::tma_wait_read<1>();
-        if (sent >= 0) ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
+        ptx::warp_sync();  // every lane has seen the piece before it can be filled again
+        if (sends) {
+          ptx::tma_commit();
+          ptx::tma_wait_read<1>();
+          if (sent >= 0) ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
+        }
         sent = at.index;
         at.advance();
       }
-      ptx::tma_wait_read<0>();
-      ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
-      c_tiles.places[Stage::warps].at = at;
+      if (sends) {
+        ptx::tma_wait_read<0>();
+        ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
+        c_tiles.places[Stage::warps].at = at;
+      }
     }
     ptx::warp_sync();
   }
