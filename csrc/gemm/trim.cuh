@@ -39,10 +39,11 @@ template <class Tile>
 struct TileSteps {
   int all, each;
 
-  // A trimmed tile's `shape` ends where the tile does.
+  // On a whole warp. A trimmed tile's `shape` ends where the tile does. The broadcasts tell the
+  // compiler that branches on the steps don't diverge.
   DISTMM_DEVICE TileSteps(Coord tile, const Shape& shape)
-      : all(ceil_div(shape.n - tile.col, kStepCols)), each(all) {
-    if (splits()) each = (all + Tile::cluster_blocks() - 1u) / Tile::cluster_blocks();
+      : all(ptx::warp_broadcast(ceil_div(shape.n - tile.col, kStepCols), 0)), each(all) {
+    if (splits()) each = ptx::warp_broadcast(ceil_div(all, Tile::cluster_blocks()), 0);
   }
 
   DISTMM_DEVICE Steps own() const {

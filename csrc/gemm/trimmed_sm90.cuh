@@ -85,17 +85,16 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
       const TileSteps<Tile> steps(tile, shape);
       const int stages = walk.count_stages([] {});
       reader.make_uniform();
-      const int all = ptx::warp_broadcast(steps.all, 0);
       if (loader.a_transposed()) {
         if (loader.b_transposed()) {
-          at_width<true, true, ahead>(all, sums, reader, stages);
+          at_width<true, true, ahead>(steps.all, sums, reader, stages);
         } else {
-          at_width<true, false, ahead>(all, sums, reader, stages);
+          at_width<true, false, ahead>(steps.all, sums, reader, stages);
         }
       } else if (loader.b_transposed()) {
-        at_width<false, true, ahead>(all, sums, reader, stages);
+        at_width<false, true, ahead>(steps.all, sums, reader, stages);
       } else {
-        at_width<false, false, ahead>(all, sums, reader, stages);
+        at_width<false, false, ahead>(steps.all, sums, reader, stages);
       }
       DISTMM_UNROLL
       for (auto& band : sums) ptx::pin_registers(band);
