@@ -62,7 +62,7 @@ struct TransposedStore {
                                           Stage& stage, Coord, const Shape&, float alpha,
                                           const Params& params) {
     const int thread = late_thread_index();
-    auto& kept = c_tiles.places[thread / kWarpSize];
+    auto& kept = c_tiles.places[ptx::warp_index()];  // uniform, which keeps the mainloop so
     auto place = kept;
     Epilogue::apply(
         c_tiles.epilogue, stage, alpha, params, [&] { return place.tiles; },
