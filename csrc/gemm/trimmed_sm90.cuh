@@ -152,6 +152,8 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
     } while (++stage < stages);
     if constexpr (Ahead) {
       ptx::wgmma_wait<0>();
+      DISTMM_UNROLL
+      for (auto& band : sums) ptx::pin_registers(reinterpret_cast<Used&>(band));
       reader.free(before);
     }
   }

@@ -94,3 +94,16 @@ def test_idle_blocks_sum_the_heads_of_the_last_wave(compiler, monkeypatch, units
     product = Product(units, 70, 200, 300, alpha=-2, bias=True)
     for seed, layout in enumerate(LAYOUTS):
         check_matmul(compiler, product, RELAYED._replace(head=1 + seed % 2), seed, sms, layout)
+
+
+@pytest.mark.parametrize("tile", [tiles.Tile(64,64,1,down=1), tiles.Tile(256,128,1,down=1),tiles.Tile(192,256,1,down=1), tiles.Tile(192,128,2,down=1)], ids=name)
+def test_trimmed_tiles(compiler, tile):
+    """Each layout, at random widths. Blocks take several tiles, and in two cases split K."""
+    rng = random.Random(tile.name)
+    for seed, layout in enumerate(LAYOUTS * 2):
+        down, splits = rng.randint(1, 3), rng.choice((2, 3)) if seed in (1, 4, 6) and tile.cluster == 1 and tile.cols < 256 else 1
+        m = rng.randint(max(1, down * (tile.rows - 70)), down * tile.rows)
+        sizes = rng.randint(1, 2), m, rng.randint(1, 2 * tile.cols), rng.randint(260, 400)
+        product = Product(*sizes, alpha=-2, bias=rng.random() < 0.5)
+        chosen = tile._replace(down=down, splits=splits)
+        check_matmul(compiler, product, chosen, seed, 2 * splits, layout, aligned=seed > 0)
