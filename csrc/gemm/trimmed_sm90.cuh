@@ -74,7 +74,7 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
     walk.start();
     OperandReader<Element, Tile, Shared> reader(shared);
 #ifdef EXP_AHEAD
-    constexpr bool ahead = true;
+    constexpr bool ahead = EXP_AHEAD;
 #else
     constexpr bool ahead = warps == 4 || Shared::depth > 4;
 #endif
@@ -130,6 +130,15 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
   template <bool TransposeA, bool TransposeB, bool Ahead, int Cols, class Reader>
   DISTMM_DEVICE static void accumulate(Sums& sums, Reader& reader, int stages) {
     using Used = float[Cols / 2];
+    if constexpr (Ahead) {
+      // Unless the sums are set here, the assembler makes each wgmma wait for the one before.
+      DISTMM_UNROLL
+      for (auto& band : sums) {
+        DISTMM_UNROLL
+        for (int i = 0; i < Cols / 2; ++i) band[i] = 0;
+        ptx::pin_registers(reinterpret_cast<Used&>(band));
+      }
+    }
     int before = 0, stage = 0;
     DISTMM_NO_UNROLL
     do {
@@ -152,8 +161,6 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
     } while (++stage < stages);
     if constexpr (Ahead) {
       ptx::wgmma_wait<0>();
-      DISTMM_UNROLL
-      for (auto& band : sums) ptx::pin_registers(reinterpret_cast<Used&>(band));
       reader.free(before);
     }
   }
