@@ -96,7 +96,7 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
     # Each block of a split needs a stage of its own, which is at most two k-blocks.
     split_limit = min(split_limit, ceil_div(k * itemsize, 2 * K_BLOCK_BYTES))
     for tile in tiles:
-        rows, cols, cluster, _, head = tile
+        rows, cols, cluster, _, head, _ = tile
         units = tile.units(batch, m, n)
         # A block with no rows would hold its cluster up: TMA is slow at filling in zeros. And in a
         # single wave no stores run beside the loads, which is what a cluster is for.
