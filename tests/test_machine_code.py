@@ -1,6 +1,7 @@
 """What NVRTC 12.6 and 13 make of the kernels. One GPU would forgive a missing fence; this doesn't.
 
-Unless DISTMM_TEST_FULL is set, NVRTC 12 builds only one tile of each writer.
+Unless DISTMM_TEST_FULL is set, NVRTC 12 builds only one tile of each writer, and NVRTC 13 only one of
+each writer that sends packets.
 """
 
 import os
@@ -19,6 +20,8 @@ LOCAL = sum(tile.cluster == 1 for tile in TILES) + len(RELAYED)
 SMALL = 6  # kernels that move no data: barriers, and those around NCCL
 RANKS = [3, 8] if FULL else [8]
 OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")
+SAMPLE = PROGRAMS / "compile_one_tile_each.py"
+MOST = ("-m", "distmm") if FULL else (SAMPLE, "--packets")
 
 
 @pytest.fixture(scope="module", params=[12, 13] if FULL else [13], ids="NVRTC {}".format)
@@ -49,7 +52,7 @@ def compile_to(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hopper(compile_to):
-    return compile_to("--arch", "sm_90a", "--ranks", *RANKS, *OPERATIONS)
+    return compile_to("--arch", "sm_90a", "--ranks", *RANKS, *OPERATIONS, program=MOST)
 
 
 def texts(folder, pattern, count):
@@ -64,8 +67,8 @@ def instructions(ptx):
     return re.findall(rf"\b((?:{names})[\w.:]*)", ptx)
 
 
-def reachable(lines, start):
-    """The lines that may run after that one. The compiler lays its blocks out in any order."""
+def reachable(lines, start, stop="trap"):
+    """The lines that may run from that one on, up to a `stop`. Blocks may lie in any order."""
     labels = {line[:-1]: i for i, line in enumerate(lines) if line.startswith("$L")}
     seen, pending = set(), [start]
     while pending:
@@ -75,21 +78,41 @@ def reachable(lines, start):
         seen.add(at)
         if branch := re.search(r"\bbra\S*\s+(\S+);", lines[at]):
             pending.append(labels[branch[1]])
-        if not re.match(r"\s*(bra|ret|trap)\b", lines[at]):
+        if not re.match(rf"\s*(bra|ret|trap|{stop})\b", lines[at]):
             pending.append(at + 1)
     return seen
 
 
+def check_waits_for_the_last_launch(folder):
+    """The simulator can't see a load that the compiler has moved ahead of the wait."""
+    found = list(folder.glob("*-*x*x*.ptx"))
+    assert found
+    for path in found:
+        lines = path.read_text().splitlines()
+        (entry,) = (i for i, line in enumerate(lines) if ".entry " in line)
+        early = "\n".join(lines[i] for i in reachable(lines, entry, r"griddepcontrol\.wait"))
+        assert "griddepcontrol.wait" in early and not re.search(r"\b(ret|call)\b", early), path.name
+        for access in re.findall(r"\b(?:ldu?|st|atom|red|cp)\.[\w.:]+", early):
+            local = re.search(r"\.(param|shared|prefetch)\b", access)
+            assert local and (".global" not in access or local[1] == "prefetch"), path.name
+
+
+def test_nothing_touches_global_memory_before_the_last_launch_has_ended(hopper):
+    check_waits_for_the_last_launch(hopper)
+
+
 def test_no_spills_and_no_serialised_wgmma(hopper):
-    for log in texts(hopper, "*.log", SMALL + LOCAL + len(RANKS) * (1 + len(TILES))):
+    scatters = 1 + len(TILES) + (len(TILES) if FULL else 1)  # portable, with flags, with packets
+    for log in texts(hopper, "*.log", SMALL + LOCAL + len(RANKS) * scatters):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
 
 
 def test_8_bit_kernels_keep_both_sets_of_sums_in_registers(compile_to):
-    folder = compile_to("--arch", "sm_90a", "--dtype", "float8_e4m3fn", *OPERATIONS)
+    folder = compile_to("--arch", "sm_90a", "--dtype", "float8_e4m3fn", *OPERATIONS, program=MOST)
     count = len(TILES_8_BIT)
-    for log in texts(folder, "*e4m3fn-*x*.log", 2 * count + 1):
+    check_waits_for_the_last_launch(folder)
+    for log in texts(folder, "*e4m3fn-*x*.log", 2 * count + 1 + (count if FULL else 1)):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
     assert "setmaxnreg" in texts(folder, "matmul-*-128x256x1.ptx", 1)[0]
@@ -156,8 +179,9 @@ def test_slots_are_read_only_after_an_acquire(hopper):
 def test_the_other_writers_spill_nothing_and_fence_their_flags(compile_to):
     names = ("matmul_all_reduce", "matmul_all_reduce_norm", "all_gather_matmul")
     options = ("--arch", "sm_90a", "--operation", *names)
-    folder = compile_to(*options, program=[PROGRAMS / "compile_one_tile_each.py"])
-    for log in texts(folder, "*.log", 5):
+    folder = compile_to(*options, program=[SAMPLE])
+    check_waits_for_the_last_launch(folder)
+    for log in texts(folder, "*.log", 9):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
     for ptx in texts(folder, "reduce_scatter_*.ptx", 3) + texts(folder, "all_gather-*.ptx", 1):
@@ -172,8 +196,8 @@ def test_the_other_writers_spill_nothing_and_fence_their_flags(compile_to):
 @pytest.mark.parametrize("compile_to", [12], ids="NVRTC {}".format, indirect=True)
 def test_the_oldest_nvrtc_builds_the_remaining_kinds_of_kernel(compile_to):
     options = ("--arch", "sm_90a", "--dtype", "float8_e4m3fn", *OPERATIONS)
-    folder = compile_to(*options, program=[PROGRAMS / "compile_one_tile_each.py", "--untiled"])
-    for pattern in ("matmul-*", "reduce_scatter-*", "scatter-*", "network-post", "meet"):
+    folder = compile_to(*options, program=[SAMPLE, "--untiled"])
+    for pattern in ("matmul-*", "*_scatter-*", "scatter-*", "network-post", "meet"):
         logs = [path.read_text() for path in folder.glob(f"{pattern}.log")]
         assert logs and all(" 0 bytes spill stores" in log for log in logs), pattern
 

@@ -1,6 +1,7 @@
 """`distmm compile`, with one tile for each writer and dtype. They take the tiles in turn.
 
-Kernels that have no tile are left out, unless the first argument is --untiled.
+Kernels that have no tile are left out, unless the first argument is --untiled. With
+--packets there, only the writers that send packets are sampled, and all else is built.
 """
 
 import re
@@ -11,20 +12,20 @@ from distmm.cli import precompile
 from distmm.cli.main import main
 
 every_build = precompile._builds
-untiled = sys.argv[1] == "--untiled"
+mode = sys.argv.pop(1) if sys.argv[1] in ("--untiled", "--packets") else None
 
 
 def sample(*arguments):
     by_writer = defaultdict(list)
     for build in dict.fromkeys(every_build(*arguments)):
         writer, tiled = re.subn(r"-\d+x\d+x\d+", "", build.label)
-        if tiled:
+        if tiled and (mode != "--packets" or writer.startswith("packet")):
             by_writer[writer].append(build)
-        elif untiled:
+        elif mode:
             yield build
     for turn, builds in enumerate(by_writer.values()):
         yield builds[(turn + turn // len(builds)) % len(builds)]
 
 
 precompile._builds = sample
-sys.exit(main(sys.argv[1 + untiled :]))
+sys.exit(main(sys.argv[1:]))
