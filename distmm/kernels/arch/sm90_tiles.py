@@ -106,7 +106,7 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
             continue
         yield tile._replace(head=_head(work, tile)) if head else tile
         for splits in range(2, min(split_limit, most_splits(tile)) + 1):
-            if units <= _clusters(sms, splits):
+            if units <= clusters_on(sms, splits):
                 yield Tile(rows, cols, cluster, splits)
 
 
@@ -121,7 +121,7 @@ def _head(work: Work, tile: Tile) -> int:
     return head if head >= 2 * _TAKE_OVER else 0
 
 
-def _clusters(sms: int, blocks: int) -> int:
+def clusters_on(sms: int, blocks: int) -> int:
     """How many run at once. Each lies within a group of 18 SMs, of which some are missing."""
     return sms // blocks if blocks <= 2 else sms // 18 * (16 // blocks)
 

@@ -1,0 +1,126 @@
+"""The trimmed tiles of csrc/gemm/trimmed_sm90.cuh, and the choice between them."""
+
+from collections.abc import Iterator
+
+from distmm.kernels.arch.sm90_tiles import K_BLOCK_BYTES, Work, clusters_on
+from distmm.kernels.tile import ROW_STEP, Tile
+from distmm.splits import ceil_div
+
+# Each kernel serves the eight heights up to its `rows`.
+TILES = tuple(
+    Tile(rows, cols, 1, down=1)
+    for rows, cols in (
+        (256, 128),
+        (192, 256),
+        (192, 192),
+        (192, 128),
+        (128, 256),
+        (128, 192),
+        (128, 128),
+        (128, 64),
+        (64, 192),
+        (64, 128),
+        (64, 64),
+    )
+)
+_HEIGHTS = 8
+# The least that the operands' stages take. A split's fp32 sums have to fit over them.
+_STAGES_BYTES = 160 * 1024
+# How many numbers of waves are tried for each kernel, from its fewest on.
+_WAVES = 3
+
+_MULTIPLY_ADDS_PER_CYCLE = 2048
+# The rest are fitted to times on an H200. Rates are in bytes a cycle for each SM.
+_MEMORY_RATE = 19.6
+_BUSIEST_LOAD_RATE = 70.0
+_LOAD_RATE = 76.0
+_SPLIT_LOAD_RATE = 41.0
+_LINE_CYCLES = 0.25
+_LATENCY_CYCLES = 1000.0
+_ROUNDING_RATE = 60.0
+_TILE_CYCLES = 300.0
+_STORE_RATE = 28.0
+_EXCHANGE_RATE = 40.0
+_EXCHANGE_CYCLES = 700.0
+_BLOCK_CYCLES = 50.0
+_IDLE_REFUND = 0.2
+_SHARPNESS = 4.0
+_LAUNCH_CYCLES = 3000.0
+
+
+def choose(work: Work, split_limit: int) -> Tile:
+    """The kernel, the number of tiles down M and the split of K that should finish first."""
+    return min(candidates(work, split_limit), key=lambda tile: _cycles(work, tile))
+
+
+def candidates(work: Work, split_limit: int) -> Iterator[Tile]:
+    batch, m, n, k, itemsize, _, sms = work
+    steps = ceil_div(m, ROW_STEP)
+    # Each block of a split needs a stage of its own, which is at most two k-blocks.
+    split_limit = min(split_limit, ceil_div(k * itemsize, 2 * K_BLOCK_BYTES))
+    for tile in TILES:
+        rows, cols = tile[:2]
+        across, fewest = batch * ceil_div(n, cols), ceil_div(m, rows)
+        # With more tiles than this, a lower kernel serves.
+        too_low = rows // ROW_STEP - _HEIGHTS
+        most = (steps - 1) // too_low if too_low else steps
+        waves = ceil_div(fewest * across, sms)
+        downs = (min(most, (waves + more) * sms // across) for more in range(_WAVES))
+        for down in sorted({fewest, *downs}) if fewest <= most else ():
+            yield Tile(rows, cols, 1, 1, 0, down)
+        for splits in range(2, split_limit + 1):
+            filling = min(most, clusters_on(sms, splits) // across)
+            for down in sorted({fewest, filling}) if fewest <= filling else ():
+                if fits(split := Tile(rows, cols, 1, splits, 0, down), m):
+                    yield split
+
+
+def fits(tile: Tile, m: int) -> bool:
+    """Whether a block has room for all blocks' sums of its share of a tile."""
+    share = ceil_div(m, ROW_STEP * tile.down * tile.splits) * ROW_STEP
+    return tile.splits == 1 or tile.splits * share * tile.cols * 4 <= _STAGES_BYTES
+
+
+def _cycles(work: Work, tile: Tile) -> float:
+    batch, m, n, k, itemsize, stored_itemsize, sms = work
+    most_rows, cols, _, splits, _, down = tile
+    steps, across = ceil_div(m, ROW_STEP), ceil_div(n, cols)
+    blocks = batch * down * across * splits
+    waves = ceil_div(blocks, sms)
+    # Tiles have two heights. The more waves, the nearer the busiest block comes to their mean.
+    highest, mean = ceil_div(steps, down), steps / down
+    rows = ROW_STEP * max(mean + (highest - mean) / waves, most_rows // ROW_STEP - _HEIGHTS + 1)
+    lines = min(rows, m) + cols
+    # A narrow wgmma waits for shared memory.
+    multiplying = max(rows, 32 + rows / 2) * cols * (K_BLOCK_BYTES // 2) / _MULTIPLY_ADDS_PER_CYCLE
+    k_block = _slowest(
+        multiplying + lines * _LINE_CYCLES,
+        lines * K_BLOCK_BYTES / _BUSIEST_LOAD_RATE,
+        _LATENCY_CYCLES * (most_rows + cols) * K_BLOCK_BYTES / _STAGES_BYTES,
+    )
+    tile_bytes = rows * cols * stored_itemsize / splits
+    one_tile = ceil_div(k * itemsize, K_BLOCK_BYTES * splits) * k_block
+    one_tile += _TILE_CYCLES + tile_bytes / _ROUNDING_RATE
+    # Idle SMs leave their power and their bandwidth to the others.
+    fill = blocks / sms
+    one_tile *= 1 - _IDLE_REFUND * (1 - fill / waves)
+
+    line_bytes = batch * k * itemsize / sms  # each SM's share
+    from_l2 = (down * n + across * m) * line_bytes
+    from_l2 /= _LOAD_RATE if splits == 1 else _SPLIT_LOAD_RATE
+    from_memory = n * line_bytes / _MEMORY_RATE
+    # A last wave of few tiles can't use all of memory's rate, so it is timed apart.
+    before = (waves - 1) / fill
+    cycles = _slowest(one_tile, (1 - before) * from_l2, (1 - before) * from_memory)
+    if before:
+        cycles += _slowest((waves - 1) * one_tile, before * from_l2, before * from_memory)
+    cycles += _LAUNCH_CYCLES + tile_bytes / _STORE_RATE
+    if splits > 1:
+        sent = (splits - 1) * ceil_div(highest, splits) * ROW_STEP * cols * 4
+        cycles += _EXCHANGE_CYCLES + splits * _BLOCK_CYCLES + sent / _EXCHANGE_RATE
+    return cycles
+
+
+def _slowest(a: float, b: float, c: float) -> float:
+    """The longest of three limits, and a little more where another comes close."""
+    return float((a**_SHARPNESS + b**_SHARPNESS + c**_SHARPNESS) ** (1 / _SHARPNESS))
