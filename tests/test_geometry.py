@@ -14,7 +14,9 @@ from distmm.comm.workspace import Need, Workspace, packet_need
 from distmm.core import shapes
 from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
-from distmm.kernels.arch.sm90 import HOPPER
+from distmm.kernels.arch import sm90_trimmed as trimmed
+from distmm.kernels.gemm import Trim
+from distmm.kernels.tile import ROW_STEP
 from distmm.kernels.call import MatmulCall, ReduceScatterCall
 from distmm.kernels.fallback import stretches
 from distmm.kernels.pacing import schedule
@@ -116,15 +118,15 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
     assert tile.splits <= min(split_limit, tiles.most_splits(tile), math.ceil(k / 128))
 
 
-@given(*[st.integers(1, 20000)] * 3, st.integers(1, 132))
-def test_a_relay_has_a_last_wave_and_leaves_each_tile_a_tail(m, n, k, sms):
-    work = tiles.Work(1, m, n, k, 2, 2, sms)
-    for tile in tiles.candidates(work, tiles.RELAYED, 8):
-        units = tile.units(1, m, n)
-        assert not tile.head or (units > sms and units % sms and tile.head < math.ceil(k / 64))
-    plain = tiles.choose(work, HOPPER.tiles(torch.bfloat16, "writer"), 8)
-    captured = tiles.choose(work, HOPPER.tiles(torch.bfloat16, "matmul"), 8)._replace(head=0)
-    assert tiles._cycles(work, captured) <= 1.03 * tiles._cycles(work, plain)
+@given(SIDES, SIDES, SIDES, st.integers(0, 63), st.integers(1, 132), st.integers(1, 8))
+def test_trimmed_tiles_cover_m_with_none_empty(most, n, k, fewer, sms, split_limit):
+    """A choice also serves somewhat fewer rows."""
+    tile, m = trimmed.choose(tiles.Work(1, most, n, k, 2, 2, sms), split_limit), max(1, most - fewer)
+    trim = Trim.of(m, tile.grid(m, n)[0])
+    last_rows = trim.cols - ROW_STEP * (trim.wide < trim.tiles)
+    assert trim.cols <= tile.rows and trim.last_start < m <= trim.last_start + last_rows
+    assert tile.blocks_on(sms) >= 1 and tile.splits <= min(split_limit, math.ceil(k / 128))
+    assert trimmed.fits(tile, m)
 
 
 @given(

@@ -13,10 +13,11 @@ from support.launching import PROGRAMS, ROOT, environment, run
 from support.machine import FULL
 
 from distmm.jit import nvrtc
-from distmm.kernels.arch.sm90_tiles import RELAYED, TILES, TILES_8_BIT
+from distmm.kernels.arch import sm90_trimmed
+from distmm.kernels.arch.sm90_tiles import TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
-LOCAL = sum(tile.cluster == 1 for tile in TILES) + len(RELAYED)
+LOCAL = len(sm90_trimmed.TILES)
 SMALL = 6  # kernels that move no data: barriers, and those around NCCL
 RANKS = [3, 8] if FULL else [8]
 OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")
@@ -133,13 +134,12 @@ def test_the_local_store_has_no_barrier_between_gpus(hopper):
         assert not re.search(r"\.sys\b|\bred\.|membar|globaltimer", ptx)
 
 
-def test_only_a_relay_passes_data_between_blocks(hopper):
+def test_the_local_store_passes_no_data_through_global_memory(hopper):
     roll_call = {"ld.relaxed.gpu", "st.relaxed.gpu", "atom.cas.relaxed.gpu"}
     roll_call |= {"atom.add.relaxed.gpu", "atom.add.acq_rel.gpu"}
-    relay = {"st.release.gpu", "ld.acquire.gpu"}
     for path in hopper.glob("matmul-*.ptx"):
         found = set(re.findall(r"\b[\w.]+\.gpu\b|\batom\.", path.read_text()))
-        assert found == roll_call | (relay if "relay" in path.name else set())
+        assert found == roll_call
 
 
 def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):

@@ -1,11 +1,11 @@
 """`matmul`, on the GPU where there is one."""
 
 import functools
+import itertools
 import random
 import shutil
 import sys
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from support.launching import PROGRAMS, run
 
 import distmm
 from distmm.kernels.arch import sm90_tiles as tiles
+from distmm.kernels.arch import sm90_trimmed as trimmed
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -172,7 +173,7 @@ def test_cupy_threads_on_their_own_default_streams():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", tiles.TILES, ids=str)
+@pytest.mark.parametrize("tile", tiles.TILES + trimmed.TILES, ids=str)
 def test_every_tile_in_every_layout_with_no_copy(device, force, tile):
     force(tile=tile)
     bias = data.integers((4360,), BF16, 3).to(device)
@@ -213,39 +214,22 @@ def test_a_split_of_k_gives_the_same_bits_every_time_and_in_a_graph(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "cols"), [(BF16, 192), (BF16, 256), (FP16, 256)], ids=str)
-def test_a_relay_changes_no_bit(device, force, dtype, cols):
-    """With one head for each idle block and with many, and beside another stream's kernel."""
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    for units, head in ((sms + 5, 8), (3 * sms + sms * 2 // 3, 5), (3 * sms - 1, 1)):
-        a, b = operands((units * 128 - 9, 2000), (cols, 2000), device, dtype, data.normal)
-        run = functools.partial(distmm.matmul, a, b.T, strict=True)
-        results = []
-        for tile in (tiles.Tile(128, cols, 1), tiles.Tile(128, cols, 1, head=head)):
-            force(tile=tile)
-            results += [run() for _ in range(3)]
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.zeros(1 << 28, device=device).cumsum(0)
-        results += [run() for _ in range(3)]
-        assert all(torch.equal(result, results[0]) for result in results)
-
-
-@pytest.mark.gpu
-def test_a_relay_gives_way_to_a_graph_and_to_a_full_gpu(device, force):
-    a, b = operands((5000, 2304), (2304, 7168), device, BF16, data.normal)
-    force(tile=tiles.Tile(128, 256, 1, head=9))
-    first = distmm.matmul(a, b)
-    replayed, starved = torch.zeros(2, *first.shape, dtype=BF16, device=device)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        torch.cuda.reset_peak_memory_stats()
-        distmm.matmul(a, b, out=replayed)
-        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
-    graph.replay()
-    with mock.patch.object(torch.Tensor, "new_empty", side_effect=torch.OutOfMemoryError) as empty:
-        for _ in range(2):
-            distmm.matmul(a, b, out=starved)
-    assert empty.call_count == 1
-    assert torch.equal(replayed, first) and torch.equal(starved, first)
+@pytest.mark.parametrize("tile", trimmed.TILES, ids=str)
+def test_every_height_of_a_trimmed_tile_in_every_layout(device, force, tile):
+    """Without a split of K it has the bits of a whole tile. With one, its sums are still right."""
+    bias = data.integers((200,), BF16, 3).to(device)
+    for step, layouts in itertools.product(range(8), range(4)):
+        m, splits = max(1, 3 * (tile.rows - 8 * step) - 11), 2 + (step + layouts) % 7
+        laid = [("dense", "transposed")[layouts >> i & 1] for i in range(2)]
+        a, b = map(data.laid_out, operands((m, 1000), (1000, 200), device), laid, [device] * 2)
+        if trimmed.fits(split := tile._replace(down=3, splits=splits), m):
+            force(tile=split)
+            check(a, b, bias=bias if step % 2 else None, strict=True)
+        results, a, b = [], a.normal_(), b.normal_()
+        for chosen in (tile._replace(down=3), tiles.Tile(64, 64, 1)):
+            force(tile=chosen)
+            results.append(distmm.matmul(a, b, alpha=0.3, bias=bias, strict=True))
+        assert torch.equal(*results)
 
 
 @pytest.mark.gpu

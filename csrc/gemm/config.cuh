@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm/dense_scheduler.cuh"
-#include "gemm/relay.cuh"
 #include "gemm/scales.cuh"
 #include "writers/output_writer.cuh"
 
@@ -75,10 +74,8 @@ struct BasicConfig {
   static_assert(sizeof(Shared) <= shared_limit);
 };
 
-// The configuration for a dense product, with or without a relay.
-template <class Mainloop, class Writer, bool Relays = false>
-struct Config : BasicConfig<Mainloop, Writer, DenseScheduler> {};
+// The configuration for a dense product.
 template <class Mainloop, class Writer>
-struct Config<Mainloop, Writer, true> : BasicConfig<Mainloop, Writer, RelayScheduler> {};
+struct Config : BasicConfig<Mainloop, Writer, DenseScheduler> {};
 
 }  // namespace distmm

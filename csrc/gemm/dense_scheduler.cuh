@@ -36,7 +36,12 @@ class TileWalk {
   DISTMM_DEVICE bool done() const { return index_ >= units(); }
   DISTMM_DEVICE void advance() { index_ += stride(); }
 
-  DISTMM_DEVICE Coord tile() const { return tile_of(index_); }
+  DISTMM_DEVICE Coord tile() const {
+    const Coord unit = order_.at(extent_, index_);
+    const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
+    const int col = Tile::trimmed ? trim_->start_of(unit.col) : unit.col * Tile::cols;
+    return {unit.batch, row * Tile::rows, col};
+  }
   DISTMM_DEVICE decltype(auto) shape() const {
     if constexpr (Tile::trimmed) {
       return Shape{shape_.batch, shape_.m, lesser(shape_.n, trim_->end_of(tile().col)), shape_.k};
@@ -57,15 +62,7 @@ class TileWalk {
   DISTMM_DEVICE static bool writes() { return Tile::trimmed || split() == 0; }
 
  protected:
-  DISTMM_DEVICE int index() const { return index_; }
   DISTMM_DEVICE void go_to(int index) { index_ = index; }
-
-  DISTMM_DEVICE Coord tile_of(int index) const {
-    const Coord unit = order_.at(extent_, index);
-    const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
-    const int col = Tile::trimmed ? trim_->start_of(unit.col) : unit.col * Tile::cols;
-    return {unit.batch, row * Tile::rows, col};
-  }
 
  private:
   DISTMM_DEVICE int units() const { return extent_.batch * extent_.row * extent_.col; }
@@ -119,9 +116,6 @@ class QueueWalk : public Tiles {
     }
   }
 
- protected:
-  DISTMM_DEVICE bool keeps_fixed_share() const { return roll_.all_present(); }
-
  private:
   // Tells the compiler that all lanes agree, which keeps the mainloop in uniform registers.
   DISTMM_DEVICE static int uniform(int value) { return ptx::warp_broadcast(value, 0); }
@@ -156,15 +150,6 @@ class DenseWalk : public Tiles {
   template <class Wait>
   DISTMM_DEVICE int count_stages(Wait&&) const {
     return stages_;
-  }
-
-  template <int Count>
-  DISTMM_DEVICE bool resume(float (&)[Count]) const {
-    return false;
-  }
-  template <int Count>
-  DISTMM_DEVICE bool hand_over(const float (&)[Count]) const {
-    return false;
   }
 
  private:

@@ -57,9 +57,6 @@ struct MainloopSm90 {
   static constexpr int warps = Accumulator::warps;
   // How many elements of K a stage holds.
   static constexpr int stage_k = kHopperKBlocks<Tile> * kKBlockElements<Element>;
-  // Whether a scheduler may pass sums between blocks. A third warpgroup leaves too few registers
-  // for that, and the loops for 8-bit operands lose more by it than they gain.
-  static constexpr bool resumes_sums = sizeof(Element) == 2 && warps == 8;
 
   // The same for a kernel whose other four warps can spare most of their registers.
   using Borrowing = MainloopSm90<Element, Tile, true>;
@@ -163,21 +160,19 @@ struct MainloopSm90 {
       if constexpr (sizeof(Element) == 1) reader.make_uniform();
       float sums[Tile::cols / 2];
       const int stages = walk.count_stages([&] { reader.wait_filled(); });
-      // This is called within each layout's branch, since sums loaded before it would spill.
-      const auto resume = [&] { return resumes_sums && walk.resume(sums); };
       // wgmma takes the layouts as immediates. Branching here lets one kernel serve all four.
       if constexpr (sizeof(Element) == 1) {
         shared.promotion.accumulate(sums, reader, stages);
       } else if (loader.a_transposed()) {
         if (loader.b_transposed()) {
-          accumulate<true, true, ahead>(sums, reader, stages, resume);
+          accumulate<true, true, ahead>(sums, reader, stages);
         } else {
-          accumulate<true, false, ahead>(sums, reader, stages, resume);
+          accumulate<true, false, ahead>(sums, reader, stages);
         }
       } else if (loader.b_transposed()) {
-        accumulate<false, true, ahead>(sums, reader, stages, resume);
+        accumulate<false, true, ahead>(sums, reader, stages);
       } else {
-        accumulate<false, false, ahead>(sums, reader, stages, resume);
+        accumulate<false, false, ahead>(sums, reader, stages);
       }
       if constexpr (Tile::splits_k) {
         if (walk.splits() > 1) {
@@ -185,7 +180,6 @@ struct MainloopSm90 {
         }
         if (!walk.writes()) continue;
       }
-      if (resumes_sums && walk.hand_over(sums)) continue;
       Accumulator accumulator(sums);
       write(accumulator, walk.tile(), walk.shape());
     }
@@ -223,9 +217,8 @@ struct MainloopSm90 {
     }
   }
 
-  template <bool TransposeA, bool TransposeB, bool Ahead, class Reader, class Resume>
-  DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Reader& reader, int stages,
-                                       Resume& resume) {
+  template <bool TransposeA, bool TransposeB, bool Ahead, class Reader>
+  DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Reader& reader, int stages) {
     const auto multiply = [&](bool add) {
       const auto from = reader.starts();
       reader.wait_filled();
@@ -237,13 +230,7 @@ struct MainloopSm90 {
       ptx::wgmma_commit();
       return reader.advance();
     };
-    int in_flight;
-    if (resume()) {
-      ptx::pin_registers(sums);
-      in_flight = multiply(true);
-    } else {
-      in_flight = multiply(false);
-    }
+    int in_flight = multiply(false);
     DISTMM_NO_UNROLL
     for (int stage = 1; stage < stages; ++stage) {
       if constexpr (Ahead) {

@@ -48,11 +48,6 @@
 //                        once a tile. `wait()` returns when the first stage has landed, and what
 //                        the load walk wrote in `k_range` can then be read.
 //   rows_left()          Gives `shape().m - tile().row`.
-//   resume(sums)         Returns true if it has filled the thread's sums with values to add to.
-//   hand_over(sums)      Returns true if it has taken the sums, so that the writer doesn't get
-//                        them. The store walk leaves such a tile out.
-//
-// A mainloop calls the last two only if it sets `resumes_sums`.
 //
 // Whole warps start their walks and move them on. The store warp does so before it stores a tile,
 // to learn whether that is the last.
@@ -86,11 +81,9 @@ concept LoadWalk = AnyWalk<T> && requires(T walk) {
 };
 
 template <class T>
-concept SumWalk = AnyWalk<T> && requires(T walk, void (&wait)(), float (&sums)[4]) {
+concept SumWalk = AnyWalk<T> && requires(T walk, void (&wait)()) {
   int{walk.count_stages(wait)};
   int{walk.rows_left()};
-  bool{walk.resume(sums)};
-  bool{walk.hand_over(sums)};
 };
 
 template <class T, class Order>

@@ -29,7 +29,6 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
   using Borrowing = TrimmedMainloopSm90;
   using MainloopSm90<Element, Tile>::stage_k;
   static constexpr int warps = Accumulator::warps;
-  static constexpr bool resumes_sums = false;
 
   template <int Bytes, class Guest>
   struct Pipeline {

@@ -13,7 +13,6 @@ from distmm.jit.launch import Launch
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.exchange import BandOrder
-from distmm.kernels.relay import Relay
 from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout, describe_operand, describe_output
@@ -71,7 +70,6 @@ class Problem(Struct):
         ("trim", Trim),
         ("ahead", c_int),
         ("scales", Scales),
-        ("relay", Relay),
         ("queues", c_uint64),
     )
 
@@ -91,10 +89,9 @@ def gemm_build(
 ) -> Build:
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
     (architecture, dtype, tile), (header, name, params) = mainloop, writer
-    relays = ", true" if tile.head else ""
     return Build(
         includes=("gemm/kernel.cuh", architecture.header, header),
-        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {name}{relays}>;",
+        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {name}>;",
         entry="matmul_kernel<Chosen>",
         parameters=(loader, c_tma_ops(peers), Problem, order, params),
         threads="Chosen::threads",

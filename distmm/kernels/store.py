@@ -17,7 +17,6 @@ from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import Bias, MatmulCall, default_out_dtype, dtype_name
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.queues import queue_pool
-from distmm.kernels.relay import RelayBinding
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
@@ -72,7 +71,7 @@ class FusedMatmul(Kernel):
         self._params = self._writer.params_type() if self._writer else LocalStoreParams()
         self._lock = threading.Lock()  # the parameters are edited in place
         # By stream, since streams may differ in their SMs.
-        self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
+        self._gemms: dict[int, gemm.Gemm] = {}
         self._add(spec)
         self._queues = queue_pool(self._gpu)  # made with the first kernel, so never in a capture
 
@@ -82,10 +81,9 @@ class FusedMatmul(Kernel):
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
-            kernel, relay = self._gemms.get(stream) or self._add(self.specify(self._call))
+            kernel = self._gemms.get(stream) or self._add(self.specify(self._call))
             target = kernel.store_to(out)
             _copies = kernel.load_from(a, b)
-            _heads = relay and relay.lend(a, stream)
             if kernel.turns > kernel.blocks:
                 kernel.problem.queues = self._queues.address_for(stream)
             if scales:
@@ -98,12 +96,11 @@ class FusedMatmul(Kernel):
         if target is not out:
             out.copy_(target)
 
-    def _add(self, spec: KernelSpec) -> tuple[gemm.Gemm, RelayBinding | None]:
+    def _add(self, spec: KernelSpec) -> gemm.Gemm:
         call, tile = self._call, spec.tile
         assert tile is not None
         # With a short K the result is most of the traffic, and memory takes long rows of it faster.
         order = BandOrder(max(1, tile.band(spec.sms) // (2 if call.k <= SHORT_K else 1)))
         kernel = gemm.Gemm(self._gpu, spec, order, self._params)
-        relay = RelayBinding(call, tile, kernel.blocks, kernel.problem.relay) if tile.head else None
-        self._gemms[current_stream(self._gpu.index)] = kernel, relay
-        return kernel, relay
+        self._gemms[current_stream(self._gpu.index)] = kernel
+        return kernel

@@ -15,9 +15,6 @@ class Tile(NamedTuple):
     cluster: int
     # Blocks that share one tile's K. The launch sets it, so it makes no other kernel.
     splits: int = 1
-    # The stages of K that idle blocks sum for each tile of the last wave. One kernel serves any
-    # number but zero.
-    head: int = 0
     # If not zero, the kernel computes the product's transpose, and shares M out between at least so
     # many tiles, in steps of `ROW_STEP`. One kernel serves any number.
     down: int = 0
@@ -25,14 +22,13 @@ class Tile(NamedTuple):
     @property
     def name(self) -> str:
         """Of its kernel."""
-        kind = "-relay" * bool(self.head) + "-trimmed" * bool(self.down)
-        return f"{self.rows}x{self.cols}x{self.cluster}{kind}"
+        return f"{self.rows}x{self.cols}x{self.cluster}" + "-trimmed" * bool(self.down)
 
     @property
     @cache  # noqa: B019 (there are few tiles)
     def compiled(self) -> "Tile":
         """Without what a launch sets, so that tiles which share a kernel are equal."""
-        return Tile(self.rows, self.cols, self.cluster, 1, min(self.head, 1), min(self.down, 1))
+        return Tile(self.rows, self.cols, self.cluster, 1, min(self.down, 1))
 
     def blocks_on(self, sms: int) -> int:
         """The largest grid of whole clusters."""

@@ -11,7 +11,7 @@ from distmm.kernels.call import COLS, ROWS
 
 from .collectives import AllGather, Collectives, Reduction
 from .machine import Held
-from .workloads import PAIRED, PORTABLE, RELAYED, SMALL, Product, Scatter, check_matmul
+from .workloads import PAIRED, PORTABLE, SMALL, TRIMMED, Product, Scatter, check_matmul
 
 SEEDS = range(40 if FULL else 4)
 SPLIT = SMALL._replace(splits=2)
@@ -50,7 +50,7 @@ def test_matmul(compiler, tile):
     check_matmuls(compiler, tile, Product(11, tile.rows * tile.cluster - 9, 40, 70, bias=True))
 
 
-@pytest.mark.parametrize("tile", [SPLIT, RELAYED], ids=["split", "relayed"])
+@pytest.mark.parametrize("tile", [SPLIT, TRIMMED._replace(splits=2)], ids=["whole", "trimmed"])
 def test_blocks_that_share_a_tile(compiler, tile):
     check_matmuls(compiler, tile, Product(11, 30, 40, 200))
 

@@ -6,12 +6,13 @@ import random
 
 import pytest
 import torch
+from support.machine import FULL
 
 from distmm.kernels.arch import sm90_tiles as tiles
+from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.sm90 import HOPPER
-from distmm.kernels.relay import RelayBinding
 
-from .workloads import PAIRED, RELAYED, SMALL, Product, check_matmul
+from .workloads import PAIRED, SMALL, TRIMMED, Product, check_matmul
 
 LAYOUTS = list(itertools.product((False, True), repeat=2))
 name = operator.attrgetter("name")
@@ -43,7 +44,7 @@ def test_random_shapes(compiler, tile):
         check_matmul(compiler, product, tile, seed, sms, layout, aligned=rng.random() < 0.7)
 
 
-@pytest.mark.parametrize("tile", [SMALL, PAIRED])
+@pytest.mark.parametrize("tile", [SMALL, PAIRED, TRIMMED])
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 1, 264, 3), (1, 70, 1, 64), (2, 5, 8, 0)])
 def test_degenerate_shapes(compiler, tile, sizes):
     for seed, layout in enumerate(LAYOUTS):
@@ -79,31 +80,16 @@ def test_8_bit_operands_with_their_scales(compiler, tile):
         check_matmul(compiler, product, split, seed, tile.cluster * split.splits, layout)
 
 
-@pytest.mark.parametrize(("units", "sms"), [(5, 3), (7, 2), (5, 4)])
-def test_idle_blocks_sum_the_heads_of_the_last_wave(compiler, monkeypatch, units, sms):
-    """Blocks differ in speed from seed to seed, so some heads come in time and some don't."""
-    lend = RelayBinding.lend
-
-    def lend_used_memory(binding, *arguments):
-        """Every word holds the ticket of the launch before."""
-        lend(binding, *arguments)
-        stale = torch.tensor(binding._relay.ticket, dtype=torch.uint64)
-        return lend(binding, *arguments).view(torch.uint64).copy_(stale)
-
-    monkeypatch.setattr(RelayBinding, "lend", lend_used_memory)
-    product = Product(units, 70, 200, 300, alpha=-2, bias=True)
-    for seed, layout in enumerate(LAYOUTS):
-        check_matmul(compiler, product, RELAYED._replace(head=1 + seed % 2), seed, sms, layout)
-
-
-@pytest.mark.parametrize("tile", [tiles.Tile(64,64,1,down=1), tiles.Tile(256,128,1,down=1),tiles.Tile(192,256,1,down=1), tiles.Tile(192,128,2,down=1)], ids=name)
+@pytest.mark.parametrize("tile", trimmed.TILES if FULL else trimmed.TILES[:2], ids=name)
 def test_trimmed_tiles(compiler, tile):
-    """Each layout, at random widths. Blocks take several tiles, and in two cases split K."""
+    """Each layout, at random heights. Blocks take several tiles, and in some cases split K."""
     rng = random.Random(tile.name)
     for seed, layout in enumerate(LAYOUTS * 2):
-        down, splits = rng.randint(1, 3), rng.choice((2, 3)) if seed in (1, 4, 6) and tile.cluster == 1 and tile.cols < 256 else 1
+        down, splits = rng.randint(1, 3), 2 + seed % 2 if seed % 3 == 1 else 1
         m = rng.randint(max(1, down * (tile.rows - 70)), down * tile.rows)
         sizes = rng.randint(1, 2), m, rng.randint(1, 2 * tile.cols), rng.randint(260, 400)
         product = Product(*sizes, alpha=-2, bias=rng.random() < 0.5)
         chosen = tile._replace(down=down, splits=splits)
+        if not trimmed.fits(chosen, m):
+            chosen = chosen._replace(splits=1)
         check_matmul(compiler, product, chosen, seed, 2 * splits, layout, aligned=seed > 0)

@@ -12,7 +12,7 @@ from distmm.kernels.call import ROWS
 from .collectives import AllGather, Collectives, Reduction
 from .machine import Held, ModelError
 from .reductions import check_whole_block
-from .workloads import PAIRED, PORTABLE, RELAYED, SMALL, Product, Ranks, Scatter, check_matmul
+from .workloads import PAIRED, PORTABLE, SMALL, TRIMMED, Product, Ranks, Scatter, check_matmul
 
 SEEDS = range(20)
 WRONG_RESULT = "Tensor-likes are not equal"
@@ -33,9 +33,9 @@ def split_matmul(compiler, seed):
     check_matmul(compiler, Product(3, 64, 64, 400), SMALL._replace(splits=3), seed, sms=3)
 
 
-def relayed_matmul(compiler, seed):
-    """One block sums the head of the other's last tile."""
-    check_matmul(compiler, Product(7, 16, 64, 100), RELAYED, seed)
+def trimmed_matmul(compiler, seed):
+    """One cluster takes three tiles, and one of its blocks has no rows to write."""
+    check_matmul(compiler, Product(3, 16, 64, 400), TRIMMED._replace(splits=3), seed, sms=3)
 
 
 def scatter(compiler, seed, kernel=SMALL):
@@ -234,20 +234,10 @@ FAULTS = {
         "split_sum.cuh",
         ("gemm/split_sum.cuh", r"wait_or_trap\(added_, turn % 2\);", ""),
     ),
-    "a head's ticket before the other lanes' sums": fault(
-        relayed_matmul,
-        race("write by thread [^\n]*relay", "read by thread [^\n]*relay"),
-        without("gemm/relay.cuh", "warp_sync", "DISTMM_NO_UNROLL"),
-    ),
-    "a head claimed with no acquire": fault(
-        relayed_matmul,
-        race("write by thread [^\n]*relay", "read by thread [^\n]*relay"),
-        ("gemm/relay.cuh", "load_acquire_gpu", "load_relaxed_gpu"),
-    ),
-    "a late head taken over": fault(
-        relayed_matmul,
-        f"data race|{WRONG_RESULT}",
-        ("gemm/relay.cuh", r"warp_ballot\(late\)", "warp_ballot(false)"),
+    "a trimmed tile's sums over operands in use": fault(
+        trimmed_matmul,
+        "spread_sum.cuh",
+        ("gemm/spread_sum.cuh", r"wait_or_trap\(room_, turn % 2\);", ""),
     ),
     "a reduction that overtakes the last": fault(
         reductions,

@@ -27,7 +27,7 @@ from .machine import Held, Machine
 Tensor = torch.Tensor
 
 SMALL, PAIRED = Tile(64, 64, 1), Tile(128, 256, 2)
-RELAYED = Tile(128, 256, 1, head=1)
+TRIMMED = Tile(64, 64, 1, down=1)
 # In place of a tile: the portable kernel.
 PORTABLE = None
 _UNTOUCHED = 12288

@@ -306,11 +306,10 @@ def short_k(s):
 
 
 @threshold((MATMUL,), FUSED, device="cuda", large=True)
-def relay(s):
-    """With a long K, the blocks that the last wave leaves idle start its tiles."""
-    for m, n in ((1100, 4360), (2600, 2312)):
-        for k in (2048, 4096):
-            yield f"{m} x {n}, K = {k}", exactly(m, n, k)
+def trimmed_tiles(s):
+    """M is shared out in steps of 8 rows, between tiles of one height or of two."""
+    for m in (272, 273, 1100):
+        yield f"{m} rows", exactly(m, 8200, 1024)
 
 
 def pipelining(s):

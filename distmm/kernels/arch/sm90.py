@@ -6,6 +6,7 @@ import torch
 
 from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
+from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import MatmulCall
@@ -35,15 +36,17 @@ class Hopper(Architecture):
     sends_packets = True
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
+        rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
         if tile.down:
-            shape = f"TileShape<{tile.cols}, {tile.rows}, {tile.cluster}, {str(tile.cluster == 1).lower()}, true>"
-            return f"TrimmedMainloopSm90<{CPP_TYPES[dtype]}, {shape}>"
+            splits_k = str(trimmed.splits_k(tile)).lower()
+            shape = f"TileShape<{cols}, {rows}, {tile.cluster}, {splits_k}, true>"
+            return f"TrimmedMainloopSm90<{element}, {shape}>"
         splits_k = str(tiles.most_splits(tile) > 1).lower()
-        shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}, {splits_k}>"
-        return f"MainloopSm90<{CPP_TYPES[dtype]}, {shape}>"
+        return f"MainloopSm90<{element}, TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>>"
 
     def tiles(self, dtype: torch.dtype, use: str) -> tuple[Tile, ...]:
-        return _tiles(dtype.itemsize, use)
+        whole = use != "matmul" or dtype.itemsize == 1
+        return _tiles(dtype.itemsize, use) if whole else trimmed.TILES
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
         use = "writer" if call.writer else call.operation
@@ -63,6 +66,8 @@ class Hopper(Architecture):
 @lru_cache(4096)
 def _choose(use: str, split_limit: int, sizes: tuple[int, ...]) -> Tile:
     work = tiles.Work(*sizes)
+    if use == "matmul" and work.itemsize == work.stored_itemsize == 2:
+        return trimmed.choose(work, split_limit)
     offered = _tiles(work.itemsize, use)
     if use != "matmul":
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
@@ -73,8 +78,8 @@ def _choose(use: str, split_limit: int, sizes: tuple[int, ...]) -> Tile:
 def _tiles(itemsize: int, use: str) -> tuple[Tile, ...]:
     (rows, cluster, _), every = _USES[use], tiles.TILES_8_BIT if itemsize == 1 else tiles.TILES
     built = [tile for tile in every if tile.rows <= rows and tile.cluster <= cluster]
-    if use == "matmul":  # the local store has no barrier hooks
-        built = [tiles.WIDEST_8_BIT, *built] if itemsize == 1 else [*built, *tiles.RELAYED]
+    if use == "matmul" and itemsize == 1:  # the local store has no barrier hooks
+        built.insert(0, tiles.WIDEST_8_BIT)
     return tuple(built)
 
 

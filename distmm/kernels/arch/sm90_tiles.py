@@ -30,8 +30,6 @@ TILES = (
 # warps, so it can't serve a writer that has barrier hooks.
 TILES_8_BIT = tuple(tile for tile in TILES if tile.rows * tile.cols <= 128 * 192)
 WIDEST_8_BIT = Tile(128, 256, 1)
-# For 16-bit operands and the local store. `choose` sets the head.
-RELAYED = (Tile(128, 256, 1, head=1), Tile(128, 192, 1, head=1))
 
 # Of 16-bit elements, on one SM. 8-bit ones go twice as fast, so a k-block takes as long.
 _MULTIPLY_ADDS_PER_CYCLE = 2048
@@ -51,11 +49,6 @@ _IDLE_REFUND = 0.125
 # Only writers that send are offered a cluster, which leaves their stores fewer loads to hold up.
 _CLUSTER_GAIN = 0.97
 _THIRD_WARPGROUP_COST = 1.02
-# In stages of K: what it costs to hand a head's sums over, and to take them over.
-_HAND_OVER, _TAKE_OVER = 4.5, 5
-# A captured call runs the same kernel with no relay. So only a share of the saving counts, and no
-# tile is chosen that would then take more than so many times as long as the best.
-_RELAY_WEIGHT, _RELAY_STAKE = 0.5, 1.03
 
 
 class Work(NamedTuple):
@@ -85,10 +78,7 @@ def choose(work: Work, tiles: tuple[Tile, ...], split_limit: int) -> Tile:
 
     Without a split each element is summed in the same order, so the choice changes no bits.
     """
-    cycles = {tile: _cycles(work, tile) for tile in candidates(work, tiles, split_limit)}
-    most = _RELAY_STAKE * min(cycles[tile] for tile in cycles if not tile.head)
-    near = [tile for tile in cycles if not tile.head or cycles[tile._replace(head=0)] <= most]
-    return min(near, key=cycles.__getitem__)
+    return min(candidates(work, tiles, split_limit), key=lambda tile: _cycles(work, tile))
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
@@ -96,7 +86,7 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
     # Each block of a split needs a stage of its own, which is at most two k-blocks.
     split_limit = min(split_limit, ceil_div(k * itemsize, 2 * K_BLOCK_BYTES))
     for tile in tiles:
-        rows, cols, cluster, _, head, _ = tile
+        rows, cols, cluster = tile[:3]
         units = tile.units(batch, m, n)
         # A block with no rows would hold its cluster up: TMA is slow at filling in zeros. And in a
         # single wave no stores run beside the loads, which is what a cluster is for.
@@ -104,21 +94,10 @@ def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[
             continue
         if rows * cols * stored_itemsize > LARGEST_BYTES:
             continue
-        yield tile._replace(head=_head(work, tile)) if head else tile
+        yield tile
         for splits in range(2, min(split_limit, most_splits(tile)) + 1):
             if units <= clusters_on(sms, splits):
                 yield Tile(rows, cols, cluster, splits)
-
-
-def _head(work: Work, tile: Tile) -> int:
-    """The longest head, in stages, that holds up no block; or 0 if none pays."""
-    waves, tails = divmod(tile.units(work.batch, work.m, work.n), work.sms)
-    if not waves or not tails:
-        return 0
-    heads = ceil_div(tails, work.sms - tails)
-    stages = ceil_div(work.k * work.itemsize, K_BLOCK_BYTES)
-    head = int((stages + _TAKE_OVER - heads * _HAND_OVER) / (heads + 1))
-    return head if head >= 2 * _TAKE_OVER else 0
 
 
 def clusters_on(sms: int, blocks: int) -> int:
@@ -144,8 +123,6 @@ def _cycles(work: Work, tile: Tile) -> float:
     fill = tile.units(batch, m, n) / (sms // tile.cluster)
     before = math.ceil(fill) - 1
     last = 1 - _IDLE_REFUND * (before + 1 - fill) if before else 1
-    if tile.head:
-        last *= 1 - _RELAY_WEIGHT * (tile.head - _TAKE_OVER) / k_blocks
     # Each part takes the longest of three limits, and a little more where another comes close.
     loads, share = from_l2**4 + from_memory**4, before / fill
     cycles = ((before * one_tile) ** 4 + share**4 * loads) ** 0.25

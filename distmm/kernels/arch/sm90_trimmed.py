@@ -67,23 +67,29 @@ def candidates(work: Work, split_limit: int) -> Iterator[Tile]:
         waves = ceil_div(fewest * across, sms)
         downs = (min(most, (waves + more) * sms // across) for more in range(_WAVES))
         for down in sorted({fewest, *downs}) if fewest <= most else ():
-            yield Tile(rows, cols, 1, 1, 0, down)
-        for splits in range(2, split_limit + 1):
+            yield Tile(rows, cols, 1, 1, down)
+        for splits in range(2, split_limit + 1) if splits_k(tile) else ():
             filling = min(most, clusters_on(sms, splits) // across)
             for down in sorted({fewest, filling}) if fewest <= filling else ():
-                if fits(split := Tile(rows, cols, 1, splits, 0, down), m):
+                if fits(split := Tile(rows, cols, 1, splits, down), m):
                     yield split
+
+
+def splits_k(tile: Tile) -> bool:
+    """Whether its kernel can."""
+    return tile.cluster == 1 and tile.rows * tile.cols <= 192 * 192
 
 
 def fits(tile: Tile, m: int) -> bool:
     """Whether a block has room for all blocks' sums of its share of a tile."""
     share = ceil_div(m, ROW_STEP * tile.down * tile.splits) * ROW_STEP
-    return tile.splits == 1 or tile.splits * share * tile.cols * 4 <= _STAGES_BYTES
+    nbytes = tile.splits * share * tile.cols * 4
+    return tile.splits == 1 or (splits_k(tile) and nbytes <= _STAGES_BYTES)
 
 
 def _cycles(work: Work, tile: Tile) -> float:
     batch, m, n, k, itemsize, stored_itemsize, sms = work
-    most_rows, cols, _, splits, _, down = tile
+    most_rows, cols, _, splits, down = tile
     steps, across = ceil_div(m, ROW_STEP), ceil_div(n, cols)
     blocks = batch * down * across * splits
     waves = ceil_div(blocks, sms)
