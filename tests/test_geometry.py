@@ -15,12 +15,13 @@ from distmm.core import shapes
 from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch import sm90_trimmed as trimmed
-from distmm.kernels.gemm import Trim
-from distmm.kernels.tile import ROW_STEP
+from distmm.kernels.arch.sm90 import HOPPER
 from distmm.kernels.call import MatmulCall, ReduceScatterCall
 from distmm.kernels.fallback import stretches
+from distmm.kernels.gemm import Trim
 from distmm.kernels.pacing import schedule
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
+from distmm.kernels.tile import ROW_STEP
 from distmm.splits import chunk_counts
 
 RANKS = st.integers(1, 8)
@@ -121,7 +122,10 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
 @given(SIDES, SIDES, SIDES, st.integers(0, 63), st.integers(1, 132), st.integers(1, 8))
 def test_trimmed_tiles_cover_m_with_none_empty(most, n, k, fewer, sms, split_limit):
     """A choice also serves somewhat fewer rows."""
-    tile, m = trimmed.choose(tiles.Work(1, most, n, k, 2, 2, sms), split_limit), max(1, most - fewer)
+    tile, m = (
+        trimmed.choose(tiles.Work(1, most, n, k, 2, 2, sms), split_limit),
+        max(1, most - fewer),
+    )
     trim = Trim.of(m, tile.grid(m, n)[0])
     last_rows = trim.cols - ROW_STEP * (trim.wide < trim.tiles)
     assert trim.cols <= tile.rows and trim.last_start < m <= trim.last_start + last_rows

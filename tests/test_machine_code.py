@@ -1,7 +1,7 @@
 """What NVRTC 12.6 and 13 make of the kernels. One GPU would forgive a missing fence; this doesn't.
 
-Unless DISTMM_TEST_FULL is set, NVRTC 12 builds only one tile of each writer, and NVRTC 13 only one of
-each writer that sends packets.
+Unless DISTMM_TEST_FULL is set, NVRTC 12 builds only one tile of each writer, and NVRTC 13 only
+one of each writer that sends packets.
 """
 
 import os

@@ -49,10 +49,7 @@ struct BasicConfig {
   };
 
   // The operands get all the shared memory that the writer and the scales leave.
-#ifndef EXP_LIMIT
-#define EXP_LIMIT 227
-#endif
-  static constexpr int shared_limit = EXP_LIMIT * 1024;
+  static constexpr int shared_limit = 227 * 1024;
   static constexpr int taken = sizeof(CTiles) + ceil_div(Scales::bytes, 1024) * 1024;
   using Pipeline = typename Mainloop::template Pipeline<shared_limit - taken, Scheduling>;
 

@@ -46,10 +46,15 @@ struct OperandSource {
     return {map, other, batch, first};
   }
 
-  // Starts the first box of a k-block on its way to L2.
+  // Starts the boxes of a k-block's first `Panels` panels on their way to L2.
+  template <int Panels = 1>
   DISTMM_DEVICE void prefetch(int k) const {
     const int z = layout.batched ? batch : 0;
     ptx::tma_prefetch(map, layout.transposed ? first : k, layout.transposed ? k : first, z);
+    DISTMM_UNROLL
+    for (int i = 1; i < Panels && layout.transposed; ++i) {
+      ptx::tma_prefetch(map, first + i * kPanelSide, k, z);
+    }
   }
 
   // Calls `copy(panel, map, x, y, z)` for each box in one k-block for `Panels` panels, from panel
@@ -76,21 +81,6 @@ struct OperandSource {
         ptx::tma_load_multicast(panel, map, landed, x, y, z, (1 << Blocks) - 1);
       }
     });
-  }
-
-  template <int Panels, int Blocks>
-  DISTMM_DEVICE void load_share(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int block,
-                                int k) const {
-    const int z = layout.batched ? batch : 0;
-    if (layout.transposed) {
-      for (int i = block; i < Panels; i += Blocks) {
-        ptx::tma_load_multicast(panels[i], map, landed, first + i * kPanelSide, k, z, 3);
-      }
-    } else {
-      const int skip = block * layout.lines;
-      ptx::tma_load_multicast(reinterpret_cast<u8*>(panels) + skip * kSwizzleBytes, map, landed, k,
-                              first + skip, z, 3);
-    }
   }
 };
 

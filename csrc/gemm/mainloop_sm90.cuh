@@ -93,7 +93,7 @@ struct MainloopSm90 {
   // On the load warp, before `enter`: asks L2 for the first operands. Loads queue behind that, so
   // it asks for more only where the block will be `late` to start them.
   template <LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool late, int ahead) {
+  DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool late) {
     if (!ptx::elect_one()) return;
     const auto fetch_b = [&](int stage) {
       DISTMM_UNROLL
@@ -104,7 +104,6 @@ struct MainloopSm90 {
     fetch_b(walk.split());
     from.a.prefetch(walk.split() * stage_k);
     if (late || walk.splits() > 1) fetch_b(walk.split() + walk.splits());
-    for (int i = 1 + (late || walk.splits() > 1); i < ahead; ++i) fetch_b(walk.split() + i * walk.splits());
   }
 
   // On every thread, after one has called the `init` of all shared memory.
@@ -192,7 +191,7 @@ struct MainloopSm90 {
   DISTMM_DEVICE static void load_tile(Shared& shared, const Walk& walk, Cursor& at,
                                       const TileSource& from, KRange k) {
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
-    static_assert(share >= 1 || Tile::trimmed, "each block of a cluster loads whole panels of b");
+    static_assert(share >= 1, "each block of a cluster loads whole panels of b");
     const int skip = ptx::block_index() % Tile::cluster * share;
     const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
     DISTMM_NO_UNROLL
@@ -205,11 +204,7 @@ struct MainloopSm90 {
         for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
           auto& to = shared.stages[at.index][i];
           const int at_k = first + i * kKBlockElements<Element>;
-          if constexpr (Tile::trimmed && Tile::cluster > 1) {
-            from.b.load_share<Tile::cols / kPanelSide, 2>(to.b, landed, ptx::block_index() % 2, at_k);
-          } else {
-            from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
-          }
+          from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
           from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, at_k);
         }
       }

@@ -11,8 +11,7 @@ namespace distmm {
 struct Problem {
   Shape shape;  // no side is zero
   float alpha;
-  Trim trim;  // only for trimmed tiles
-  int ahead;
+  Trim trim;      // only for trimmed tiles
   Scales scales;  // only for 8-bit operands
   // For a writer that has no roll call of its own. If null, each block has a fixed share of tiles.
   Queues* queues;

@@ -28,10 +28,11 @@
 //   start()     Is called once, after the block's first barrier and before `done`. It may wait.
 //   done()      Says whether the work has run out.
 //   tile()      Gives the first element of the current tile.
-//   shape()     Gives the bounds of the product that the tile is part of.
+//   shape()     Gives the bounds of the product that the tile is part of. For a trimmed tile
+//               (gemm/trim.cuh), the columns end where the tile does.
 //   advance()   Moves on. It may wait for the roll call, and for the load walk to move on.
 //   splits()    Says how many blocks of a cluster share each tile's K.
-//   writes()    Says whether this block is the one of those that calls the writer.
+//   writes()    Says whether this block is one of those that call the writer.
 //
 // The load walk, which a whole warp uses together, also has:
 //

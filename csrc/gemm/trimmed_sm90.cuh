@@ -22,9 +22,10 @@ struct TrimmedAccumulator {
   Steps steps;  // those that this block writes
 };
 
+// It loads as the mainloop for whole tiles does.
 template <class Element, class Tile>
 struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
-  static_assert(Tile::trimmed && sizeof(Element) == 2);
+  static_assert(Tile::trimmed && Tile::cluster == 1 && sizeof(Element) == 2);
   using Accumulator = TrimmedAccumulator<Tile>;
   using Borrowing = TrimmedMainloopSm90;
   using MainloopSm90<Element, Tile>::stage_k;
@@ -41,23 +42,23 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
     Guest guest;
 
     DISTMM_DEVICE void init() {
-      ring.init(1, warps * Tile::cluster);
+      ring.init(1, warps);
       if constexpr (Tile::splits_k) split_sum.init();
     }
   };
 
+  // The launch before may still be running, so memory has time to fetch several stages of `a`.
   template <LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool, int ahead) {
+  DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool) {
     if (!ptx::elect_one()) return;
     const int k = walk.shape().k;
     int first = walk.split() * stage_k;
     DISTMM_NO_UNROLL
-    for (int stage = 0; stage < ahead && first < k; ++stage, first += walk.splits() * stage_k) {
+    for (int stage = 0; stage < kEarlyStages && first < k;
+         ++stage, first += walk.splits() * stage_k) {
       DISTMM_UNROLL
       for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
-        from.a.template for_each_box<Tile::rows / kPanelSide>(
-            nullptr, 0, first + i * kKBlockElements<Element>,
-            [](void*, const auto& map, int x, int y, int z) { ptx::tma_prefetch(map, x, y, z); });
+        from.a.template prefetch<Tile::rows / kPanelSide>(first + i * kKBlockElements<Element>);
       }
       if (stage == 0) from.b.prefetch(first);
     }
@@ -69,20 +70,17 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
 
   template <class Shared, class Loader, SumWalk Walk, class Write>
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
-    if constexpr (kBorrows) ptx::take_registers<warps == 8 ? 224 : 152>();
+    if constexpr (kBorrows) ptx::take_registers<kRegisters>();
     walk.start();
     OperandReader<Element, Tile, Shared> reader(shared);
-#ifdef EXP_AHEAD
-    constexpr bool ahead = EXP_AHEAD;
-#else
-    constexpr bool ahead = warps == 4 || Shared::depth > 4;
-#endif
+    constexpr bool ahead = warps == 4 || Shared::depth > 4;  // as for whole tiles
+    // A narrow loop leaves some of the sums as they were. Setting them once keeps those defined.
     Sums sums{};
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       const Coord tile = walk.tile();
       const Shape shape = walk.shape();
       const TileSteps<Tile> steps(tile, shape);
-      const int stages = walk.count_stages([] {});
+      const int stages = walk.count_stages([&] { reader.wait_filled(); });
       reader.make_uniform();
       if (loader.a_transposed()) {
         if (loader.b_transposed()) {
@@ -108,7 +106,8 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
  private:
   static constexpr int kBands = Accumulator::bands;
   static constexpr bool kBorrows = Tile::rows * Tile::cols > 128 * 256;
-  static constexpr int kLendersRegisters = 56;
+  static constexpr int kRegisters = warps == 8 ? 224 : 152, kLendersRegisters = 56;
+  static constexpr int kEarlyStages = 4;
   static constexpr int kMostSteps = Tile::cols / kStepCols, kWidths = kPanelSide / kStepCols;
   using Sums = float[kBands][Tile::cols / 2];
 

@@ -5,15 +5,11 @@
 // the store warp sends those. The ring may hold less than a tile, which leaves the operands more.
 #pragma once
 
-#include "epilogue/linear.cuh"
 #include "gemm/trim.cuh"
 #include "ptx/wgmma.cuh"
-#include "writers/destination.cuh"
-#include "writers/output_writer.cuh"
+#include "writers/local_store.cuh"
 
 namespace distmm {
-
-using LocalStoreParams = LinearEpilogueParams;
 
 template <class Element>
 struct TransposedStore {
@@ -31,14 +27,10 @@ struct TransposedStore {
     using Tile = typename Stage::Tile;
     static constexpr int cells = Tile::rows / kCellCols<Element>;
     using Piece = SharedCell::Line[cells][kPieceRows];
-    // As many pieces as leave room for four stages of operands.
+    // As many pieces as leave room for four stages of operands, or else for three.
     static constexpr int spare = 225 * 1024 - 4 * (Tile::rows + Tile::cols) * kSwizzleBytes;
-#ifdef EXP_PIECES
-    static constexpr int depth = EXP_PIECES;
-#else
     static constexpr int depth =
         spare < 2 * sizeof(Piece) ? 3 : lesser<int>(Tile::cols / kPieceRows, spare / sizeof(Piece));
-#endif
     using Cursor = typename Ring<depth>::Cursor;
 
     alignas(1024) Piece pieces[depth];

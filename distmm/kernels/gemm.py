@@ -17,7 +17,7 @@ from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout, describe_operand, describe_output
 from distmm.kernels.tile import ROW_STEP, Tile
-from distmm.splits import ceil_div, round_up
+from distmm.splits import ceil_div
 
 # The rows of the boxes that csrc/writers/transposed_store.cuh stores.
 TRANSPOSED_BOXES = (32, ROW_STEP)
@@ -53,6 +53,7 @@ class Trim(Struct):
 
     @classmethod
     def of(cls, side: int, tiles: int) -> "Trim":
+        """As even as whole steps allow."""
         steps = ceil_div(side, ROW_STEP)
         most = ceil_div(steps, tiles)
         return cls(tiles, most * ROW_STEP, steps - tiles * (most - 1))
@@ -68,7 +69,6 @@ class Problem(Struct):
         ("shape", Shape),
         ("alpha", c_float),
         ("trim", Trim),
-        ("ahead", c_int),
         ("scales", Scales),
         ("queues", c_uint64),
     )
@@ -112,14 +112,14 @@ class Gemm:
         self.blocks = min(self.turns, tile.blocks_on(sms))
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
+        (m, n), (rows, cols) = (call.m, call.n), (tile.rows, tile.cols // tile.cluster)
         self._swapped = bool(tile.down)
-        m, n = (call.n, call.m) if tile.down else (call.m, call.n)
-        self.problem = Problem(Shape(call.batch, m, n, max(call.k, 1)), call.alpha)
-        rows, cols = (tile.cols, tile.rows) if tile.down else (tile.rows, tile.cols)
-        used_cols, last_col = cols, n - n % cols
-        if tile.down:
-            trim = self.problem.trim = Trim.of(n, tile.grid(call.m, call.n)[0])
-            used_cols, last_col = trim.cols, trim.last_start
+        if self._swapped:
+            trim = Trim.of(m, tile.grid(m, n)[0])
+            m, n, rows, cols, used_cols, last_col = n, m, cols, rows, trim.cols, trim.last_start
+        else:
+            trim, used_cols, last_col = Trim(), cols, n - n % cols
+        self.problem = Problem(Shape(call.batch, m, n, max(call.k, 1)), call.alpha, trim)
         edge_rows = edge_cols = 0
         if isinstance(loader := self.loader, TensorLoader):
             if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
@@ -128,8 +128,7 @@ class Gemm:
             loader.edge_row = m - edge_rows if edge_rows else -1
             loader.edge_col = n - edge_cols if edge_cols else -1
         self._a_boxes = rows, min(rows, m), edge_rows
-        share = round_up(used_cols // tile.cluster, ROW_STEP)
-        self._b_boxes = cols // tile.cluster, min(share, n) if tile.cluster == 1 else share, edge_cols
+        self._b_boxes = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
         self._aim: object = None
         self._out_aim: object = None
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)

@@ -22,6 +22,7 @@ from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
 
 SHORT_K = 2048
+_FEW_DOWN, _BAND_COLS = 8, 1536
 
 
 class LocalStoreParams(Struct):
@@ -36,6 +37,14 @@ def matmul_build(arch: Architecture, dtype: torch.dtype, out: torch.dtype, tile:
     writer = f"writers/{header}.cuh", f"{name}<{CPP_TYPES[out]}>", LocalStoreParams
     label = f"matmul-{dtype_name(dtype)}-{tile.name}"
     return gemm.gemm_build((arch, dtype, tile), writer, maps, name="distmm_matmul", label=label)
+
+
+def _band(call: MatmulCall, tile: Tile, sms: int) -> int:
+    if tile.down:
+        # These bands run along N. With few tiles down M, each weight is read in just one wave.
+        return 1 if tile.down <= _FEW_DOWN else _BAND_COLS // tile.cols
+    # With a short K the result is most of the traffic, and memory takes long rows of it faster.
+    return max(1, tile.band(sms) // (2 if call.k <= SHORT_K else 1))
 
 
 class FusedMatmul(Kernel):
@@ -84,7 +93,8 @@ class FusedMatmul(Kernel):
             kernel = self._gemms.get(stream) or self._add(self.specify(self._call))
             target = kernel.store_to(out)
             _copies = kernel.load_from(a, b)
-            if kernel.turns > kernel.blocks:
+            # A writer with barrier hooks keeps to fixed shares of the tiles.
+            if kernel.turns > kernel.blocks and not (self._writer and self._writer.needs_sync):
                 kernel.problem.queues = self._queues.address_for(stream)
             if scales:
                 kernel.scale_by(**scales)
@@ -99,8 +109,6 @@ class FusedMatmul(Kernel):
     def _add(self, spec: KernelSpec) -> gemm.Gemm:
         call, tile = self._call, spec.tile
         assert tile is not None
-        # With a short K the result is most of the traffic, and memory takes long rows of it faster.
-        order = BandOrder(max(1, tile.band(spec.sms) // (2 if call.k <= SHORT_K else 1)))
-        kernel = gemm.Gemm(self._gpu, spec, order, self._params)
+        kernel = gemm.Gemm(self._gpu, spec, BandOrder(_band(call, tile, spec.sms)), self._params)
         self._gemms[current_stream(self._gpu.index)] = kernel
         return kernel

@@ -38,7 +38,7 @@ class Tile(NamedTuple):
         """Units down and across. A unit is one tile for each block of a cluster."""
         if self.down:
             down = min(max(self.down, ceil_div(m, self.rows)), ceil_div(m, ROW_STEP))
-            return down, ceil_div(n, self.cols * self.cluster)
+            return down, ceil_div(n, self.cols)
         return ceil_div(m, self.rows * self.cluster), ceil_div(n, self.cols)
 
     def units(self, batch: int, m: int, n: int) -> int:

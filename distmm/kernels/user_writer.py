@@ -97,6 +97,7 @@ class UserWriter:
         answer = self._ask(arch)
         size, alignment, bias = (answer(f"distmm_{name}") for name in ("size", "align", "bias"))
         self._bias = Member("bias", bias, _ADDRESS.size, True, None) if bias < size else None
+        self.needs_sync = bool(answer("distmm_needs_sync"))
         self._members = []
         for i, name in enumerate(code.members):
             offset, nbytes, pointer, place = (
@@ -132,6 +133,7 @@ class UserWriter:
             'extern "C" {',
             "__device__ int distmm_size = sizeof(Params), distmm_align = alignof(Params);",
             "__device__ int distmm_bias = user_writer::bias_offset<Params>();",
+            f"__device__ int distmm_needs_sync = {self._type}::needs_sync;",
             "}",
         ]
         listed = ", ".join(kind.name for kind in _TYPES)

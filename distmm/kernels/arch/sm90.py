@@ -39,7 +39,7 @@ class Hopper(Architecture):
         rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
         if tile.down:
             splits_k = str(trimmed.splits_k(tile)).lower()
-            shape = f"TileShape<{cols}, {rows}, {tile.cluster}, {splits_k}, true>"
+            shape = f"TileShape<{cols}, {rows}, 1, {splits_k}, true>"
             return f"TrimmedMainloopSm90<{element}, {shape}>"
         splits_k = str(tiles.most_splits(tile) > 1).lower()
         return f"MainloopSm90<{element}, TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>>"

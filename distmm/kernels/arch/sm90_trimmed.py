@@ -77,7 +77,7 @@ def candidates(work: Work, split_limit: int) -> Iterator[Tile]:
 
 def splits_k(tile: Tile) -> bool:
     """Whether its kernel can."""
-    return tile.cluster == 1 and tile.rows * tile.cols <= 192 * 192
+    return tile.rows * tile.cols <= 192 * 192
 
 
 def fits(tile: Tile, m: int) -> bool:
