@@ -38,7 +38,7 @@ struct TransposedStore {
     // For each of the accumulator's warps, and then the store warp.
     struct Place {
       Cursor at;
-      u32 tiles;
+      u32 tiles;  // of which the block has written any part
     } places[Stage::warps + 1];
     typename Epilogue::template Shared<TileShape<Tile::cols, Tile::rows, 1>> epilogue;
 
@@ -53,6 +53,7 @@ struct TransposedStore {
   DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
                                           Stage& stage, Coord, const Shape&, float alpha,
                                           const Params& params) {
+    if (!stage.steps.count()) return;
     const int thread = late_thread_index();
     auto& kept = c_tiles.places[ptx::warp_index()];  // uniform, which keeps the mainloop so
     auto place = kept;
@@ -80,40 +81,40 @@ struct TransposedStore {
                                  Coord tile, const Shape& shape, bool, const Params& params) {
     const Coord corner{tile.batch, tile.col, tile.row};
     const Steps steps = TileSteps<typename Stage::Tile>(tile, shape).own();
+    // Only waiting for a tile's pieces keeps this warp from fetching over a bias that is in use.
+    if (!steps.count()) return;
     Epilogue::fetch(c_tiles.epilogue, corner, {shape.batch, shape.n, shape.m, shape.k}, params);
-    if (steps.count()) {
-      const bool sends = ptx::lane_index() == 0;
-      auto at = c_tiles.places[Stage::warps].at;
-      int sent = -1;
+    const bool sends = ptx::lane_index() == 0;
+    auto at = c_tiles.places[Stage::warps].at;
+    int sent = -1;
+    DISTMM_NO_UNROLL
+    for (int first = steps.begin & -kPieceSteps; first < steps.end; first += kPieceSteps) {
+      c_tiles.ring.wait_filled(at);
+      const Steps run = steps.within(first, kPieceSteps);
+      const bool whole = run.count() == kPieceSteps;
       DISTMM_NO_UNROLL
-      for (int first = steps.begin & -kPieceSteps; first < steps.end; first += kPieceSteps) {
-        c_tiles.ring.wait_filled(at);
-        const Steps run = steps.within(first, kPieceSteps);
-        const bool whole = run.count() == kPieceSteps;
-        DISTMM_NO_UNROLL
-        for (int step = run.begin; step < run.end; step += whole ? kPieceSteps : 1) {
-          DISTMM_UNROLL
-          for (int i = 0; i < c_tiles.cells; ++i) {
-            const SharedCell cell{c_tiles.pieces[at.index][i] + (step - first) * kStepCols};
-            const Coord to{corner.batch, corner.row + step * kStepCols,
-                           corner.col + i * kCellCols<Element>};
-            if (sends && to.col < shape.m) cell.store_by_tma(c_tma_ops[!whole], to, 0);
-          }
+      for (int step = run.begin; step < run.end; step += whole ? kPieceSteps : 1) {
+        DISTMM_UNROLL
+        for (int i = 0; i < c_tiles.cells; ++i) {
+          const SharedCell cell{c_tiles.pieces[at.index][i] + (step - first) * kStepCols};
+          const Coord to{corner.batch, corner.row + step * kStepCols,
+                         corner.col + i * kCellCols<Element>};
+          if (sends && to.col < shape.m) cell.store_by_tma(c_tma_ops[!whole], to, 0);
         }
-        ptx::warp_sync();  // every lane has seen the piece before it can be filled again
-        if (sends) {
-          ptx::tma_commit();
-          ptx::tma_wait_read<1>();
-          if (sent >= 0) ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
-        }
-        sent = at.index;
-        at.advance();
       }
+      ptx::warp_sync();  // every lane has seen the piece before it can be filled again
       if (sends) {
-        ptx::tma_wait_read<0>();
-        ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
-        c_tiles.places[Stage::warps].at = at;
+        ptx::tma_commit();
+        ptx::tma_wait_read<1>();
+        if (sent >= 0) ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
       }
+      sent = at.index;
+      at.advance();
+    }
+    if (sends) {
+      ptx::tma_wait_read<0>();
+      ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
+      c_tiles.places[Stage::warps].at = at;
     }
     ptx::warp_sync();
   }

@@ -52,7 +52,7 @@ def test_matmul(compiler, tile):
 
 @pytest.mark.parametrize("tile", [SPLIT, TRIMMED._replace(splits=2)], ids=["whole", "trimmed"])
 def test_blocks_that_share_a_tile(compiler, tile):
-    check_matmuls(compiler, tile, Product(11, 30, 40, 200))
+    check_matmuls(compiler, tile, Product(11, 7 if tile.down else 30, 40, 200, bias=True))
 
 
 def test_scales_follow_their_tiles(compiler):
