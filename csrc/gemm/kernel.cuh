@@ -98,6 +98,10 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
     if (!Writer::enter(c_tiles, params)) return;
   }
   Mainloop::enter(shared.pipeline);
+  // What peers need first. It follows the barrier, so warps that have none of it go straight on.
+  if constexpr (Config::waits_for_peers && requires { Writer::open(c_tiles, params); }) {
+    Writer::open(c_tiles, params);
+  }
 
   const int warp = ptx::warp_index();
   if (warp < Config::load_warp) {
@@ -113,8 +117,13 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
     if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
     if (warp == Config::load_warp) {
       if constexpr (finds_tile && !prefetches) loads.find_tile();
-      Mainloop::load(shared.pipeline, loads,
-                     [&](Coord tile) { return loader.begin_tile(tile, c_tiles, params); });
+      Mainloop::load(shared.pipeline, loads, [&](Coord tile, auto&&... more) {
+        if constexpr (LateLoader<Loader>) {
+          return loader.begin_tile(tile, c_tiles, params, more...);
+        } else {
+          return loader.begin_tile(tile, c_tiles, params);
+        }
+      });
       if (!Config::waits_for_peers && !roll.all_present()) roll.leave();
     } else if (warp == Config::store_warp && schedule.stores().writes()) {
       detail::serve_writer<Config>(shared, schedule.stores(), c_tma_ops.maps, problem, params);

@@ -12,7 +12,7 @@ from distmm.comm.communicator import Communicator
 from distmm.comm.control import Call
 from distmm.comm.device_link import DeviceLink
 from distmm.comm.faults import MAX_RANKS
-from distmm.comm.workspace import Need, Workspace
+from distmm.comm.workspace import Need, Workspace, packet_need
 from distmm.jit.build import Build, Struct, fields
 from distmm.jit.launch import Launch
 from distmm.jit.streams import current_stream
@@ -21,9 +21,14 @@ from distmm.kernels.slots import FLAG_BYTES
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.splits import ceil_div
 
-CHUNK_BYTES = 8192
+LINE_BYTES, CHUNK_LINES = 2048, 4
+CHUNK_BYTES = CHUNK_LINES * LINE_BYTES
 # The most chunks that share one wait for their landing.
 LONGEST_BURST = 16
+# A chunk in packets has one more for each lane.
+PACKED_CHUNK_BYTES = CHUNK_BYTES + 512
+# A gather of up to this many chunks goes in packets: about one for each SM to send and to unpack.
+PACKET_CHUNKS = 128
 _WARPS = 12
 
 
@@ -34,31 +39,49 @@ class Transfer(NamedTuple):
     signature: str
     sizes: tuple[int, ...]  # of each rank, in each batch
     batches: int = 1
+    packets: bool = False
+    pitch: int = LINE_BYTES  # of a chunk's lines; more if they are parts of rows that long
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.pitch, LINE_BYTES)
+
+    def chunks(self, size: int) -> int:
+        """Of a rank that has so many bytes in each batch."""
+        return self.batches * _chunks(size, self.pitch)
+
+    @property
+    def padded_chunks(self) -> int:
+        """Of all ranks, if each had as many as the one that has most."""
+        return len(self.sizes) * self.chunks(max(self.sizes))
 
     @property
     def need(self) -> Need:
         """On a GPU."""
-        need, link = gather_need(self.batches, self.sizes), self.comm.link
+        need, link = gather_need(self.batches, self.sizes, self.packets, self.pitch), self.comm.link
         return mirrored.widened(need, self.sizes) if link and link.fabric.mirrored else need
 
 
 class Pass(Struct):
-    _fields_ = fields(("first_step end_step", c_int), ("first end start due", c_uint32))
+    _fields_ = fields(
+        ("first_step end_step", c_int),
+        ("first end start due bursts", c_uint32),
+        ("by_panels", c_int),
+    )
 
 
 class Gather(Struct):
     _fields_ = fields(
-        ("call", Call),
-        ("landings flags", c_uint64 * MAX_RANKS),
-        ("buffer_bytes", c_int64),
-        ("starts", c_int64 * (MAX_RANKS + 1)),
         ("own copy", c_uint64),
-        ("batches", c_int),
-        ("passes", Pass * (2 * MAX_RANKS)),
-        ("urgent_passes all_passes", c_int),
-        ("urgent_bursts poll_cycles", c_uint32),
+        ("buffer_bytes packet_bytes most_units", c_int64),
+        ("batches panels pitch urgent_passes all_passes", c_int),
+        ("urgent_bursts padded_chunks poll_cycles", c_uint32),
         ("urgent_burst paced_burst", c_int),
         ("slack_cycles", c_uint32),
+        ("starts", c_int64 * (MAX_RANKS + 1)),
+        ("landings packets flags", c_uint64 * MAX_RANKS),
+        ("passes", Pass * (2 * MAX_RANKS)),
+        ("call", Call),
     )
 
 
@@ -75,37 +98,61 @@ def gather_build(ranks: int) -> Build:
     )
 
 
-def gather_need(batches: int, sizes: Sequence[int]) -> Need:
+def _chunks(size: int, pitch: int) -> int:
+    return ceil_div(size, CHUNK_LINES * pitch) * ceil_div(pitch, LINE_BYTES)
+
+
+def gather_need(
+    batches: int, sizes: Sequence[int], packets: bool = False, pitch: int = LINE_BYTES
+) -> Need:
     """On a GPU, for ranks that have those bytes in each batch."""
-    chunks = batches * ceil_div(max(sizes), CHUNK_BYTES)
-    return Need(chunks * len(sizes) * FLAG_BYTES, batches * sum(sizes))
+    ranks, nbytes = len(sizes), batches * sum(sizes)
+    chunks = ranks * batches * _chunks(max(sizes), pitch)
+    if not packets:
+        return Need(chunks * FLAG_BYTES, nbytes)
+    packet_bytes = packet_need(chunks * PACKED_CHUNK_BYTES).packet_bytes
+    return Need(chunks * ranks * FLAG_BYTES, nbytes, packet_bytes)
+
+
+def _narrowed(wide: Pass, width: int) -> list[Pass]:
+    """The same sends, in passes of at most so many steps."""
+    parts = []
+    for step in range(wide.first_step, wide.end_step, width):
+        parts.append(part := Pass.from_buffer_copy(wide))
+        part.first_step, part.end_step = step, min(step + width, wide.end_step)
+    return parts
 
 
 class GatherBinding:
     """Keeps a `Gather` pointed at the group's workspace."""
 
     def __init__(self, transfer: Transfer, need: Need, gather: Gather) -> None:
-        comm, self._signature, sizes, batches = transfer
+        comm, self._signature, sizes, batches, self.packets, gather.pitch = transfer
         self.link = link = cast(DeviceLink, comm.link)
         self.gather, self.need = gather, need
         self._workspace: Workspace[int] | None = None
-        gather.starts[: link.size + 1] = list(accumulate(sizes, initial=0))
-        gather.batches = batches
-        self.chunks = batches * ceil_div(sizes[link.rank], CHUNK_BYTES)  # of this rank
-        self._each = self.chunks // (link.sm_count * _WARPS)
-        gather.urgent_burst = max(1, min(self._each, LONGEST_BURST))
+        gather.batches, gather.panels = batches, transfer.panels
+        self.unit_bytes = unit = gather.pitch if gather.panels > 1 else 1
+        gather.starts[: link.size + 1] = [x // unit for x in accumulate(sizes, initial=0)]
+        gather.most_units = max(sizes) // unit
+        if self.packets and transfer.chunks(min(sizes)) < transfer.chunks(max(sizes)):
+            gather.padded_chunks = transfer.padded_chunks
+        self.chunks = transfer.chunks(sizes[link.rank])  # of this rank
 
-    def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass]) -> None:
-        if not self._each:  # with fewer chunks than warps, a pass for each step keeps more busy
-            urgent = [
-                Pass(step, step + 1, wide.first, wide.end)
-                for wide in urgent
-                for step in range(wide.first_step, wide.end_step)
-            ]
-        urgent = [p for p in urgent if p.first_step < p.end_step]
-        gather = self.gather
+    def plan(self, urgent: Sequence[Pass], paced: Sequence[Pass], warps: int) -> None:
+        """For chunks that go with flags. Those warps share the urgent ones, in one burst each."""
+        gather, narrow = self.gather, []
+        # A wide pass reads its chunks less often, but narrow ones keep more warps busy.
+        for width in range(1, self.link.size + 1):
+            narrow = [part for wide in urgent for part in _narrowed(wide, width)]
+            if (items := sum([p.end - p.first for p in narrow])) <= warps:
+                break
+        urgent, gather.urgent_burst = narrow, max(1, min(ceil_div(items, warps), LONGEST_BURST))
         gather.urgent_passes, gather.all_passes = len(urgent), len(urgent) + len(paced)
-        gather.urgent_bursts = sum([ceil_div(p.end - p.first, gather.urgent_burst) for p in urgent])
+        for passes, burst in ((urgent, gather.urgent_burst), (paced, gather.paced_burst)):
+            for p in passes:
+                p.bursts = ceil_div(p.end - p.first, burst)
+        gather.urgent_bursts = sum([p.bursts for p in urgent])
         gather.passes[: gather.all_passes] = [*urgent, *paced]
 
     def reserve(self) -> bool:
@@ -114,14 +161,18 @@ class GatherBinding:
         if link.fabric.workspace is self._workspace:
             return False
         workspace = self._workspace = link.reserve(self._signature, self.need)
-        flag_bytes, gather.buffer_bytes, _ = workspace.capacity
+        flag_bytes, gather.buffer_bytes, packet_bytes = workspace.capacity
         gather.call = link.call(self._signature)
         gather.flags[: link.size] = workspace.views
         gather.landings[: link.size] = [view + flag_bytes for view in workspace.views]
+        if self.packets:
+            gather.packet_bytes, offset = packet_bytes, workspace.capacity.packets_offset
+            gather.packets[: link.size] = [view + offset for view in workspace.views]
         if link.fabric.mirrored:
             for peer, seat in enumerate(mirrored.gather_seats(link.size)):
                 gather.flags[peer] += seat * FLAG_BYTES
-                gather.landings[peer] += seat * gather.starts[1]
+                gather.landings[peer] += seat * gather.starts[1] * self.unit_bytes
+                gather.packets[peer] += seat * PACKED_CHUNK_BYTES * self.packets
         return True
 
 
@@ -134,8 +185,9 @@ class DeviceGather(Kernel):
         call: Transfer = spec.call
         self._binding = binding = GatherBinding(call, spec.need, Gather())
         self._launch = Launch(binding.link.gpu, gather_build(len(call.sizes)), binding.gather)
-        self._chunks = call.batches * sum(ceil_div(size, CHUNK_BYTES) for size in call.sizes)
-        binding.plan([Pass(1, len(call.sizes), 0, binding.chunks)], [])
+        self._chunks = sum(map(call.chunks, call.sizes))
+        warps = max(1, min(self._chunks, binding.link.sm_count)) * _WARPS
+        binding.plan([Pass(1, len(call.sizes), 0, binding.chunks)], [], warps)
 
     def __call__(self, own: Tensor, gathered: Tensor | None) -> None:
         binding, link = self._binding, self._binding.link

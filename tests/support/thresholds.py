@@ -179,8 +179,8 @@ def ranks_that_differ(s):
 
 @threshold(NORMS)
 def rows_of_a_norm(s):
-    """The team that takes a row halves past 128, 256 and 768 rows a rank."""
-    for norm, most in (("rms", 128), ("layer", 128), ("layer", 256), ("rms", 768)):
+    """The team that takes a row halves past 128, 256 and 2048 rows a rank."""
+    for norm, most in (("rms", 128), ("layer", 128), ("layer", 256), ("rms", 2048)):
         for rows in (most, most + 1):
             plain = {"norm": norm, "out_dtype": None, "wire_dtype": None}
             yield f"{norm} of {rows} rows a rank", exactly(rows * s.owners, 256, 64, **plain)
@@ -189,7 +189,7 @@ def rows_of_a_norm(s):
 @threshold(NORMS)
 def length_of_a_norm(s):
     """A team takes 16 bytes of a row for each thread, with up to 8 such in flight."""
-    for rows, lengths in ((3, (4096, 4112, 32784)), (129, (2048, 2064)), (769, (512, 4112))):
+    for rows, lengths in ((3, (4096, 4112, 32784)), (129, (2048, 2064)), (257, (1024, 8208))):
         for nbytes in lengths:
             if s.thrifty and s.dtype in FUSED and rows * nbytes > 90_000:
                 continue  # float32 and float64 run the same code, with no tile to compile
@@ -206,8 +206,8 @@ def chunks(s):
 
 @threshold((GATHER,))
 def lists_of_weights(s):
-    """The widest shares the gather's launch."""
-    for widths in ((40,), (40, 8), (0, 8, 56), (24, 24)):
+    """Up to eight share the gather's launch, each from the edge of a tile."""
+    for widths in ((40,), (40, 8), (0, 8, 56), (24, 24), (72, 64, 1), (8,) * 9):
         yield f"widths {widths}", {"m": 33, "n": max(widths), "k": 48, "widths": widths}
 
 
@@ -277,6 +277,15 @@ def padding(s):
     """A call runs in parts if padding its rows to whole cells would take more than 4 MiB."""
     for m in (7000, 24000):
         yield f"{m} rows", exactly(m, s.columns(128) + 1, 8)
+
+
+@threshold((GATHER,), FUSED, device="cuda", large=True)
+def packets_and_panels(s):
+    """Up to 128 chunks go in packets. Past that, long rows go by panels, from 64 rows a rank."""
+    rows = 128 // s.ranks
+    yield "in packets", exactly(rows * s.ranks, 24, s.depth(8192))
+    yield "with flags", exactly((rows + 1) * s.ranks, 24, s.depth(8192))
+    yield "by panels", exactly(701 * s.ranks, 24, s.depth(8192 + 16))
 
 
 @threshold((GATHER,), (BF16, FP32), device="cuda", large=True)

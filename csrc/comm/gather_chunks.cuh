@@ -1,0 +1,214 @@
+// What both of an all-gather's protocols share: its chunks, and the wait for their flags.
+#pragma once
+
+#include "comm/block_state.cuh"
+#include "ptx/collective.cuh"
+
+namespace distmm {
+
+// A rank's bytes travel in chunks, each with a flag. A chunk has four lines, which usually follow
+// each other. In a large gather they are parts of four rows instead, so that the rows can come a
+// *panel* of K at a time, as a tile needs them. The chunks that share their rows are a *band*.
+constexpr int kLineBytes = 2048, kChunkLines = 4, kChunkBytes = kChunkLines * kLineBytes;
+constexpr int kAllPanels = -1;
+
+// Reads a range of this rank's chunks once, and sends them in each of a range of steps.
+struct Pass {
+  int first_step, end_step;
+  u32 first, end;
+  u32 start, due;  // in cycles from the block's first
+  u32 bursts;
+  int by_panels;  // else by bands
+};
+
+struct Chunk {
+  int source, batch, panel;
+  int width, bytes;         // up to the end of its first line, and of its last
+  u32 flag;                 // counts the source's flags
+  i64 in_batch;             // its band's first unit
+  i64 gathered, in_source;  // offsets
+};
+
+// In each of `batches` batches, rank r has the units from starts[r] to starts[r + 1]. Those are
+// rows if there are several panels, and else bytes, in multiples of 16.
+struct Gather {
+  const u8* own;  // this rank's batches, with no gaps
+  u8* copy;       // null, or where the caller wants the gathered tensor
+  i64 buffer_bytes;
+  i64 packet_bytes;  // of each buffer of packets; zero if the chunks go with flags
+  i64 most_units;    // of any rank, in each batch
+  int batches, panels;
+  int pitch;                      // from one line of a chunk to the next
+  int urgent_passes, all_passes;  // the urgent ones come first, and are not timed
+  u32 urgent_bursts;              // in all those passes
+  u32 padded_chunks;              // of all ranks, in packets; zero unless some are all padding
+  u32 poll_cycles;
+  // A warp sends this many chunks, and then waits for them to land.
+  int urgent_burst, paced_burst;
+  u32 slack_cycles;  // a paced burst that takes longer than this to land has met a queue
+  i64 starts[kMaxRanks + 1];
+  u8* landings[kMaxRanks];  // on each rank, in the first buffer of its workspace
+  u8* packets[kMaxRanks];   // on each rank, in the first buffer of its packets
+  u64* flags[kMaxRanks];    // on each rank: one for each chunk and source rank
+  Pass passes[2 * kMaxRanks];
+  Call call;
+
+  DISTMM_DEVICE bool in_packets() const { return packet_bytes != 0; }
+  DISTMM_DEVICE int unit_bytes() const { return panels > 1 ? pitch : 1; }
+  DISTMM_DEVICE int band_shift() const { return panels > 1 ? 2 : 13; }  // of its units
+  DISTMM_DEVICE u32 bands(i64 units) const { return ((units - 1) >> band_shift()) + 1; }
+  // In each batch, of the rank that has most.
+  DISTMM_DEVICE u32 most_chunks() const { return bands(most_units) * panels; }
+  DISTMM_DEVICE u8* landing(int rank, u64 epoch) const {
+    return landings[rank] + epoch % 2 * buffer_bytes;
+  }
+};
+
+// On a whole warp, after loops in which its lanes may part. A barrier of its own tells the compiler
+// that they are together again, which keeps the matmul's loops in uniform registers.
+DISTMM_DEVICE void regroup() {
+  ptx::warp_sync();
+  ptx::named_barrier_sync(15 - u32(ptx::warp_index()) % 15, 1);
+}
+
+// A chunk, in a warp's registers.
+struct ChunkData {
+  static constexpr int kStride = kWarpSize * sizeof(Bytes16), kCount = kChunkBytes / kStride;
+
+  Bytes16 vectors[kCount]{};
+
+  DISTMM_DEVICE static int lane_offset() { return ptx::lane_index() * sizeof(Bytes16); }
+
+  DISTMM_DEVICE void load(const u8* from, const Chunk& chunk, int pitch) {
+    for_each(from, chunk, pitch, [&](const u8* at, int i) { vectors[i] = ptx::load_once(at); });
+  }
+
+  DISTMM_DEVICE void store(u8* to, const Chunk& chunk, int pitch) const {
+    for_each(to, chunk, pitch, [&](u8* at, int i) { ptx::store_weak(at, vectors[i]); });
+  }
+
+ private:
+  // Of this lane's vectors that exist.
+  template <class Byte, class Visit>
+  DISTMM_DEVICE static void for_each(Byte* first, const Chunk& chunk, int pitch, Visit&& visit) {
+    constexpr int kInLine = kCount / kChunkLines;
+    DISTMM_UNROLL
+    for (int line = 0; line < kChunkLines; ++line) {
+      Byte* const at = ptx::opaque(first + (line * pitch + lane_offset()));
+      const int left = lesser(chunk.width, chunk.bytes - line * pitch) - lane_offset();
+      DISTMM_UNROLL
+      for (int i = 0; i < kInLine; ++i) {
+        if (i * kStride < left) visit(at + i * kStride, line * kInLine + i);
+      }
+    }
+  }
+};
+
+template <int Ranks>
+struct GatherChunks {
+  // Step s sends to the rank s before this one.
+  DISTMM_DEVICE static int peer(const Gather& gather, int step) {
+    return u32(gather.call.rank + Ranks - step) % Ranks;
+  }
+
+  // In all batches.
+  DISTMM_DEVICE static u32 count(const Gather& gather, int source) {
+    const i64 size = gather.starts[source + 1] - gather.starts[source];
+    return gather.batches * gather.bands(size) * gather.panels;
+  }
+
+  // A source's chunks go band by band or panel by panel, through all batches. One that lies past
+  // the source's end has no bytes.
+  DISTMM_DEVICE static Chunk at(const Gather& gather, int source, u32 index,
+                                bool by_panels = false) {
+    const i64 start = gather.starts[source], size = gather.starts[source + 1] - start;
+    u32 batch = 0, panel = 0, band = index;
+    if (gather.batches > 1) [[unlikely]] {
+      batch = index % gather.batches;
+      band = index /= gather.batches;
+    }
+    if (gather.panels > 1) {
+      const u32 inner = by_panels ? gather.bands(size) : gather.panels;
+      const u32 high = index / inner, low = index - high * inner;
+      panel = by_panels ? high : low;
+      band = by_panels ? low : high;
+    }
+    const i64 at = i64{band} << gather.band_shift();
+    const int unit = gather.unit_bytes(), left = panel * kLineBytes;
+    return {source,
+            int(batch),
+            int(panel),
+            lesser(kLineBytes, gather.pitch - left),
+            int(lesser<i64>(1 << gather.band_shift(), size - at)) * unit - left,
+            batch * gather.most_chunks() + band * gather.panels + panel,
+            start + at,
+            (batch * gather.starts[Ranks] + start + at) * unit + left,
+            (batch * size + at) * unit + left};
+  }
+
+  // The flag that a source sets on rank `owner`.
+  DISTMM_DEVICE static u64* senders_flag(const Gather& gather, int owner, int source, u32 flag) {
+    return gather.flags[owner] + i64{flag} * Ranks + source;
+  }
+
+  // The flag that this rank sets for itself, having unpacked a chunk. Flag i is only ever written
+  // by rank i mod Ranks, so no peer that is a call ahead can set it.
+  DISTMM_DEVICE static u64* unpackers_flag(const Gather& gather, int source, u32 flag) {
+    return gather.flags[gather.call.rank] + (i64{flag} * Ranks + source) * Ranks + gather.call.rank;
+  }
+
+  // On a whole warp: waits for one panel, or all, of the units from `begin` to `end` of a batch, of
+  // which there may be none. The lanes are shared among the sources, so that one look takes in all
+  // of them.
+  template <class Pause>
+  DISTMM_DEVICE static bool wait(const Gather& gather, u64 epoch, int batch, i64 begin, i64 end,
+                                 int panel, Pause&& pause) {
+    int lowest = 0, sources = 1;
+    DISTMM_UNROLL
+    for (int r = 1; r < Ranks; ++r) {
+      lowest += gather.starts[r] <= begin;
+      sources += begin < gather.starts[r] && gather.starts[r] < end;
+    }
+    const int shift = (sources > 1) + (sources > 2) + (sources > 4), lanes = kWarpSize >> shift;
+    const int nth = ptx::lane_index() & ((1 << shift) - 1);
+    const int source = lesser(lowest + nth, Ranks - 1);
+    const i64 start = gather.starts[source];
+    const i64 from = greater(begin, start), to = lesser(end, gather.starts[source + 1]);
+    const u32 band = (from - start) >> gather.band_shift();
+    const int apart = panel == kAllPanels ? 1 : gather.panels;
+    const int count = (gather.bands(to - start) - band) * (panel == kAllPanels ? gather.panels : 1);
+    // This lane looks at every `lanes`th of the next `left` flags.
+    const int skip = ptx::lane_index() >> shift;
+    int left = nth < sources && from < to ? count - skip : 0;
+    const u32 index =
+        batch * gather.most_chunks() + band * gather.panels + greater(panel, 0) + skip * apart;
+    const u64* flag = gather.in_packets() ? unpackers_flag(gather, source, index)
+                                          : senders_flag(gather, gather.call.rank, source, index);
+    const int stride = lanes * apart * (gather.in_packets() ? Ranks * Ranks : Ranks);
+
+    constexpr int kLoads = 8;  // in flight on each lane
+    const auto missing = [&]() -> u32 {
+      DISTMM_NO_UNROLL
+      for (; ptx::warp_ballot(left > 0); left -= kLoads * lanes, flag += kLoads * stride) {
+        bool late = false;
+        DISTMM_UNROLL
+        for (int i = 0; i < kLoads; ++i) {
+          late |= (i * lanes < left ? ptx::load_relaxed_sys(flag + i * stride) : epoch) < epoch;
+        }
+        u32 set = ptx::warp_ballot(late);
+        if (set == 0) continue;
+        DISTMM_UNROLL
+        for (int fold = 4; fold >= 0; --fold) set |= fold >= shift ? set >> (1 << fold) : 0;
+        return (set & ((1 << sources) - 1)) << lowest;
+      }
+      return 0;
+    };
+    // An unpacker that is held up gives up sooner, and knows which rank it lacks.
+    if (!gather.call.wait(missing, epoch, 1 + gather.in_packets(), pause)) return false;
+    ptx::fence_acquire_sys();  // the flags precede this lane's reads
+    ptx::warp_sync();          // and every other lane's
+    return true;
+  }
+};
+
+}  // namespace distmm
