@@ -15,12 +15,12 @@ from distmm.kernels.architecture import Architecture
 from distmm.kernels.exchange import BandOrder
 from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec
-from distmm.kernels.tensors import Layout, describe_operand, describe_output
+from distmm.kernels.tensors import Layout, describe_operand, describe_output, describe_target
 from distmm.kernels.tile import ROW_STEP, Tile
 from distmm.splits import ceil_div
 
-# The rows of the boxes that csrc/writers/transposed_store.cuh stores.
-TRANSPOSED_BOXES = (32, ROW_STEP)
+# csrc/writers/transposed_store.cuh stores boxes of so many rows, and boxes of one step.
+PIECE_ROWS = 32
 
 
 class TensorLoader(Struct):
@@ -158,8 +158,10 @@ class Gemm:
         aim = out.data_ptr(), out.stride()
         if aim == self._out_aim:
             return out
-        boxes = TRANSPOSED_BOXES if self._swapped else (CELL_ROWS,)
-        self.c_tma_ops.maps[:], target = describe_output(out, boxes)
+        maps = self.c_tma_ops.maps
+        maps[0], target = describe_output(out, PIECE_ROWS if self._swapped else CELL_ROWS)
+        if self._swapped:
+            maps[1] = describe_target(target, ROW_STEP)
         self._out_aim = aim if target is out else None
         return target
 

@@ -33,7 +33,7 @@ class LocalStoreParams(Struct):
 def matmul_build(arch: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile) -> Build:
     header, name, maps = "local_store", "LocalStore", 1
     if tile.down:
-        header, name, maps = "transposed_store", "TransposedStore", len(gemm.TRANSPOSED_BOXES)
+        header, name, maps = "transposed_store", "TransposedStore", 2
     writer = f"writers/{header}.cuh", f"{name}<{CPP_TYPES[out]}>", LocalStoreParams
     label = f"matmul-{dtype_name(dtype)}-{tile.name}"
     return gemm.gemm_build((arch, dtype, tile), writer, maps, name="distmm_matmul", label=label)

@@ -9,6 +9,7 @@ from torch import Tensor
 from distmm.jit import tensor_map
 from distmm.jit.build import Struct
 from distmm.jit.tensor_map import ALIGNMENT
+from distmm.kernels.slots import CELL_ROWS
 from distmm.splits import round_up
 
 Ints = tuple[int, ...]
@@ -52,12 +53,17 @@ def describe_operand(
     return *_operand(_matrix(copy), True, boxes)[:2], copy
 
 
-def describe_output(out: Tensor, boxes: Ints) -> tuple[Any, Tensor]:
-    """A descriptor for each height of box, and their tensor: `out`, or a stand-in to copy there."""
-    if (found := _output(_matrix(out), boxes, True)) is not None:
+def describe_output(out: Tensor, box_rows: int = CELL_ROWS) -> tuple[Any, Tensor]:
+    """The descriptor, and what it describes: `out`, or a stand-in to copy there afterwards."""
+    if (found := _output(_matrix(out), box_rows, True)) is not None:
         return found, out
     target = padded_like(out)
-    return _output(_matrix(target), boxes, False), target
+    return describe_target(target, box_rows), target
+
+
+def describe_target(target: Tensor, box_rows: int) -> Any:
+    """A descriptor of a tensor that `describe_output` has returned."""
+    return _output(_matrix(target), box_rows, False)
 
 
 def _matrix(tensor: Tensor) -> Matrix:
@@ -82,14 +88,14 @@ def _operand(matrix: Matrix, k_last: bool, boxes: Ints, only_transposed: bool = 
 
 
 @lru_cache(_KEPT_MAPS)
-def _output(matrix: Matrix, boxes: Ints, callers: bool) -> Any:
+def _output(matrix: Matrix, box_rows: int, callers: bool) -> Any:
     address, itemsize, shape, _ = matrix
     found = _as_tma_sees(matrix, swapped=False)
     # A row that ends inside a 16-byte unit may share that unit with the caller's other data.
     if found is None or (callers and shape[-1] * itemsize % ALIGNMENT):
         return None
-    sizes, strides = (*found[0], 1), (*found[1], found[1][1])
-    return [tensor_map.encode(address, itemsize, sizes, strides, rows) for rows in boxes]
+    sizes, strides = found
+    return tensor_map.encode(address, itemsize, (*sizes, 1), (*strides, strides[1]), box_rows)
 
 
 def _as_tma_sees(matrix: Matrix, swapped: bool) -> tuple[Ints, Ints] | None:
