@@ -122,15 +122,13 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
 @given(SIDES, SIDES, SIDES, st.integers(0, 63), st.integers(1, 132), st.integers(1, 8))
 def test_trimmed_tiles_cover_m_with_none_empty(most, n, k, fewer, sms, split_limit):
     """A choice also serves somewhat fewer rows."""
-    tile, m = (
-        trimmed.choose(tiles.Work(1, most, n, k, 2, 2, sms), split_limit),
-        max(1, most - fewer),
-    )
-    trim = Trim.of(m, tile.grid(m, n)[0])
-    last_rows = trim.cols - ROW_STEP * (trim.wide < trim.tiles)
-    assert trim.cols <= tile.rows and trim.last_start < m <= trim.last_start + last_rows
-    assert tile.blocks_on(sms) >= 1 and tile.splits <= min(split_limit, math.ceil(k / 128))
-    assert trimmed.fits(tile, m)
+    m = max(1, most - fewer)
+    for tile in trimmed.candidates(tiles.Work(1, most, n, k, 2, 2, sms), split_limit):
+        trim = Trim.of(m, tile.grid(m, n)[0])
+        last_rows = trim.cols - ROW_STEP * (trim.wide < trim.tiles)
+        assert trim.cols <= tile.rows and trim.last_start < m <= trim.last_start + last_rows
+        assert tile.blocks_on(sms) >= 1 and tile.splits <= min(split_limit, math.ceil(k / 128))
+        assert trimmed.fits(tile, m)
 
 
 @given(

@@ -17,7 +17,7 @@ from distmm.kernels.arch import sm90_trimmed
 from distmm.kernels.arch.sm90_tiles import TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
-LOCAL = len(sm90_trimmed.TILES)
+LOCAL = len(TILES) - 1 + len(sm90_trimmed.TILES)  # the local store has no cluster
 SMALL = 6  # kernels that move no data: barriers, and those around NCCL
 RANKS = [3, 8] if FULL else [8]
 OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")

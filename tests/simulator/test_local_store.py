@@ -80,7 +80,7 @@ def test_8_bit_operands_with_their_scales(compiler, tile):
         check_matmul(compiler, product, split, seed, tile.cluster * split.splits, layout)
 
 
-@pytest.mark.parametrize("tile", trimmed.TILES if FULL else trimmed.TILES[:2], ids=name)
+@pytest.mark.parametrize("tile", trimmed.TILES if FULL else trimmed.TILES[1:], ids=name)
 def test_trimmed_tiles(compiler, tile):
     """Each layout, at random heights. Blocks take several tiles, and in some cases split K."""
     rng = random.Random(tile.name)

@@ -14,7 +14,7 @@ from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
 
-# Stands in for a collective's K, so that ranks that differ in K take one kernel.
+# Stands in for a reduction's K, so that ranks that differ in K take one kernel.
 _USUAL_K = 4096
 # For each use, the most rows of a tile, the most blocks in its cluster, and whether it may split K.
 _USES = {
@@ -45,8 +45,8 @@ class Hopper(Architecture):
         return f"MainloopSm90<{element}, TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>>"
 
     def tiles(self, dtype: torch.dtype, use: str) -> tuple[Tile, ...]:
-        whole = use != "matmul" or dtype.itemsize == 1
-        return _tiles(dtype.itemsize, use) if whole else trimmed.TILES
+        trims = use == "matmul" and dtype.itemsize == 2
+        return _tiles(dtype.itemsize, use) + trimmed.TILES * trims
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
         use = "writer" if call.writer else call.operation
@@ -66,10 +66,10 @@ class Hopper(Architecture):
 @lru_cache(4096)
 def _choose(use: str, split_limit: int, sizes: tuple[int, ...]) -> Tile:
     work = tiles.Work(*sizes)
-    if use == "matmul" and work.itemsize == work.stored_itemsize == 2:
-        return trimmed.choose(work, split_limit)
     offered = _tiles(work.itemsize, use)
-    if use != "matmul":
+    if use == "matmul" and work.itemsize == work.stored_itemsize == 2:
+        return trimmed.choose(work, tiles.ranked(work, offered, split_limit), split_limit)
+    if use not in ("matmul", "all_gather_matmul"):
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
     return tiles.choose(work, offered, split_limit)
 

@@ -73,12 +73,16 @@ def most_splits(tile: Tile) -> int:
     return min(LARGEST_CLUSTER, 1 + _STAGES_BYTES // (tile.rows * tile.cols * 4))
 
 
-def choose(work: Work, tiles: tuple[Tile, ...], split_limit: int) -> Tile:
+def choose(work: Work, tiles: Sequence[Tile], split_limit: int) -> Tile:
     """The tile, and the split of K, whose busiest SM finishes first.
 
     Without a split each element is summed in the same order, so the choice changes no bits.
     """
-    return min(candidates(work, tiles, split_limit), key=lambda tile: _cycles(work, tile))
+    return ranked(work, tiles, split_limit)[0]
+
+
+def ranked(work: Work, tiles: Sequence[Tile], split_limit: int) -> list[Tile]:
+    return sorted(candidates(work, tiles, split_limit), key=lambda tile: _cycles(work, tile))
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:

@@ -1,56 +1,47 @@
-"""The trimmed tiles of csrc/gemm/trimmed_sm90.cuh, and the choice between them."""
+"""The trimmed tiles of csrc/gemm/trimmed_sm90.cuh, and the choice between them and whole ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from distmm.kernels.arch.sm90_tiles import K_BLOCK_BYTES, Work, clusters_on
 from distmm.kernels.tile import ROW_STEP, Tile
 from distmm.splits import ceil_div
 
 # Each kernel serves the eight heights up to its `rows`.
-TILES = tuple(
-    Tile(rows, cols, 1, down=1)
-    for rows, cols in (
-        (256, 128),
-        (192, 256),
-        (192, 192),
-        (192, 128),
-        (128, 256),
-        (128, 192),
-        (128, 128),
-        (128, 64),
-        (64, 192),
-        (64, 128),
-        (64, 64),
-    )
-)
+TILES = (Tile(256, 128, 1, down=1), Tile(192, 256, 1, down=1), Tile(192, 128, 1, down=1))
 _HEIGHTS = 8
+# Up to here whole tiles were as fast, since reading the weights is nearly all the work.
+_FEWEST_ROWS = 128
 # The least that the operands' stages take. A split's fp32 sums have to fit over them.
 _STAGES_BYTES = 160 * 1024
 # How many numbers of waves are tried for each kernel, from its fewest on.
 _WAVES = 3
 
 _MULTIPLY_ADDS_PER_CYCLE = 2048
-# The rest are fitted to times on an H200. Rates are in bytes a cycle for each SM.
-_MEMORY_RATE = 19.6
-_BUSIEST_LOAD_RATE = 70.0
-_LOAD_RATE = 76.0
-_SPLIT_LOAD_RATE = 41.0
-_LINE_CYCLES = 0.25
-_LATENCY_CYCLES = 1000.0
-_ROUNDING_RATE = 60.0
-_TILE_CYCLES = 300.0
-_STORE_RATE = 28.0
-_EXCHANGE_RATE = 40.0
-_EXCHANGE_CYCLES = 700.0
-_BLOCK_CYCLES = 50.0
-_IDLE_REFUND = 0.2
-_SHARPNESS = 4.0
-_LAUNCH_CYCLES = 3000.0
+# The rest are fitted to times on an H100. Rates are in bytes a cycle for each SM.
+_MEMORY_RATE = 14.1
+_LOAD_RATE = 71.9
+_LINE_CYCLES = 0.0721
+_LATENCY_CYCLES = 2180.0
+_ROUNDING_RATE = 47.5
+_TILE_CYCLES = 677.0
+_STORE_RATE = 17.0
+_EXCHANGE_RATE = 13.6
+_EXCHANGE_CYCLES = 4080.0
+_BLOCK_CYCLES = 348.0
+_IDLE_REFUND = 0.225
+_SHARPNESS = 3.76
+_LAUNCH_CYCLES = 2320.0
+_TRIMMED_CYCLES = 2580.0
+_LONE_WARPGROUP_COST = 1.06
+_TRIMMED_COST = 1.02
+_MISALIGNED_COST = 1.21
 
 
-def choose(work: Work, split_limit: int) -> Tile:
-    """The kernel, the number of tiles down M and the split of K that should finish first."""
-    return min(candidates(work, split_limit), key=lambda tile: _cycles(work, tile))
+def choose(work: Work, wholes: Sequence[Tile], split_limit: int) -> Tile:
+    """The trimmed tile that should finish first, unless one of the two best `wholes` would."""
+    if work.m <= _FEWEST_ROWS:
+        return wholes[0]
+    return min([*wholes[:2], *candidates(work, split_limit)], key=lambda tile: _cycles(work, tile))
 
 
 def candidates(work: Work, split_limit: int) -> Iterator[Tile]:
@@ -63,7 +54,7 @@ def candidates(work: Work, split_limit: int) -> Iterator[Tile]:
         across, fewest = batch * ceil_div(n, cols), ceil_div(m, rows)
         # With more tiles than this, a lower kernel serves.
         too_low = rows // ROW_STEP - _HEIGHTS
-        most = (steps - 1) // too_low if too_low else steps
+        most = (steps - 1) // too_low
         waves = ceil_div(fewest * across, sms)
         downs = (min(most, (waves + more) * sms // across) for more in range(_WAVES))
         for down in sorted({fewest, *downs}) if fewest <= most else ():
@@ -89,19 +80,18 @@ def fits(tile: Tile, m: int) -> bool:
 
 def _cycles(work: Work, tile: Tile) -> float:
     batch, m, n, k, itemsize, stored_itemsize, sms = work
-    most_rows, cols, _, splits, down = tile
-    steps, across = ceil_div(m, ROW_STEP), ceil_div(n, cols)
+    most_rows, cols, _, splits, trimmed = tile
+    steps, (down, across) = ceil_div(m, ROW_STEP), tile.grid(m, n)
     blocks = batch * down * across * splits
     waves = ceil_div(blocks, sms)
     # Tiles have two heights. The more waves, the nearer the busiest block comes to their mean.
     highest, mean = ceil_div(steps, down), steps / down
     rows = ROW_STEP * max(mean + (highest - mean) / waves, most_rows // ROW_STEP - _HEIGHTS + 1)
+    rows = rows if trimmed else most_rows
     lines = min(rows, m) + cols
-    # A narrow wgmma waits for shared memory.
-    multiplying = max(rows, 32 + rows / 2) * cols * (K_BLOCK_BYTES // 2) / _MULTIPLY_ADDS_PER_CYCLE
+    multiplying = rows * cols * (K_BLOCK_BYTES // 2) / _MULTIPLY_ADDS_PER_CYCLE
     k_block = _slowest(
         multiplying + lines * _LINE_CYCLES,
-        lines * K_BLOCK_BYTES / _BUSIEST_LOAD_RATE,
         _LATENCY_CYCLES * (most_rows + cols) * K_BLOCK_BYTES / _STAGES_BYTES,
     )
     tile_bytes = rows * cols * stored_itemsize / splits
@@ -112,8 +102,7 @@ def _cycles(work: Work, tile: Tile) -> float:
     one_tile *= 1 - _IDLE_REFUND * (1 - fill / waves)
 
     line_bytes = batch * k * itemsize / sms  # each SM's share
-    from_l2 = (down * n + across * m) * line_bytes
-    from_l2 /= _LOAD_RATE if splits == 1 else _SPLIT_LOAD_RATE
+    from_l2 = (down * n + across * m) * line_bytes / _LOAD_RATE
     from_memory = n * line_bytes / _MEMORY_RATE
     # A last wave of few tiles can't use all of memory's rate, so it is timed apart.
     before = (waves - 1) / fill
@@ -124,9 +113,13 @@ def _cycles(work: Work, tile: Tile) -> float:
     if splits > 1:
         sent = (splits - 1) * ceil_div(highest, splits) * ROW_STEP * cols * 4
         cycles += _EXCHANGE_CYCLES + splits * _BLOCK_CYCLES + sent / _EXCHANGE_RATE
-    return cycles
+    if not trimmed:
+        return cycles * (_LONE_WARPGROUP_COST if rows == 64 else 1)
+    # Such an M is often a weight gradient's. Its `a` lies by columns, in lines of 64 rows.
+    misaligned = m % 64 == 0 and m % (64 * down)
+    return _TRIMMED_CYCLES + cycles * (_MISALIGNED_COST if misaligned else _TRIMMED_COST)
 
 
-def _slowest(a: float, b: float, c: float) -> float:
-    """The longest of three limits, and a little more where another comes close."""
+def _slowest(a: float, b: float, c: float = 0) -> float:
+    """The longest of the limits, and a little more where another comes close."""
     return float((a**_SHARPNESS + b**_SHARPNESS + c**_SHARPNESS) ** (1 / _SHARPNESS))
