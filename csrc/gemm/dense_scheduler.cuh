@@ -11,7 +11,8 @@
 namespace distmm {
 
 // Goes over a block's fixed share of the tiles. The lower tile of a cluster may lie wholly past the
-// last row. Blocks that split K all go over the same tiles, and only the first of them writes.
+// last row. Blocks that split K all go over the same tiles. Only the first of them writes, unless
+// the tiles are trimmed.
 template <class Tile, TileOrder Order>
 class TileWalk {
  public:
@@ -24,11 +25,30 @@ class TileWalk {
         m_(shape.m),
         shape_(shape) {}
 
+  DISTMM_DEVICE TileWalk(const Order& order, const Problem& problem)
+      : TileWalk(order, problem.shape) {
+    if constexpr (Tile::trimmed) {
+      trim_ = &problem.trim;
+      extent_.col = trim_->tiles;
+    }
+  }
+
   DISTMM_DEVICE bool done() const { return index_ >= units(); }
   DISTMM_DEVICE void advance() { index_ += stride(); }
 
-  DISTMM_DEVICE Coord tile() const { return tile_of(index_); }
-  DISTMM_DEVICE const Shape& shape() const { return shape_; }
+  DISTMM_DEVICE Coord tile() const {
+    const Coord unit = order_.at(extent_, index_);
+    const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
+    const int col = Tile::trimmed ? trim_->start_of(unit.col) : unit.col * Tile::cols;
+    return {unit.batch, row * Tile::rows, col};
+  }
+  DISTMM_DEVICE decltype(auto) shape() const {
+    if constexpr (Tile::trimmed) {
+      return Shape{shape_.batch, shape_.m, lesser(shape_.n, trim_->end_of(tile().col)), shape_.k};
+    } else {
+      return shape_;
+    }
+  }
   DISTMM_DEVICE int rows_left() const { return m_ - tile().row; }
 
   DISTMM_DEVICE static int splits() {
@@ -39,17 +59,10 @@ class TileWalk {
     if constexpr (Tile::splits_k) return ptx::block_in_cluster();
     return 0;
   }
-  DISTMM_DEVICE static bool writes() { return split() == 0; }
+  DISTMM_DEVICE static bool writes() { return Tile::trimmed || split() == 0; }
 
  protected:
-  DISTMM_DEVICE int index() const { return index_; }
   DISTMM_DEVICE void go_to(int index) { index_ = index; }
-
-  DISTMM_DEVICE Coord tile_of(int index) const {
-    const Coord unit = order_.at(extent_, index);
-    const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
-    return {unit.batch, row * Tile::rows, unit.col * Tile::cols};
-  }
 
  private:
   DISTMM_DEVICE int units() const { return extent_.batch * extent_.row * extent_.col; }
@@ -70,6 +83,7 @@ class TileWalk {
   int block_, index_;
   int m_;
   const Shape& shape_;
+  const Trim* trim_ = nullptr;
 };
 
 // Starts on the cluster's home unit, unless that `MayBeLeft` to others and has been. It then keeps
@@ -101,9 +115,6 @@ class QueueWalk : public Tiles {
       take();
     }
   }
-
- protected:
-  DISTMM_DEVICE bool keeps_fixed_share() const { return roll_.all_present(); }
 
  private:
   // Tells the compiler that all lanes agree, which keeps the mainloop in uniform registers.
@@ -139,15 +150,6 @@ class DenseWalk : public Tiles {
   template <class Wait>
   DISTMM_DEVICE int count_stages(Wait&&) const {
     return stages_;
-  }
-
-  template <int Count>
-  DISTMM_DEVICE bool resume(float (&)[Count]) const {
-    return false;
-  }
-  template <int Count>
-  DISTMM_DEVICE bool hand_over(const float (&)[Count]) const {
-    return false;
   }
 
  private:
@@ -198,7 +200,7 @@ class DenseScheduler {
 
   template <bool MayBeLeft, TileOrder Order>
   DISTMM_DEVICE auto schedule(const Order& order, const Problem& problem, const RollCall& roll) {
-    const TileWalk<Tile, Order> tiles(order, problem.shape);
+    const TileWalk<Tile, Order> tiles(order, problem);
     using Drawing = DenseWalk<Mainloop, QueueWalk<Tile, TileWalk<Tile, Order>, MayBeLeft, true>>;
     using Reading = DenseWalk<Mainloop, QueueWalk<Tile, TileWalk<Tile, Order>, MayBeLeft, false>>;
     return DenseSchedule<Drawing, Reading>{Drawing({tiles, roll, queue_}),

@@ -46,10 +46,15 @@ struct OperandSource {
     return {map, other, batch, first};
   }
 
-  // Starts the first box of a k-block on its way to L2.
+  // Starts the boxes of a k-block's first `Panels` panels on their way to L2.
+  template <int Panels = 1>
   DISTMM_DEVICE void prefetch(int k) const {
     const int z = layout.batched ? batch : 0;
     ptx::tma_prefetch(map, layout.transposed ? first : k, layout.transposed ? k : first, z);
+    DISTMM_UNROLL
+    for (int i = 1; i < Panels && layout.transposed; ++i) {
+      ptx::tma_prefetch(map, first + i * kPanelSide, k, z);
+    }
   }
 
   // Calls `copy(panel, map, x, y, z)` for each box in one k-block for `Panels` panels, from panel

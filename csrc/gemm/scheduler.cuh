@@ -28,10 +28,11 @@
 //   start()     Is called once, after the block's first barrier and before `done`. It may wait.
 //   done()      Says whether the work has run out.
 //   tile()      Gives the first element of the current tile.
-//   shape()     Gives the bounds of the product that the tile is part of.
+//   shape()     Gives the bounds of the product that the tile is part of. For a trimmed tile
+//               (gemm/trim.cuh), the columns end where the tile does.
 //   advance()   Moves on. It may wait for the roll call, and for the load walk to move on.
 //   splits()    Says how many blocks of a cluster share each tile's K.
-//   writes()    Says whether this block is the one of those that calls the writer.
+//   writes()    Says whether this block is one of those that call the writer.
 //
 // The load walk, which a whole warp uses together, also has:
 //
@@ -49,11 +50,6 @@
 //                        once a tile. `wait()` returns when the first stage has landed, and what
 //                        the load walk wrote in `k_range` can then be read.
 //   rows_left()          Gives `shape().m - tile().row`.
-//   resume(sums)         Returns true if it has filled the thread's sums with values to add to.
-//   hand_over(sums)      Returns true if it has taken the sums, so that the writer doesn't get
-//                        them. The store walk leaves such a tile out.
-//
-// A mainloop calls the last two only if it sets `resumes_sums`.
 //
 // Whole warps start their walks and move them on. The store warp does so before it stores a tile,
 // to learn whether that is the last.
@@ -87,11 +83,9 @@ concept LoadWalk = AnyWalk<T> && requires(T walk) {
 };
 
 template <class T>
-concept SumWalk = AnyWalk<T> && requires(T walk, void (&wait)(), float (&sums)[4]) {
+concept SumWalk = AnyWalk<T> && requires(T walk, void (&wait)()) {
   int{walk.count_stages(wait)};
   int{walk.rows_left()};
-  bool{walk.resume(sums)};
-  bool{walk.hand_over(sums)};
 };
 
 template <class T, class Order>

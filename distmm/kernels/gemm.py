@@ -13,10 +13,14 @@ from distmm.jit.launch import Launch
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.exchange import BandOrder
-from distmm.kernels.relay import Relay
+from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec
-from distmm.kernels.tensors import Layout, describe_operand, describe_output
-from distmm.kernels.tile import Tile
+from distmm.kernels.tensors import Layout, describe_operand, describe_output, describe_target
+from distmm.kernels.tile import ROW_STEP, Tile
+from distmm.splits import ceil_div
+
+# csrc/writers/transposed_store.cuh stores boxes of so many rows, and boxes of one step.
+PIECE_ROWS = 32
 
 
 class TensorLoader(Struct):
@@ -44,12 +48,28 @@ class Scales(Struct):
     _fields_ = (("a", Scale), ("b", Scale))
 
 
+class Trim(Struct):
+    _fields_ = fields(("tiles cols wide", c_int))
+
+    @classmethod
+    def of(cls, side: int, tiles: int) -> "Trim":
+        """As even as whole steps allow."""
+        steps = ceil_div(side, ROW_STEP)
+        most = ceil_div(steps, tiles)
+        return cls(tiles, most * ROW_STEP, steps - tiles * (most - 1))
+
+    @property
+    def last_start(self) -> int:
+        before = self.tiles - 1
+        return int(before * self.cols - max(0, before - self.wide) * ROW_STEP)
+
+
 class Problem(Struct):
     _fields_ = (
         ("shape", Shape),
         ("alpha", c_float),
+        ("trim", Trim),
         ("scales", Scales),
-        ("relay", Relay),
         ("queues", c_uint64),
     )
 
@@ -69,10 +89,9 @@ def gemm_build(
 ) -> Build:
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
     (architecture, dtype, tile), (header, name, params) = mainloop, writer
-    relays = ", true" if tile.head else ""
     return Build(
         includes=("gemm/kernel.cuh", architecture.header, header),
-        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {name}{relays}>;",
+        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {name}>;",
         entry="matmul_kernel<Chosen>",
         parameters=(loader, c_tma_ops(peers), Problem, order, params),
         threads="Chosen::threads",
@@ -93,18 +112,25 @@ class Gemm:
         self.blocks = min(self.turns, tile.blocks_on(sms))
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
-        m, n, rows, cols = call.m, call.n, tile.rows, tile.cols // tile.cluster
+        (m, n), (rows, cols) = (call.m, call.n), (tile.rows, tile.cols // tile.cluster)
+        self._swapped = bool(tile.down)
+        if self._swapped:
+            trim = Trim.of(m, tile.grid(m, n)[0])
+            m, n, rows, cols, used_cols, last_col = n, m, cols, rows, trim.cols, trim.last_start
+        else:
+            trim, used_cols, last_col = Trim(), cols, n - n % cols
+        self.problem = Problem(Shape(call.batch, m, n, max(call.k, 1)), call.alpha, trim)
         edge_rows = edge_cols = 0
         if isinstance(loader := self.loader, TensorLoader):
             if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
-                edge_rows, edge_cols = m % rows * (m > rows), n % cols * (n > cols)
+                edge_rows = m % rows * (m > rows)
+                edge_cols = (n - last_col) % used_cols * (last_col > 0)
             loader.edge_row = m - edge_rows if edge_rows else -1
             loader.edge_col = n - edge_cols if edge_cols else -1
         self._a_boxes = rows, min(rows, m), edge_rows
-        self._b_boxes = cols, min(cols, n) if tile.cluster == 1 else cols, edge_cols
+        self._b_boxes = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
         self._aim: object = None
         self._out_aim: object = None
-        self.problem = Problem(Shape(*call.shape, max(call.k, 1)), call.alpha)
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
         self.launch = Launch(gpu, build, *parameters, cluster=tile.splits)
 
@@ -114,8 +140,11 @@ class Gemm:
         if aim == self._aim:
             return None
         loader, self._aim = self.loader, None
-        (loader.a_map, loader.a), a_edge, a_copy = describe_operand(a, True, self._a_boxes)
-        (loader.b_map, loader.b), b_edge, b_copy = describe_operand(b, False, self._b_boxes)
+        swapped = self._swapped
+        if swapped:
+            a, b = b, a
+        (loader.a_map, loader.a), a_edge, a_copy = describe_operand(a, not swapped, self._a_boxes)
+        (loader.b_map, loader.b), b_edge, b_copy = describe_operand(b, swapped, self._b_boxes)
         if a_edge:
             loader.a_edge_map, loader.a_edge = a_edge
         if b_edge:
@@ -129,7 +158,10 @@ class Gemm:
         aim = out.data_ptr(), out.stride()
         if aim == self._out_aim:
             return out
-        self.c_tma_ops.maps[0], target = describe_output(out)
+        maps = self.c_tma_ops.maps
+        maps[0], target = describe_output(out, PIECE_ROWS if self._swapped else CELL_ROWS)
+        if self._swapped:
+            maps[1] = describe_target(target, ROW_STEP)
         self._out_aim = aim if target is out else None
         return target
 

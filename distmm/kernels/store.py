@@ -17,12 +17,12 @@ from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import Bias, MatmulCall, default_out_dtype, dtype_name
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.queues import queue_pool
-from distmm.kernels.relay import RelayBinding
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
 
 SHORT_K = 2048
+_FEW_DOWN, _BAND_COLS = 8, 1536
 
 
 class LocalStoreParams(Struct):
@@ -31,9 +31,20 @@ class LocalStoreParams(Struct):
 
 @cache
 def matmul_build(arch: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile) -> Build:
-    writer = "writers/local_store.cuh", f"LocalStore<{CPP_TYPES[out]}>", LocalStoreParams
+    header, name, maps = "local_store", "LocalStore", 1
+    if tile.down:
+        header, name, maps = "transposed_store", "TransposedStore", 2
+    writer = f"writers/{header}.cuh", f"{name}<{CPP_TYPES[out]}>", LocalStoreParams
     label = f"matmul-{dtype_name(dtype)}-{tile.name}"
-    return gemm.gemm_build((arch, dtype, tile), writer, name="distmm_matmul", label=label)
+    return gemm.gemm_build((arch, dtype, tile), writer, maps, name="distmm_matmul", label=label)
+
+
+def _band(call: MatmulCall, tile: Tile, sms: int) -> int:
+    if tile.down:
+        # These bands run along N. With few tiles down M, each weight is read in just one wave.
+        return 1 if tile.down <= _FEW_DOWN else _BAND_COLS // tile.cols
+    # With a short K the result is most of the traffic, and memory takes long rows of it faster.
+    return max(1, tile.band(sms) // (2 if call.k <= SHORT_K else 1))
 
 
 class FusedMatmul(Kernel):
@@ -69,7 +80,7 @@ class FusedMatmul(Kernel):
         self._params = self._writer.params_type() if self._writer else LocalStoreParams()
         self._lock = threading.Lock()  # the parameters are edited in place
         # By stream, since streams may differ in their SMs.
-        self._gemms: dict[int, tuple[gemm.Gemm, RelayBinding | None]] = {}
+        self._gemms: dict[int, gemm.Gemm] = {}
         self._add(spec)
         self._queues = queue_pool(self._gpu)  # made with the first kernel, so never in a capture
 
@@ -79,11 +90,11 @@ class FusedMatmul(Kernel):
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
-            kernel, relay = self._gemms.get(stream) or self._add(self.specify(self._call))
+            kernel = self._gemms.get(stream) or self._add(self.specify(self._call))
             target = kernel.store_to(out)
             _copies = kernel.load_from(a, b)
-            _heads = relay and relay.lend(a, stream)
-            if kernel.turns > kernel.blocks:
+            # A writer with barrier hooks keeps to fixed shares of the tiles.
+            if kernel.turns > kernel.blocks and not (self._writer and self._writer.needs_sync):
                 kernel.problem.queues = self._queues.address_for(stream)
             if scales:
                 kernel.scale_by(**scales)
@@ -95,12 +106,9 @@ class FusedMatmul(Kernel):
         if target is not out:
             out.copy_(target)
 
-    def _add(self, spec: KernelSpec) -> tuple[gemm.Gemm, RelayBinding | None]:
+    def _add(self, spec: KernelSpec) -> gemm.Gemm:
         call, tile = self._call, spec.tile
         assert tile is not None
-        # With a short K the result is most of the traffic, and memory takes long rows of it faster.
-        order = BandOrder(max(1, tile.band(spec.sms) // (2 if call.k <= SHORT_K else 1)))
-        kernel = gemm.Gemm(self._gpu, spec, order, self._params)
-        relay = RelayBinding(call, tile, kernel.blocks, kernel.problem.relay) if tile.head else None
-        self._gemms[current_stream(self._gpu.index)] = kernel, relay
-        return kernel, relay
+        kernel = gemm.Gemm(self._gpu, spec, BandOrder(_band(call, tile, spec.sms)), self._params)
+        self._gemms[current_stream(self._gpu.index)] = kernel
+        return kernel

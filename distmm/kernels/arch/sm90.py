@@ -6,6 +6,7 @@ import torch
 
 from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
+from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import MatmulCall
@@ -13,7 +14,7 @@ from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
 
-# Stands in for a collective's K, so that ranks that differ in K take one kernel.
+# Stands in for a reduction's K, so that ranks that differ in K take one kernel.
 _USUAL_K = 4096
 # For each use, the most rows of a tile, the most blocks in its cluster, and whether it may split K.
 _USES = {
@@ -30,17 +31,22 @@ _USES = {
 class Hopper(Architecture):
     name = "Hopper"
     arch = "sm_90a"
-    header = "gemm/mainloop_sm90.cuh"
+    header = "gemm/trimmed_sm90.cuh"
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
     sends_packets = True
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
+        rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
+        if tile.down:
+            splits_k = str(trimmed.splits_k(tile)).lower()
+            shape = f"TileShape<{cols}, {rows}, 1, {splits_k}, true>"
+            return f"TrimmedMainloopSm90<{element}, {shape}>"
         splits_k = str(tiles.most_splits(tile) > 1).lower()
-        shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}, {splits_k}>"
-        return f"MainloopSm90<{CPP_TYPES[dtype]}, {shape}>"
+        return f"MainloopSm90<{element}, TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>>"
 
     def tiles(self, dtype: torch.dtype, use: str) -> tuple[Tile, ...]:
-        return _tiles(dtype.itemsize, use)
+        trims = use == "matmul" and dtype.itemsize == 2
+        return _tiles(dtype.itemsize, use) + trimmed.TILES * trims
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
         use = "writer" if call.writer else call.operation
@@ -61,7 +67,9 @@ class Hopper(Architecture):
 def _choose(use: str, split_limit: int, sizes: tuple[int, ...]) -> Tile:
     work = tiles.Work(*sizes)
     offered = _tiles(work.itemsize, use)
-    if use != "matmul":
+    if use == "matmul" and work.itemsize == work.stored_itemsize == 2:
+        return trimmed.choose(work, tiles.ranked(work, offered, split_limit), split_limit)
+    if use not in ("matmul", "all_gather_matmul"):
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
     return tiles.choose(work, offered, split_limit)
 
@@ -70,8 +78,8 @@ def _choose(use: str, split_limit: int, sizes: tuple[int, ...]) -> Tile:
 def _tiles(itemsize: int, use: str) -> tuple[Tile, ...]:
     (rows, cluster, _), every = _USES[use], tiles.TILES_8_BIT if itemsize == 1 else tiles.TILES
     built = [tile for tile in every if tile.rows <= rows and tile.cluster <= cluster]
-    if use == "matmul":  # the local store has no barrier hooks
-        built = [tiles.WIDEST_8_BIT, *built] if itemsize == 1 else [*built, *tiles.RELAYED]
+    if use == "matmul" and itemsize == 1:  # the local store has no barrier hooks
+        built.insert(0, tiles.WIDEST_8_BIT)
     return tuple(built)
 
 
