@@ -26,8 +26,9 @@ CHUNK_BYTES = 8192
 LONGEST_BURST = 16
 # A chunk in packets has one more for each lane.
 PACKED_CHUNK_BYTES = CHUNK_BYTES + 512
-# A gather of up to this many chunks takes less time in packets.
-PACKET_CHUNKS = 128
+# A gather of up to this many chunks goes in packets. Unpacking more would take longer than the
+# round trip that they save.
+PACKET_CHUNKS = 32
 _WARPS = 12
 
 

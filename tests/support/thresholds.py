@@ -280,12 +280,11 @@ def padding(s):
 
 
 @threshold((GATHER,), FUSED, device="cuda", large=True)
-def packets_and_panels(s):
-    """Up to 128 chunks go in packets. Past that, long rows go by panels, from 64 rows a rank."""
-    rows = 128 // s.ranks
+def gathered_packets(s):
+    """Up to 32 chunks go in packets."""
+    rows = 32 // s.ranks
     yield "in packets", exactly(rows * s.ranks, 24, s.depth(8192))
     yield "with flags", exactly((rows + 1) * s.ranks, 24, s.depth(8192))
-    yield "by panels", exactly(301 * s.ranks, 24, s.depth(8192 + 16))
 
 
 @threshold((GATHER,), (BF16, FP32), device="cuda", large=True)

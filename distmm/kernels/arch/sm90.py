@@ -55,6 +55,8 @@ class Hopper(Architecture):
             limit = 2  # a green context may not offer larger clusters
         # Neighbouring M have the same grids and share one choice, which takes long to make.
         m = call.m if call.m <= 64 else round_up(call.m, 16 if call.m <= 1024 else 64)
+        if use == "matmul" and m % 64 == 0 and m > call.m:
+            m -= 1  # the choice of a trimmed tile asks whether M is a multiple of 64
         sizes = call.batch, m, call.n, call.k, call.dtype.itemsize, stored.itemsize, sms
         return _choose(use, limit, sizes)
 
