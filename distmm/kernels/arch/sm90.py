@@ -1,6 +1,6 @@
 """Hopper's mainloop and tiles, and its registration."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 
@@ -8,6 +8,7 @@ from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.register import register_architecture
+from distmm.kernels.arch.sm90_cycles import estimate
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
@@ -69,9 +70,12 @@ class Hopper(Architecture):
 def _choose(use: str, split_limit: int, sizes: tuple[int, ...]) -> Tile:
     work = tiles.Work(*sizes)
     offered = _tiles(work.itemsize, use)
-    if use == "matmul" and work.itemsize == work.stored_itemsize == 2:
-        return trimmed.choose(work, tiles.ranked(work, offered, split_limit), split_limit)
-    if use not in ("matmul", "all_gather_matmul"):
+    if use in ("matmul", "all_gather_matmul"):
+        if work.itemsize == work.stored_itemsize == 2 and work.m > 64:
+            found = list(tiles.candidates(work, offered, split_limit))
+            found += trimmed.candidates(work, split_limit) if use == "matmul" else ()
+            return min(found, key=partial(estimate, work))
+    else:
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
     return tiles.choose(work, offered, split_limit)
 

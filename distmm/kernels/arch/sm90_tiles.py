@@ -78,11 +78,7 @@ def choose(work: Work, tiles: Sequence[Tile], split_limit: int) -> Tile:
 
     Without a split each element is summed in the same order, so the choice changes no bits.
     """
-    return ranked(work, tiles, split_limit)[0]
-
-
-def ranked(work: Work, tiles: Sequence[Tile], split_limit: int) -> list[Tile]:
-    return sorted(candidates(work, tiles, split_limit), key=lambda tile: _cycles(work, tile))
+    return min(candidates(work, tiles, split_limit), key=lambda tile: _cycles(work, tile))
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
