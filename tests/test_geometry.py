@@ -97,6 +97,16 @@ def test_a_grown_workspace_serves_every_call_so_far_with_little_to_spare(needs):
         assert workspace.nbytes <= flags + 2 * (buffer + packets) + granule + 3072
 
 
+def test_small_calls_after_a_large_one_add_only_their_packets():
+    granule, large = 2 << 20, Need(1 << 17, 128 << 20)
+    workspace = Workspace().successor(large, granule, None, False)
+    for need in (packet_need(1 << power) for power in range(17, 25)):
+        if not workspace.capacity.covers(need):
+            workspace = workspace.successor(need, granule, None, False)
+        assert workspace.capacity.covers(need) and workspace.capacity.covers(large)
+    assert (workspace.generation, workspace.nbytes) == (2, (258 + 32) << 20)
+
+
 @given(st.lists(st.integers(16, 2**26), max_size=8), st.none() | st.integers(2**27 + 2**22, 2**28))
 def test_a_workspace_that_grows_ahead_stays_within_its_limit(buffers, limit):
     workspace, granule = Workspace(), 2 << 20

@@ -4,10 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from support import mirrors
+from support import data, mirrors
 
 import distmm
+from distmm.jit import driver
 from distmm.kernels.slots import ONE_STEP_BYTES
+from distmm.testing.partitions import partitions
 
 pytestmark = pytest.mark.gpu
 
@@ -137,3 +139,16 @@ def test_a_mirror_of_one_is_a_group_of_one():
     a, b, product = operands(100)
     with distmm.testing.mirror(1) as group:
         check(distmm.matmul_all_reduce(a, b, group), product)
+
+
+def test_a_split_of_k_on_a_stream_with_fewer_sms():
+    """The tile is chosen for the whole GPU, with a larger cluster than such a stream may offer."""
+    a, b = (data.integers(shape, torch.bfloat16, 0).cuda() for shape in ((8, 4096), (4096, 128)))
+    exact = (a.double() @ b.double()).bfloat16()
+    _, streams = partitions(driver.gpu(0), 8)
+    with distmm.testing.mirror(1) as group:
+        for stream in (streams[0], torch.cuda.current_stream()):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                for function in (distmm.all_gather_matmul, distmm.matmul_reduce_scatter):
+                    data.assert_same(function(a, b, group), exact)

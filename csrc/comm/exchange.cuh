@@ -37,8 +37,8 @@ struct Exchange {
 };
 
 // A source is what lands in this rank's workspace: `parts` shards, each in `slots` slots.
-// A collector calls `wait` for some cells on a whole warp, and then `read` on any of its lanes.
-// Both return false after a fault.
+// A collector calls `wait` for some cells on a whole warp, and then `read`: on any of its lanes, or
+// on all if the source is `in_packets`. Both return false after a fault.
 
 // Slots that flags guard. comm/packet_exchange.cuh has the other kind.
 template <int Slots>

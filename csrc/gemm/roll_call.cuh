@@ -97,7 +97,7 @@ class RollCall {
     return ptx::warp_ballot(outcome == kAllPresent);
   }
 
-  // After the second `init`: whether this block's cluster does its home work.
+  // After the second `init` or `open`: whether this block's cluster starts on its home work.
   DISTMM_DEVICE bool has_home() const { return has_home_; }
 
   // Likewise: true in the grid's first block, and in all if that is late. It may wait.

@@ -9,7 +9,7 @@ from distmm.splits import round_up
 View = TypeVar("View")
 
 _ALIGNMENT = 1024
-_LEAST_PACKET_BYTES = 256 * 1024
+_LEAST_PACKET_BYTES, _MOST_PACKET_BYTES = 256 << 10, 16 << 20
 
 
 class Need(NamedTuple):
@@ -38,7 +38,7 @@ class Need(NamedTuple):
 
 
 def packet_need(nbytes: int) -> Need:
-    """A power of two, since packets get no spare room and rising needs should grow it seldom."""
+    """A power of two, so that rising needs grow the workspace seldom."""
     return Need(packet_bytes=max(_LEAST_PACKET_BYTES, 1 << (nbytes - 1).bit_length()))
 
 
@@ -59,7 +59,11 @@ class Workspace(Generic[View]):
         """The layout that serves `need`, and earlier needs too if the limit allows.
 
         Unless `exact`, it is half as large again as this one, so that rising needs grow it seldom.
+        If only its packets lack room, the rest keeps its size instead.
         """
+        if not exact and self.capacity.covers(need._replace(packet_bytes=0)):
+            spare = min(self.nbytes // 16, _MOST_PACKET_BYTES)
+            need, exact = self.capacity._replace(packet_bytes=max(need.packet_bytes, spare)), True
         need = self.need.joined(need, granule, limit) or need
         ahead = 0 if exact else min(self.nbytes * 3 // 2, limit or self.nbytes * 2)
         nbytes = max(need.total(granule), ahead // granule * granule)

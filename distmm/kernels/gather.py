@@ -38,7 +38,6 @@ LEAST_BAND = 4
 # A little over what a chunk takes to land over an idle link.
 SLACK_CYCLES = 8000
 _WARP_ROWS = 16
-EXTRA = 0
 
 
 class ArrivalOrder(Struct):
@@ -97,6 +96,10 @@ def _joined(call: AllGatherCall, tile: Tile) -> AllGatherCall:
 class FusedAllGather(LinkKernel):
     architecture: ClassVar[Architecture]
     most_weights = MOST_WEIGHTS
+
+    def __init_subclass__(cls) -> None:
+        if "__call__" in vars(cls):  # a user's own takes one weight, as docs/kernels.md says
+            cls.most_weights = 1
 
     @classmethod
     def declines(cls, call: AllGatherCall) -> str | None:
@@ -206,8 +209,8 @@ class FusedAllGather(LinkKernel):
                 kernel.scale_by(scale_a, _scale_b := self._weights.scales(weights))
             stand_ins = self._weights.store_to(weights)
             gather.copy = 0 if copy is None else copy.data_ptr()
-            blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
-            link.launch(kernel.launch, blocks, stream)
+            kernel.fit_to(link.sms(stream))
+            link.launch(kernel.launch, kernel.blocks, stream)
         for out, target in stand_ins:
             out.copy_(target)
 
@@ -260,4 +263,4 @@ class FusedAllGather(LinkKernel):
         plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst
         # The mainloop's warps send them, so that the others can start on their own work.
-        self._binding.plan(plan.urgent, plan.paced, blocks * (tile.rows // _WARP_ROWS + EXTRA))
+        self._binding.plan(plan.urgent, plan.paced, blocks * tile.rows // _WARP_ROWS)

@@ -1,7 +1,7 @@
 """The host's side of csrc/gemm/kernel.cuh: its build, its operands and its grid."""
 
 from ctypes import c_float, c_int, c_int64, c_uint8, c_uint64
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -85,6 +85,7 @@ def gemm_build(
     peers: int = 1,
     order: type[Struct] = BandOrder,
     loader: type[Struct] = TensorLoader,
+    early: bool = True,
     **others: Any,
 ) -> Build:
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
@@ -97,7 +98,7 @@ def gemm_build(
         threads="Chosen::threads",
         shared_bytes="sizeof(Chosen::Shared)",
         cluster=tile.cluster,
-        early=True,
+        early=early,
         **others,
     )
 
@@ -108,8 +109,6 @@ class Gemm:
     def __init__(self, gpu: Gpu, spec: KernelSpec, order: Struct, params: Struct) -> None:
         call, build, tile, sms = spec.call, spec.build, spec.tile, spec.sms
         assert build is not None and tile is not None
-        self.turns = tile.units(*call.shape) * tile.cluster * tile.splits  # of all blocks
-        self.blocks = min(self.turns, tile.blocks_on(sms))
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
         (m, n), (rows, cols) = (call.m, call.n), (tile.rows, tile.cols // tile.cluster)
@@ -132,7 +131,22 @@ class Gemm:
         self._aim: object = None
         self._out_aim: object = None
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
-        self.launch = Launch(gpu, build, *parameters, cluster=tile.splits)
+        self._launch_with = partial(Launch, gpu, build, *parameters)
+        self._tile, self._units, self._chosen_for = tile, tile.units(*call.shape), sms
+        self._sms = self._splits = 0
+        self.fit_to(sms)
+
+    def fit_to(self, sms: int) -> None:
+        """Set `launch`, `blocks` and `turns` for a stream that has those SMs."""
+        if sms == self._sms:
+            return
+        self._sms, tile = sms, self._tile
+        if sms < self._chosen_for:  # a green context may not offer larger clusters
+            tile = tile._replace(splits=min(tile.splits, 2))
+        if tile.splits != self._splits:
+            self._splits, self.launch = tile.splits, self._launch_with(cluster=tile.splits)
+        self.turns = self._units * tile.cluster * tile.splits  # of all blocks
+        self.blocks = min(self.turns, tile.blocks_on(sms))
 
     def load_from(self, a: Tensor, b: Tensor) -> object:
         """Aim the loader. Hold the result until the launch is queued."""

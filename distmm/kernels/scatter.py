@@ -92,7 +92,7 @@ class FusedReduction(ExchangeKernel):
         self._binding = binding = ExchangeBinding(spec, params.exchange)
         link, ranks, sms, tile = binding.link, binding.link.size, spec.sms, spec.tile
         assert tile is not None
-        self._tile, self._stream = tile, -1
+        self._stream = -1
 
         band = tile.band(sms)
         # No row of the last band is normed before the matmul ends, so that band should be a small
@@ -123,9 +123,9 @@ class FusedReduction(ExchangeKernel):
             _copies = kernel.load_from(a, b)
             binding.aim(bias, out)
             if stream != self._stream:
-                self._blocks = min(kernel.blocks, self._tile.blocks_on(link.sms(stream)))
-                self._stream, self._pace.finishers = stream, (kernel.turns - 1) % self._blocks + 1
-            link.launch(kernel.launch, self._blocks, stream)
+                kernel.fit_to(link.sms(stream))
+                self._stream, self._pace.finishers = stream, (kernel.turns - 1) % kernel.blocks + 1
+            link.launch(kernel.launch, kernel.blocks, stream)
 
     def _describe_slots(self) -> None:
         """One descriptor a peer, bounded by its shard. The kernel picks the buffer by its epoch."""

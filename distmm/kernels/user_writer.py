@@ -114,7 +114,10 @@ class UserWriter:
 
     def build(self, architecture: Architecture, dtype: torch.dtype, tile: Tile) -> Build:
         mainloop, writer = (architecture, dtype, tile), (_HEADER, self._type, self.params_type)
-        return gemm.gemm_build(mainloop, writer, name="distmm_user_writer", inlined=self._code.text)
+        # An early start would run its `init` beside the last launch, whose results that may read.
+        return gemm.gemm_build(
+            mainloop, writer, early=False, name="distmm_user_writer", inlined=self._code.text
+        )
 
     def fill(self, params: Struct, bias: torch.Tensor | None, values: Mapping[str, Any]) -> None:
         if self._bias is not None:

@@ -21,16 +21,21 @@ def within_limit(spec: KernelSpec) -> KernelSpec:
     """The spec, or one that runs its kernel on windows: boxes of the product, each as a call."""
     fabric = spec.call.comm.link.fabric
     limit, granule = limit_of(spec.call, fabric.limit), fabric.memory.granule
-    if limit is None or spec.need.total(granule) <= limit:
+    if limit is None or _fits(spec, granule, limit):
         return spec
     origins, parts = zip(*_windows(spec, granule, limit, (0, 0, 0)), strict=True)
     return KernelSpec(InWindows, spec.call, parts=parts, origins=origins)
 
 
+def _fits(spec: KernelSpec, granule: int, limit: int) -> bool:
+    """Packets are chosen only for a small call, and only if the user has set no limit."""
+    return spec.need.packet_bytes > 0 or spec.need.total(granule) <= limit
+
+
 def _windows(spec: KernelSpec, granule: int, limit: int, origin: Triple) -> Iterator[Any]:
     """Halve the call until each part's workspace is within the limit. Yields origins and specs."""
     call, needed = spec.call, spec.need.total(granule)
-    if needed <= limit:
+    if _fits(spec, granule, limit):
         # A rank that retries after an error must not pair its first window with another's second.
         signature = faults.extend(call.signature, at=origin)
         yield origin, spec._replace(call=changed(call, signature=signature))

@@ -1,4 +1,4 @@
-"""The trimmed tiles of csrc/gemm/trimmed_sm90.cuh, and the ways in which they can cover a product."""
+"""The trimmed tiles of csrc/gemm/trimmed_sm90.cuh, and how they can cover a product."""
 
 from collections.abc import Iterator
 
