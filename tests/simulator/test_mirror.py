@@ -143,6 +143,22 @@ def test_gathered_rows_land_in_the_order_in_which_they_are_needed(compiler, monk
         assert by_step == sorted(by_step)
 
 
+def test_a_released_subclass_of_the_fused_gather_takes_a_list(compiler, registry):
+    with mirror(compiler, SMALL) as (gpu, group):
+
+        @distmm.register("all_gather_matmul", type="gpu", arch=compiler.architecture.arch)
+        class Gather(distmm.select("all_gather_matmul", communicator(group).target)):
+            def __call__(self, a, b, bias, out, gathered):
+                super().__call__(a, b, bias, out, gathered)
+                gpu.synchronize()  # the CPU multiplies the other weight
+
+        own, b, partial = gpu.operands(1, 4, 24)
+        exact = mirrors.gathered(partial, 4 * RANKS)
+        narrow, wide = distmm.all_gather_matmul(own, [b[:, :8], b], group)
+        check(narrow, exact[..., :8])
+        check(wide, exact)
+
+
 def test_prepare_and_explain(compiler):
     with mirror(compiler, SMALL) as (gpu, group):
         own, b, _ = gpu.operands(1, 3, 8, 256)

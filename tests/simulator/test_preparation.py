@@ -79,16 +79,3 @@ def test_the_rounded_room_of_packets_is_not_taken_for_padding(group, loaded):
     """4.2 MiB of partials get 8 MiB in each buffer, and still make one launch."""
     a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((4, 8), (8, 550_000)))
     assert group.workspace_needed(distmm.matmul_reduce_scatter, a, b, group) >= 16 << 20
-
-
-def test_a_users_subclass_of_the_fused_gather_gets_one_weight(group, registry):
-    widths, target = [], communicator(group).target
-
-    @distmm.register("all_gather_matmul", type="gpu", arch=target.arch)
-    class Gather(distmm.select("all_gather_matmul", target)):
-        def __call__(self, a, b, bias, out, gathered):
-            widths.append(b.shape[-1])
-
-    a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((2, 8), (8, 24)))
-    distmm.all_gather_matmul(a, [b[:, :8], b], dry(group))
-    assert widths == [24]
