@@ -14,29 +14,33 @@ struct CellSum {
 
   // The block's warps share its cells out in strips of rows, or whole.
   DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
-    const u64 epoch = state.epoch;
     const u32 count = strips(exchange.shards[Source::finished ? 0 : exchange.call.rank]);
     const u32 whole =
         kWholeCells ? BlockState::all_but_last(exchange.most_cells * Source::parts) : 0;
     const auto pause = [&] { state.pause(exchange.poll_cycles); };
     Cell cell{};
-    for (u32 landed = ~0u;;) {
-      const BlockState::Pieces pieces = state.take_pieces(Source::work, count, whole);
-      if (pieces.item != landed) {
-        if (!nth_cell(exchange, landed = pieces.item, cell)) return true;
-        if (cell.index >= 0 && !Source::wait(exchange, epoch, cell.owner, cell.index, pause)) {
-          return false;
+    BlockState::Pieces pieces{~0u};
+    // With a loop of its own over the strips, the compiler would keep too much in registers.
+    for (u32 strip = 0;;) {
+      if (strip == pieces.end) {
+        const u32 landed = pieces.item;
+        pieces = state.take_pieces(Source::work, count, whole);
+        if (pieces.item != landed) {
+          if (!nth_cell(exchange, pieces.item, cell)) return true;
+          if (cell.index >= 0 &&
+              !Source::wait(exchange, state.epoch, cell.owner, cell.index, pause)) {
+            return false;
+          }
         }
+        strip = cell.index < 0 ? pieces.end : pieces.first;
+        if (cell.index < 0) continue;
       }
-      if (cell.index < 0) continue;
-      DISTMM_NO_UNROLL
-      for (u32 strip = pieces.first; strip < pieces.end; ++strip) {
-        sum_strip(exchange, state, epoch % 2, cell, strip);
-      }
+      sum_strip(exchange, state, state.epoch % 2, cell, strip);
+      if (++strip < pieces.end) continue;
       if constexpr (To != SumsTo::sink && !Source::in_packets) {
-        if (state.finish(pieces, count)) publish(exchange, cell, epoch);
+        if (state.finish(pieces, count)) publish(exchange, cell, state.epoch);
       }
-      if constexpr (!Source::in_packets) discard(exchange, epoch % 2, cell, pieces);
+      if constexpr (!Source::in_packets) discard(exchange, state.epoch % 2, cell, pieces);
     }
   }
 

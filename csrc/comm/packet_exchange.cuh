@@ -30,7 +30,10 @@ struct InPackets : Source {
                                  const Vectors& from, Bytes16 (&values)[Count]) {
     const auto awaited = [&](int index) -> Awaited {
       const int i = index / Source::slots, slot = index % Source::slots;
-      return {i < from.count, from.at(i, slot), Source::finished ? owner : slot};
+      // Every packet's address at once would take half as many registers again as the packets.
+      const u8* const first = ptx::opaque_each_time(from.first);
+      return {i < from.count, first + u32(from.at(i, slot) - from.first),
+              Source::finished ? owner : slot};
     };
     // Further looks would take bandwidth from the block's own arithmetic, which waits for no peer.
     const auto pause = [&] {

@@ -59,7 +59,7 @@ struct RowNorm {
 
   // How many of a lane's vectors are in flight in each pass, as registers allow.
   static constexpr int kSummed = (Source::slots == 1   ? 8
-                                  : Source::slots <= 2 ? 6
+                                  : Source::slots <= 2 ? (Source::in_packets ? 4 : 6)
                                   : Source::slots <= 4 ? 3
                                                        : 2) /
                                  (sizeof(Words) > 16 ? 2 : 1);

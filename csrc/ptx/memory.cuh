@@ -95,6 +95,13 @@ DISTMM_DEVICE T* opaque(T* address) {
   return address;
 }
 
+// The same, anew at each use, so that nothing worked out from it is kept between uses.
+template <class T>
+DISTMM_DEVICE T* opaque_each_time(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // A weak store, possibly to another GPU.
 DISTMM_DEVICE void store_weak(void* address, const Bytes16& v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v[0]), "r"(v[1]),

@@ -137,8 +137,8 @@ FAULTS = {
         scatter,
         race("write by", SLOT_USE),
         ("comm/tile_sender.cuh", r"epoch_ % 2", "0"),
-        ("comm/cell_sum.cuh", r"state, epoch % 2", "state, 0"),
-        ("comm/cell_sum.cuh", r"exchange, epoch % 2", "exchange, 0"),
+        ("comm/cell_sum.cuh", r"state, state.epoch % 2", "state, 0"),
+        ("comm/cell_sum.cuh", r"exchange, state.epoch % 2", "exchange, 0"),
     ),
     "a relaxed flag store": fault(
         scatter,

@@ -59,6 +59,10 @@ template <class T>
 DISTMM_DEVICE T* opaque(T* address) {
   return address;
 }
+template <class T>
+DISTMM_DEVICE T* opaque_each_time(T* address) {
+  return address;
+}
 DISTMM_DEVICE void store_weak(void* address, const Bytes16& v) {
   *static_cast<Bytes16*>(address) = v;
 }
