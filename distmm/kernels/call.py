@@ -163,8 +163,8 @@ class AllGatherCall(_OnGroup, MatmulCall):
     counts: tuple[int, ...]
     by_rows: bool  # else n is zero, and the caller multiplies what is gathered
     signature: str
-    # The n of each further weight of a list, for a kernel class that has `most_weights`.
-    other_widths: tuple[int, ...] = ()
+    # The n of each further weight of a list, for a kernel class that has `_most_weights`.
+    _other_widths: tuple[int, ...] = ()
 
     @property
     def operation(self) -> str:

@@ -88,18 +88,18 @@ def _row_bytes(call: AllGatherCall) -> int:
 
 def _joined(call: AllGatherCall, tile: Tile) -> AllGatherCall:
     """As the scheduler sees it, with all weights side by side."""
-    if not call.other_widths:
+    if not call._other_widths:
         return call
-    return changed(call, n=joined_width((call.n, *call.other_widths), tile.cols))
+    return changed(call, n=joined_width((call.n, *call._other_widths), tile.cols))
 
 
 class FusedAllGather(LinkKernel):
     architecture: ClassVar[Architecture]
-    most_weights = MOST_WEIGHTS
+    _most_weights = MOST_WEIGHTS
 
     def __init_subclass__(cls) -> None:
         if "__call__" in vars(cls):  # a user's own takes one weight, as docs/kernels.md says
-            cls.most_weights = 1
+            cls._most_weights = 1
 
     @classmethod
     def declines(cls, call: AllGatherCall) -> str | None:
@@ -139,10 +139,10 @@ class FusedAllGather(LinkKernel):
 
     @classmethod
     def _choose(cls, call: AllGatherCall, sms: int) -> Tile:
-        if not call.other_widths:
+        if not call._other_widths:
             return cls.architecture.choose(call, call.out_dtype, sms)
         # The gaps between weights depend on the tile, and may make another one better.
-        n = call.n + sum(call.other_widths)
+        n = call.n + sum(call._other_widths)
         tile = cls.architecture.choose(changed(call, n=n), call.out_dtype, sms)
         return cls.architecture.choose(_joined(call, tile), call.out_dtype, sms)
 
@@ -163,7 +163,7 @@ class FusedAllGather(LinkKernel):
         self._schedule(joined, params)
         params.shape = gemm.Shape(*joined.shape, call.k)
         self._gemm = gemm.Gemm(link.gpu, spec._replace(call=joined), params.order, params)
-        loader, widths = self._gemm.loader, (call.n, *call.other_widths)
+        loader, widths = self._gemm.loader, (call.n, *call._other_widths)
         loader.row_bytes = _row_bytes(call)
         loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
         self._weights = WeightsBinding(call, widths, tile, loader, params.store)
@@ -180,7 +180,7 @@ class FusedAllGather(LinkKernel):
         scale_b: Any = None,
         others: Sequence[Weight] = (),
     ) -> None:
-        """`others` has the weights of `call.other_widths`."""
+        """`others` has the weights of `call._other_widths`."""
         call = self._call
         if self._pitch != call.k or not a.is_contiguous() or a.data_ptr() % ALIGNMENT:
             a = padded_like(a).copy_(a)

@@ -181,11 +181,11 @@ class AllGather(Operation):
             # Side by side, the weights must keep within the limits of one.
             cols = call.n + sum([other.n for other in others.values()])
             if call.batch * ceil_div(call.m, 64) * cols <= shapes.LARGEST // 2:
-                room = getattr(spec.kernel, "most_weights", 1) - 1
+                room = getattr(spec.kernel, "_most_weights", 1) - 1
                 self._joiners = [i for i, other in others.items() if other.n][:room]
         if self._joiners:
             widths = tuple([others[i].n for i in self._joiners])
-            spec = spec.kernel.specify(changed(spec.call, other_widths=widths))
+            spec = spec.kernel.specify(changed(spec.call, _other_widths=widths))
         specs = [spec, *(select.specify(x) for i, x in others.items() if i not in self._joiners)]
         if call.dtype == FP8 and self._dim < len(self._whole) - 1:
             signature = faults.extend(specs[0].call.signature, step="scales")

@@ -139,7 +139,7 @@ class Collectives(Ranks):
                 counts=gather.counts,
                 by_rows=True,
                 signature=signature,
-                other_widths=gather.other_widths,
+                _other_widths=gather.other_widths,
             )
             first, *others = weights
             kernel = self.kernel(call, packets=gather.packets)(call)
