@@ -29,7 +29,8 @@ def lines_of(name, thing):
         bases = (base.__name__ for base in thing.__bases__ if not base.__name__.startswith("_"))
         yield f"{name}: {', '.join(bases)}"
         if dataclasses.is_dataclass(thing):
-            yield from (f"{name}.{field.name}" for field in dataclasses.fields(thing))
+            fields = (field.name for field in dataclasses.fields(thing))
+            yield from (f"{name}.{field}" for field in fields if not field.startswith("_"))
         elif not issubclass(thing, (distmm.Group, Exception)):
             yield name + signature(thing)
         for member, value in vars(thing).items():

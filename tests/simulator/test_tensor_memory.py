@@ -19,7 +19,7 @@ MODES = {0: 0, 128: 2, 64: 4, 32: 6}  # by the swizzle's span
 
 def run(compiler, entry, words, *values, blocks=1, prelude=""):
     includes, shared = ("kernels/tensor_memory.cuh",), "sizeof(ProbeShared)"
-    build = Build("probe", includes, entry, (Probe,), "128", shared, blocks, prelude)
+    build = Build("probe", includes, entry, (Probe,), "128", shared, blocks, prelude=prelude)
     with Machine(compiler, 0, [blocks]) as machine:
         machine.run(build, blocks, Probe(TensorMap(), words.data_ptr(), values))
 
