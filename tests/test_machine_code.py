@@ -17,12 +17,13 @@ from distmm.kernels.arch import sm90_trimmed
 from distmm.kernels.arch.sm90_tiles import TILES, TILES_8_BIT
 
 CUDA_12 = ROOT / ".venv" / "cuda12"
-LOCAL = len(TILES) - 1 + len(sm90_trimmed.TILES)  # the local store has no cluster
+# The local store has no cluster. Its sample is one whole tile and one trimmed.
+LOCAL = len(TILES) - 1 + len(sm90_trimmed.TILES) if FULL else 2
 SMALL = 6  # kernels that move no data: barriers, and those around NCCL
 RANKS = [3, 8] if FULL else [8]
 OPERATIONS = ("--operation", "matmul", "matmul_reduce_scatter")
 SAMPLE = PROGRAMS / "compile_one_tile_each.py"
-MOST = ("-m", "distmm") if FULL else (SAMPLE, "--packets")
+MOST = ("-m", "distmm") if FULL else (SAMPLE, "--most")
 
 
 @pytest.fixture(scope="module", params=[12, 13] if FULL else [13], ids="NVRTC {}".format)

@@ -1,7 +1,7 @@
 """`distmm compile`, with one tile for each writer and dtype. They take the tiles in turn.
 
-Kernels that have no tile are left out, unless the first argument is --untiled. With
---packets there, only the writers that send packets are sampled, and all else is built.
+Kernels that have no tile are left out, unless the first argument is --untiled. With --most there,
+only the writers that send packets and the 16-bit local stores are sampled, and all else is built.
 """
 
 import re
@@ -12,14 +12,14 @@ from distmm.cli import precompile
 from distmm.cli.main import main
 
 every_build = precompile._builds
-mode = sys.argv.pop(1) if sys.argv[1] in ("--untiled", "--packets") else None
+mode = sys.argv.pop(1) if sys.argv[1] in ("--untiled", "--most") else None
 
 
 def sample(*arguments):
     by_writer = defaultdict(list)
     for build in dict.fromkeys(every_build(*arguments)):
         writer, tiled = re.subn(r"-\d+x\d+x\d+", "", build.label)
-        if tiled and (mode != "--packets" or writer.startswith("packet")):
+        if tiled and (mode != "--most" or writer.startswith(("packet", "matmul-bfloat16"))):
             by_writer[writer].append(build)
         elif mode:
             yield build
