@@ -127,15 +127,12 @@ class FusedAllGather(LinkKernel):
     @classmethod
     def _transfer(cls, call: AllGatherCall) -> Transfer:
         """Depends only on what the ranks agree on."""
-        row_bytes, comm = _row_bytes(call), call.comm
+        row_bytes = _row_bytes(call)
         sizes = tuple([count * row_bytes for count in call.counts])
-        transfer = Transfer(comm, call.signature, sizes, call.batch)
-        # Under a limit, slots and packets would keep taking each other's room.
-        if not cls.architecture.sends_packets or cast(DeviceLink, comm.link).fabric.limit:
-            return transfer
+        transfer = Transfer(call.comm, call.signature, sizes, call.batch)
         small = len(sizes) > 1 and transfer.padded_chunks <= PACKET_CHUNKS
-        packets = small if cls.forced_packets is None else cls.forced_packets
-        return Transfer(*transfer[:4], packets)
+        packets = cls.architecture.sends_packets and cls._takes_packets(call, small)
+        return transfer._replace(packets=True) if packets else transfer
 
     @classmethod
     def _choose(cls, call: AllGatherCall, sms: int) -> Tile:

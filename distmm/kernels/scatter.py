@@ -68,12 +68,10 @@ class FusedReduction(ExchangeKernel):
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
         layout, sms = SlotLayout.for_call(call, cls.steps(call)), link.sm_count
-        # Under a limit, slots and packets would keep taking each other's room. And a mirror that
-        # owns nothing would never receive the packets that it sends.
+        # A mirror that owns nothing would never receive the packets that it sends.
         unreceived = link.fabric.mirrored and not layout.boxes[0].cells
-        if arch.sends_packets and link.fabric.limit is None and not unreceived:
-            forced = cls.forced_packets
-            layout = layout._replace(packets=is_small(layout) if forced is None else forced)
+        if arch.sends_packets and not unreceived:
+            layout = layout._replace(packets=cls._takes_packets(call, is_small(layout)))
         tile = cls.forced_tile or arch.choose(call, call.wire_dtype, sms)
         build = reduction_build(arch, Protocol.of(call, layout), tile.compiled)
         return KernelSpec(cls, call, build, layout.need, tile, sms, layout)

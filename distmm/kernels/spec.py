@@ -85,6 +85,12 @@ class LinkKernel(Collective):
         unlinked: str | None = call.comm.unlinked
         return unlinked
 
+    @classmethod
+    def _takes_packets(cls, call: Any, small: bool) -> bool:
+        """Where the kernel can. Under a limit, slots and packets would take each other's room."""
+        wanted = small if cls.forced_packets is None else cls.forced_packets
+        return wanted and call.comm.link.fabric.limit is None
+
 
 class Barrier(Collective):
     """Compares the ranks' calls, if there is a group, and then runs its part, if it has one."""

@@ -9,7 +9,7 @@ from distmm.kernels.call import BATCH, ROWS
 from distmm.splits import chunk_counts
 
 from .collectives import AllGather, Collectives, Reduction
-from .workloads import PAIRED, PORTABLE, SMALL, Product, Scatter
+from .workloads import PAIRED, PORTABLE, SMALL, Product, Scatter, expect
 
 pytestmark = pytest.mark.every_architecture
 kernels = pytest.mark.parametrize("kernel", [SMALL, PORTABLE], ids=["fused", "portable"])
@@ -100,12 +100,7 @@ def test_a_missing_rank_is_named_and_all_is_nan(compiler, kernel, name):
     with group_of(compiler, 0, kernel, 3, timeout=0.1) as group:
         group.check(CALLS[name])
         outputs = group.queue(CALLS[name], [0, 2]) + group.queue(CALLS[name], [0, 2])
-        group.synchronize()
-        for rank in (0, 2):
-            with pytest.raises(PeerTimeoutError, match=r"^rank 1 didn't join"):
-                group.links[rank].synchronize()
-        for output in outputs:
-            output.check_is_nan()
+        expect(group, (0, 2), outputs, PeerTimeoutError, r"^rank 1 didn't join")
 
 
 def test_a_gather_beside_a_reduction_is_a_mismatch(compiler):
@@ -115,12 +110,7 @@ def test_a_gather_beside_a_reduction_is_a_mismatch(compiler):
         for view in group.pool.workspaces[-1].views:
             group.allow_races(view)
         outputs = group.queue(gather, [0, 2]) + group.queue(reduction, [1])
-        group.synchronize()
-        for link in group.links:
-            with pytest.raises(MismatchError):
-                link.synchronize()
-        for output in outputs:
-            output.check_is_nan()
+        expect(group, range(3), outputs, MismatchError, None)
 
 
 @pytest.mark.parametrize("by_block", [False, True])

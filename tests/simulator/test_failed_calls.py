@@ -9,7 +9,7 @@ from distmm.comm.control import Control
 from distmm.errors import MismatchError, PeerTimeoutError
 from distmm.kernels.call import COLS, ROWS
 
-from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter
+from .workloads import PAIRED, PORTABLE, SMALL, Product, Ranks, Scatter, expect
 
 SCATTER = Scatter(Product(1, 100, 72, 8), ROWS)
 SECOND = 10**9
@@ -29,15 +29,6 @@ def seed(request):
 
 def three_ranks(compiler, seed, kernel, timeout=600):
     return Ranks(compiler, seed, [kernel] * 3, [2, 2, 2], timeout)
-
-
-def expect(group, ranks, outputs, error, match):
-    group.synchronize()
-    for rank in ranks:
-        with pytest.raises(error, match=match):
-            group.links[rank].synchronize()
-    for output in outputs:
-        output.check_is_nan()
 
 
 def test_a_mismatch_fails_every_rank_at_once(compiler, seed, kernel):

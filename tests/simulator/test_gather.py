@@ -15,7 +15,7 @@ from distmm.kernels.chunks import DeviceGather, Transfer
 from .collectives import AllGather, Collectives, Reduction
 from .machine import Held, ModelError
 from .test_planted_faults import WRONG_RESULT, fault, race, without
-from .workloads import PORTABLE, SMALL, Product, Scatter
+from .workloads import PORTABLE, SMALL, Product, Scatter, expect
 
 RANKS = 3
 SPLIT = SMALL._replace(splits=2)
@@ -29,15 +29,6 @@ def group_of(compiler, seed, kernels=(SMALL, PORTABLE, SPLIT), timeout=600):
     """The rank with the portable kernel stands for one whose n is zero."""
     sms = [(x.splits if x else 1) * (1 + (rank + seed) % 2) for rank, x in enumerate(kernels)]
     return Collectives(compiler, seed, kernels, sms, timeout)
-
-
-def expect(group, ranks, outputs, error, match):
-    group.synchronize()
-    for rank in ranks:
-        with pytest.raises(error, match=match):
-            group.links[rank].synchronize()
-    for output in outputs:
-        output.check_is_nan()
 
 
 def test_the_protocols_follow_each_other_while_one_rank_lags(compiler):

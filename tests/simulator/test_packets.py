@@ -12,7 +12,7 @@ from distmm.kernels.tile import Tile
 
 from .collectives import AllGather, Collectives, Reduction
 from .machine import Held
-from .workloads import PAIRED, SMALL, Product, Scatter
+from .workloads import PAIRED, SMALL, Product, Scatter, expect
 
 RANKS = 3
 RAGGED = Scatter(Product(1, 75, 136, 8, bias=True), ROWS, average=True)
@@ -100,12 +100,7 @@ def test_a_missing_rank_is_named_and_all_is_nan(compiler, name):
     with group_of(compiler, 0, timeout=0.1) as group:
         group.reserve(CALLS[name])
         outputs = group.queue(CALLS[name], [0, 2]) + group.queue(CALLS[name], [0, 2])
-        group.synchronize()
-        for rank in (0, 2):
-            with pytest.raises(PeerTimeoutError, match=r"^rank 1 didn't join"):
-                group.links[rank].synchronize()
-        for output in outputs:
-            output.check_is_nan()
+        expect(group, (0, 2), outputs, PeerTimeoutError, r"^rank 1 didn't join")
 
 
 @pytest.mark.parametrize(
@@ -118,9 +113,4 @@ def test_another_call_is_a_mismatch(compiler, other):
     with group_of(compiler, 0) as group:
         group.reserve(call, other)
         outputs = group.queue(call, [0, 2]) + group.queue(other, [1])
-        group.synchronize()
-        for link in group.links:
-            with pytest.raises(MismatchError, match=r"rank 1: .*(130|steps=2)"):
-                link.synchronize()
-        for output in outputs:
-            output.check_is_nan()
+        expect(group, range(3), outputs, MismatchError, r"rank 1: .*(130|steps=2)")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import pytest
 import torch
 
 from distmm.comm.control import Control, Queues
@@ -259,3 +260,13 @@ class Ranks(Machine):
             network_dtype=torch.float32,
             signature=f"shape={product.shape}; axis={scatter.axis}; counts={counts}",
         )
+
+
+def expect(group, ranks, outputs, error, match):
+    """Those ranks raise that error, and those outputs are all NaN."""
+    group.synchronize()
+    for rank in ranks:
+        with pytest.raises(error, match=match):
+            group.links[rank].synchronize()
+    for output in outputs:
+        output.check_is_nan()

@@ -73,6 +73,11 @@ def most_splits(tile: Tile) -> int:
     return min(LARGEST_CLUSTER, 1 + _STAGES_BYTES // (tile.rows * tile.cols * 4))
 
 
+def splits_in_k(work: Work) -> int:
+    """Each block of a split needs a stage of its own, which is at most two k-blocks."""
+    return ceil_div(work.k * work.itemsize, 2 * K_BLOCK_BYTES)
+
+
 def choose(work: Work, tiles: Sequence[Tile], split_limit: int) -> Tile:
     """The tile, and the split of K, whose busiest SM finishes first.
 
@@ -82,9 +87,8 @@ def choose(work: Work, tiles: Sequence[Tile], split_limit: int) -> Tile:
 
 
 def candidates(work: Work, tiles: Sequence[Tile], split_limit: int) -> Iterator[Tile]:
-    batch, m, n, k, itemsize, stored_itemsize, sms = work
-    # Each block of a split needs a stage of its own, which is at most two k-blocks.
-    split_limit = min(split_limit, ceil_div(k * itemsize, 2 * K_BLOCK_BYTES))
+    batch, m, n, _, _, stored_itemsize, sms = work
+    split_limit = min(split_limit, splits_in_k(work))
     for tile in tiles:
         rows, cols, cluster = tile[:3]
         units = tile.units(batch, m, n)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from distmm.kernels.arch.sm90_tiles import K_BLOCK_BYTES, Work, clusters_on
+from distmm.kernels.arch.sm90_tiles import Work, clusters_on, splits_in_k
 from distmm.kernels.tile import ROW_STEP, Tile
 from distmm.splits import ceil_div
 
@@ -18,12 +18,11 @@ _WAVES = 3
 
 
 def candidates(work: Work, split_limit: int) -> Iterator[Tile]:
-    batch, m, n, k, itemsize, _, sms = work
+    batch, m, n, *_, sms = work
     if m <= _FEWEST_ROWS:
         return
     steps = ceil_div(m, ROW_STEP)
-    # Each block of a split needs a stage of its own, which is at most two k-blocks.
-    split_limit = min(split_limit, ceil_div(k * itemsize, 2 * K_BLOCK_BYTES))
+    split_limit = min(split_limit, splits_in_k(work))
     for tile in TILES:
         rows, cols = tile[:2]
         across, fewest = batch * ceil_div(n, cols), ceil_div(m, rows)
