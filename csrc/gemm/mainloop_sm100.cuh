@@ -75,7 +75,6 @@ struct MainloopSm100 {
   static constexpr int warps = mma_warp + 1;
   // How many elements of K a stage holds.
   static constexpr int stage_k = kStageKBlocks<Tile> * kKBlockElements<Element>;
-  // Sums in tensor memory always start from zero, and always go to the writer.
 
   static_assert(Tile::cluster <= 2 && Tile::cols <= 256 && !Tile::splits_k);
   static_assert(Tile::rows == 128 || (Tile::rows == 64 && Tile::cluster == 1));

@@ -137,12 +137,6 @@ DISTMM_DEVICE u64 atomic_cas_relaxed_gpu(u64* address, u64 expected, u64 value) 
   return old;
 }
 
-DISTMM_DEVICE u64 load_acquire_gpu(const u64* address) {
-  u64 value;
-  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-  return value;
-}
-
 DISTMM_DEVICE void store_release_gpu(u64* address, u64 value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
