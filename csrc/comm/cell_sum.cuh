@@ -12,8 +12,11 @@ template <class Source, class Sum, class Out, SumsTo To = SumsTo::sink>
 struct CellSum {
   struct Scratch {};
 
-  // The block's warps share its cells out in strips of rows, or whole.
-  DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state) {
+  // The block's warps share its cells out in strips of rows, or whole. If there is an `add`, then
+  // `add(buffer, cell, at, slots)` replaces the sum of the slots' vectors at that place in the shard.
+  template <class... Add>
+  DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state,
+                                    const Add&... add) {
     const u32 count = strips(exchange.shards[Source::finished ? 0 : exchange.call.rank]);
     const u32 whole =
         kWholeCells ? BlockState::all_but_last(exchange.most_cells * Source::parts) : 0;
@@ -35,7 +38,7 @@ struct CellSum {
         strip = cell.index < 0 ? pieces.end : pieces.first;
         if (cell.index < 0) continue;
       }
-      sum_strip(exchange, state, state.epoch % 2, cell, strip);
+      sum_strip(exchange, state, state.epoch % 2, cell, strip, add...);
       if (++strip < pieces.end) continue;
       if constexpr (To != SumsTo::sink && !Source::in_packets) {
         if (state.finish(pieces, count)) publish(exchange, cell, state.epoch);
@@ -106,8 +109,9 @@ struct CellSum {
     return {corner.batch + at.batch, corner.row + at.row, corner.col + at.col};
   }
 
+  template <class... Add>
   DISTMM_DEVICE static void sum_strip(const Exchange& exchange, BlockState& state, int buffer,
-                                      const Cell& cell, int strip) {
+                                      const Cell& cell, int strip, const Add&... add) {
     const Shard& shard = exchange.shards[cell.owner];
     const TensorSink& sink = exchange.sink;
     const int lane = ptx::lane_index();
@@ -132,7 +136,10 @@ struct CellSum {
       DISTMM_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass >= count) break;
-        const auto words = finish(values + pass * Source::slots);
+        const Bytes16* const slots = values + pass * Source::slots;
+        const auto words = finish(
+            slots,
+            add(buffer, cell.index, Coord{at.batch, at.row + pass * kRowsPerPass, at.col}, slots)...);
         if constexpr (To != SumsTo::sink) broadcast(exchange, offset + pass * stride, words);
         store(first + pass * kRowsPerPass * sink.row_stride, words);
       }

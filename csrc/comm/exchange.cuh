@@ -166,10 +166,11 @@ struct ExchangeProtocol {
                            epoch);
   }
 
-  // On every warp, at any time.
-  DISTMM_DEVICE static void collect(const Exchange& exchange, State& state) {
+  // On every warp, at any time. `more` is for the collector.
+  template <class... More>
+  DISTMM_DEVICE static void collect(const Exchange& exchange, State& state, const More&... more) {
     BlockState& block = state.block;
-    if (!block.meet(exchange.call) || !Collector::collect(exchange, block)) block.fail();
+    if (!block.meet(exchange.call) || !Collector::collect(exchange, block, more...)) block.fail();
   }
 
   // On every thread, last.

@@ -113,6 +113,11 @@ class Finish {
       DISTMM_UNROLL
       for (int j = 0; j < N; ++j) sum[j] += partial[j];
     }
+    return (*this)(slots, sum);
+  }
+
+  // With a sum that the caller has made of those slots.
+  DISTMM_DEVICE WordsOf<Out, N> operator()(const Bytes16*, Vector<Sum, N> sum) const {
     // Only a power of two has an exact reciprocal.
     constexpr bool divides = (Ranks & (Ranks - 1)) != 0;
     if (divides && average_) {

@@ -35,11 +35,21 @@ DISTMM_DEVICE To round_to(From x) {
   }
 }
 
-// Rounds a vector, two values an instruction where the GPU can.
+// Rounds a vector, two values an instruction where the GPU can. e4m3 needs sm_89 or later. It has
+// no infinity, so whatever lies beyond 448 becomes that.
 template <class To, class From, int N>
 DISTMM_DEVICE Vector<To, N> round_vector(const Vector<From, N>& x) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(To) == 2 && N % 2 == 0) {
+  if constexpr (is_same<To, e4m3>) {
+    Vector<u16, N / 2> pairs;
+    DISTMM_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(pairs[i])
+          : "f"(x[2 * i + 1]), "f"(x[2 * i]));
+    }
+    return bit_cast<Vector<To, N>>(pairs);
+  } else if constexpr (sizeof(To) == 2 && N % 2 == 0) {
     Vector<u32, N / 2> pairs;
     DISTMM_UNROLL
     for (int i = 0; i < N / 2; ++i) {
@@ -70,6 +80,10 @@ DISTMM_DEVICE auto widen_vector(const Vector<u32, Words>& words) {
       wide[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     } else if constexpr (is_same<From, fp16>) {
       wide[i] = widen(fp16{static_cast<u16>(words[i / 2] >> (i % 2 * 16))});
+    } else if constexpr (is_same<From, e4m3>) {
+      u32 pair;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(words[i / 4] >> (i / 2 % 2 * 16))));
+      wide[i] = widen(fp16{static_cast<u16>(pair >> (i % 2 * 16))});
     } else if constexpr (is_same<From, float>) {
       wide[i] = __uint_as_float(words[i]);
     } else {

@@ -105,9 +105,13 @@ class TileStore {
   // waiting for a store each time. More warps leave each fewer registers.
   static constexpr int kRunCols = Accumulator::warps > 8 ? 16 : 32;
 
+  template <class Fragment>
+  static Vector<u32, sizeof(Fragment) / 4> as_words(Fragment);
+  static u16 as_words(Vector<e4m3, 2>);
+
   template <int First, class Source, class Finish>
   DISTMM_DEVICE void put_run(Accumulator& accumulator, Source& source, int slab, Finish& finish) {
-    using Words = Vector<u32, Accumulator::fragment_cols * sizeof(Element) / 4>;
+    using Words = decltype(as_words(Vector<Element, Accumulator::fragment_cols>{}));
     static_assert(sizeof(Words) <= 16, "a fragment fits one unit of the swizzle");
     constexpr int count =
         Tile::rows * kRunCols / (Accumulator::warps * kWarpSize * Accumulator::fragment_cols);

@@ -10,6 +10,7 @@ from distmm.core import checks, shapes
 from distmm.core.arguments import not_a_number
 from distmm.core.operation import Given
 from distmm.core.shapes import Folding, Shape
+from distmm.core.writer import params_of
 from distmm.kernels.call import FP8, MatmulCall, default_out_dtype
 from distmm.kernels.spec import Bound
 from distmm.kernels.weights import Weight
@@ -57,7 +58,7 @@ class Feeder:
         self.kernel, self._folding, self._dtype = kernel.__call__, folding, call.out_dtype  # type: ignore[operator]
         self._flat, self._scaled = len(folding.product) == 2, call.dtype == FP8
         # Whether the kernel can take `a`, `b` and a new result as they are.
-        self.direct = self._flat and not self._scaled and not call.has_bias
+        self.direct = self._flat and not (self._scaled or call.has_bias or call.writer)
 
     def launch(self, given: Given, results: list[Tensor]) -> None:
         if self.direct and (given["out"] is None or _writable(results[0])):
@@ -69,6 +70,8 @@ class Feeder:
         folding, a, b, bias = self._folding, given["a"], given["b"], given["bias"]
         if self._scaled:
             named["scale_a"], named["scale_b"] = folding.fold_scales(given)
+        if (writer := given.get("writer")) is not None:
+            named["params"] = params_of(writer, a.device)
         if not self._flat:
             a, b = folding.fold_a(a), folding.fold_b(b)
         target = self.target_for(out)

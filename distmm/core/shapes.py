@@ -50,7 +50,7 @@ class Folding(NamedTuple):
 
     def fold_result(self, result: Tensor) -> Tensor:
         """A view where the strides allow one, else a copy."""
-        shape = [self.batch, self.m, self.product[-1]]
+        shape = [self.batch, self.m, result.shape[-1]]
         if self.counts:
             shape[self.axis] = self.counts[self.rank]
         moved = result.movedim(self.leading, 0) if self.leading else result

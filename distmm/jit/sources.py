@@ -41,3 +41,8 @@ def flatten(header: Path, _open: tuple[Path, ...] = ()) -> str:
     body = f'#line 1 "{quoted}"\n{_DIRECTIVE.sub(expand, text)}\n'
     guard = f"DISTMM_ONCE_{hashlib.sha256(bytes(header)).hexdigest()[:16]}"
     return f"#ifndef {guard}\n#define {guard}\n{body}#endif\n" if once else body
+
+
+def without_paths(flat: str) -> str:
+    """What `flatten` gave, less all that depends on where the files are."""
+    return re.sub(r'^#line \d+ ".*"$|DISTMM_ONCE_\w+', "", flat, flags=re.MULTILINE)

@@ -15,6 +15,7 @@ class Architecture(ABC):
     arch: str
     header: str  # of its mainloop
     dtypes: Sequence[torch.dtype]
+    largest_bytes: int  # of a tile that a writer holds
     sends_packets = False  # whether its small collectives take the low-latency protocol
 
     @abstractmethod

@@ -55,6 +55,8 @@ class WriterCode:
     type_name: str
     text: str = field(repr=False)  # of the header and what it includes, when they were read
     members: tuple[str, ...] = ()  # of its `Params`, as the caller names them
+    narrowing: int = 1  # how many of the product's columns make one of the result's
+    described: bool = True  # whether those two are the caller's word, to be checked
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -157,7 +157,7 @@ class ExchangeBinding:
         self._bias_offset = call.starts[self.link.rank] * self._itemsize if call.axis == COLS else 0
 
         own = self.layout.boxes[self.link.rank]
-        self._panel_shift = (CELL_BYTES * parts // call.wire_dtype.itemsize).bit_length() - 1
+        self._panel_shift = (CELL_BYTES // self.layout.itemsize).bit_length() - 1
         if self.link.fabric.mirrored:
             self.layout = mirrored.alike(self.layout, self.shape, 1 << self._panel_shift)
         self._spare_bytes = own.spare_cols * self._itemsize // parts

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from ctypes import c_int, c_uint32
 from functools import cache
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -14,11 +14,12 @@ from distmm.jit.build import Build, Struct
 from distmm.jit.streams import current_stream
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import ROWS, Bias, ReduceScatterCall
+from distmm.kernels.call import FP8, ROWS, Bias, ReduceScatterCall, WriterCode, changed
 from distmm.kernels.exchange import BandOrder, Exchange, ExchangeBinding, ExchangeKernel, Protocol
 from distmm.kernels.slots import CELL_ROWS, SlotLayout, is_small
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tile import Tile
+from distmm.kernels.user_writer import UserWriter, user_writer
 
 # A tile's stores are spread over this share of the least time that the next tile can take.
 PACE = 0.95
@@ -26,6 +27,8 @@ PACE = 0.95
 POLLS = 8
 # About twice what a store and its flag take to land over an idle link.
 SLACK_CYCLES = 15_000
+# The choice of a tile looks only at the size of what the writer holds.
+_OF_SIZE = {1: FP8, 2: torch.bfloat16, 4: torch.float32}
 
 
 class OwnerOrder(Struct):
@@ -36,7 +39,7 @@ class Pace(Struct):
     _fields_ = (("span", c_uint32), ("slack", c_uint32), ("finishers", c_int))
 
 
-class ReduceScatterParams(Struct):
+class PeerParams(Struct):
     _fields_ = (("exchange", Exchange), ("pace", Pace))
 
 
@@ -50,7 +53,7 @@ def reduction_build(architecture: Architecture, protocol: Protocol, tile: Tile) 
     header, kind, params, peers = (
         ("packet_scatter", "PacketScatter", PacketScatterParams, 1)
         if protocol.packets
-        else ("reduce_scatter", "ReduceScatter", ReduceScatterParams, ranks)
+        else ("reduce_scatter", "ReduceScatter", PeerParams, ranks)
     )
     writer = f"writers/{header}.cuh", f"{kind}<{protocol.cpp}>", params
     name, label = "distmm_reduction", f"{header}{protocol.label}-{tile.name}-{ranks}ranks"
@@ -59,14 +62,26 @@ def reduction_build(architecture: Architecture, protocol: Protocol, tile: Tile) 
 
 class FusedReduction(ExchangeKernel):
     architecture: ClassVar[Architecture]
+    takes_writer = True
 
     @classmethod
     def declines(cls, call: ReduceScatterCall) -> str | None:
-        return super().declines(call) or cls.architecture.declines(call)
+        if (reason := super().declines(call) or cls.architecture.declines(call)) or not call.writer:
+            return reason
+        # In windows, the writer would see each as the whole product.
+        fabric = cast(DeviceLink, call.comm.link).fabric
+        if fabric.limit is None or call.empty:
+            return None
+        needed = cls.specify(call).need.total(fabric.memory.granule)
+        if needed <= fabric.limit:
+            return None
+        return f"max_workspace_bytes is {fabric.limit}, but with a writer it takes {needed}"
 
     @classmethod
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
+        if call.writer:
+            return cls._specify_for_writer(call, link.sm_count)
         layout, sms = SlotLayout.for_call(call, cls.steps(call)), link.sm_count
         # A mirror that owns nothing would never receive the packets that it sends.
         unreceived = link.fabric.mirrored and not layout.boxes[0].cells
@@ -75,6 +90,31 @@ class FusedReduction(ExchangeKernel):
         tile = cls.forced_tile or arch.choose(call, call.wire_dtype, sms)
         build = reduction_build(arch, Protocol.of(call, layout), tile.compiled)
         return KernelSpec(cls, call, build, layout.need, tile, sms, layout)
+
+    @classmethod
+    def _specify_for_writer(cls, call: ReduceScatterCall, sms: int) -> KernelSpec:
+        arch, writer = cls.architecture, cls._writer_of(call)
+        sizes = writer.itemsize, writer.extra_bytes
+        layout = SlotLayout.of(call.shape, call.axis, call.counts, *sizes)
+        # It gets the built-in writer's tiles, since it shares that one's protocol.
+        usual = cls.forced_tile or arch.choose(changed(call, writer=None), _OF_SIZE[sizes[0]], sms)
+        tile = writer.fitted(usual, arch.tiles(call.dtype, call.operation))
+        build = writer.build(arch, call.dtype, tile.compiled, OwnerOrder)
+        return KernelSpec(cls, call, build, layout.need, tile, sms, layout)
+
+    @classmethod
+    def _writer_of(cls, call: ReduceScatterCall) -> UserWriter:
+        protocol = Protocol(False, 1, (call.dtype, call.wire_dtype, call.out_dtype), len(call.counts))
+        return user_writer(call.writer, protocol, cls.architecture.arch)
+
+    @classmethod
+    def writer_builds(cls, code: WriterCode, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
+        arch, operation = cls.architecture, "matmul_reduce_scatter"
+        (protocol,) = Protocol.each(operation, dtype, ranks)
+        writer = user_writer(code, protocol, arch.arch)
+        for tile in writer.among(arch.tiles(dtype, operation)):
+            if tile.rows * tile.cols * writer.itemsize <= arch.largest_bytes:
+                yield writer.build(arch, dtype, tile, OwnerOrder)
 
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
@@ -86,7 +126,9 @@ class FusedReduction(ExchangeKernel):
 
     def _bind(self, spec: KernelSpec) -> None:
         assert spec.build is not None
-        call, params = self._call, spec.build.parameters[-1]()
+        call, self._params = self._call, spec.build.parameters[-1]()
+        self._writer = call.writer and self._writer_of(call)
+        params = PeerParams.from_buffer(self._params) if self._writer else self._params
         self._binding = binding = ExchangeBinding(spec, params.exchange)
         link, ranks, sms, tile = binding.link, binding.link.size, spec.sms, spec.tile
         assert tile is not None
@@ -107,10 +149,14 @@ class FusedReduction(ExchangeKernel):
         self._pace.span, self._pace.slack = min(span, 2**26), SLACK_CYCLES
         params.exchange.poll_cycles = min(self._pace.span // POLLS, 2**20)
 
-        self._gemm = gemm.Gemm(link.gpu, spec, order, params)
+        self._gemm = gemm.Gemm(link.gpu, spec, order, self._params)
 
-    def _launch(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
+    def _launch(
+        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, params: Any = None, **scales: Tensor
+    ) -> None:
         binding, kernel = self._binding, self._gemm
+        if self._writer:
+            self._writer.fill(self._params, bias, params)
         if scales:
             kernel.scale_by(**scales)
         link = binding.link
@@ -127,9 +173,8 @@ class FusedReduction(ExchangeKernel):
 
     def _describe_slots(self) -> None:
         """One descriptor a peer, bounded by its shard. The kernel picks the buffer by its epoch."""
-        itemsize = self._call.wire_dtype.itemsize
         binding, maps = self._binding, self._gemm.c_tma_ops.maps
-        boxes = binding.layout.boxes
+        boxes, itemsize = binding.layout.boxes, binding.layout.itemsize
         for owner in range(len(boxes)):
             # The kernel prefetches every descriptor, so an empty shard borrows another's.
             described = owner if boxes[owner].cells else boxes.index(max(boxes))

@@ -49,6 +49,7 @@ def specify(call: MatmulCall, strict: bool = False) -> KernelSpec:
         if call.writer:
             reasons += (
                 ". A writer is part of distmm's own kernel, which needs a Hopper or Blackwell GPU"
+                + ", and ranks that map each other's memory" * isinstance(call, GroupCall)
             )
         raise DistmmError(f"no kernel takes this {call.operation} on {device}{reasons}")
     kernel = entry.kernel
@@ -59,7 +60,7 @@ def specify(call: MatmulCall, strict: bool = False) -> KernelSpec:
     spec = kernel.specify(call) if issubclass(kernel, Kernel) else KernelSpec(kernel, call)
     if isinstance(call, GroupCall) and not issubclass(kernel, Collective):
         return KernelSpec(Barrier, call, parts=(spec,))
-    if isinstance(call, ReduceScatterCall) and issubclass(kernel, LinkKernel):
+    if isinstance(call, ReduceScatterCall) and issubclass(kernel, LinkKernel) and not call.writer:
         return windows.within_limit(spec)
     return spec
 

@@ -42,16 +42,19 @@ class SlotLayout(NamedTuple):
     steps: int  # an all-reduce's second has slots and flags of its own
     most_cells: int
     slot_bytes: int
+    itemsize: int  # of an element, or of half a complex one
     packets: bool = False  # whether the slots take packets, and so have no flags
 
     @classmethod
-    def of(cls, shape: Triple, axis: int, counts: Sequence[int], size: int) -> "SlotLayout":
-        """For elements of `size` bytes."""
+    def of(
+        cls, shape: Triple, axis: int, counts: Sequence[int], size: int, extra: int = 0
+    ) -> "SlotLayout":
+        """For elements of `size` bytes. Each slot ends with `extra` bytes for each cell."""
         boxes, start, cells, nbytes = [], 0, 0, 0
         for count in counts:
             boxes.append(box := _box(shape, axis, start, count, size) if count else Box())
             start, cells, nbytes = start + count, max(cells, box.cells), max(nbytes, box.nbytes)
-        return cls(tuple(boxes), 1, cells, round_up(nbytes, CELL_BYTES))
+        return cls(tuple(boxes), 1, cells, round_up(nbytes + cells * extra, CELL_BYTES), size)
 
     @classmethod
     def for_call(cls, call: ReduceScatterCall, steps: int) -> "SlotLayout":

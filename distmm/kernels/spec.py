@@ -7,7 +7,7 @@ import torch
 
 from distmm.comm.workspace import Need
 from distmm.jit.build import Build
-from distmm.kernels.call import GroupCall
+from distmm.kernels.call import GroupCall, WriterCode
 from distmm.kernels.slots import SlotLayout, Triple
 from distmm.kernels.tile import Tile
 
@@ -62,6 +62,11 @@ class Kernel:
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterable[Build]:
         """All that `specify` may name for any shape, with the default result and wire dtypes."""
+        return ()
+
+    @classmethod
+    def writer_builds(cls, code: WriterCode, dtype: torch.dtype, ranks: int) -> Iterable[Build]:
+        """The same for a user's writer, in a class that `takes_writer`."""
         return ()
 
     @classmethod

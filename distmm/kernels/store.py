@@ -14,12 +14,12 @@ from distmm.jit.build import Build, Struct
 from distmm.jit.streams import current_stream
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import Bias, MatmulCall, default_out_dtype, dtype_name
+from distmm.kernels.call import Bias, MatmulCall, WriterCode, default_out_dtype, dtype_name
 from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.queues import queue_pool
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.kernels.tile import Tile
-from distmm.kernels.user_writer import user_writer
+from distmm.kernels.user_writer import no_tile_for, user_writer
 
 SHORT_K = 2048
 _FEW_DOWN, _BAND_COLS = 8, 1536
@@ -53,7 +53,10 @@ class FusedMatmul(Kernel):
 
     @classmethod
     def declines(cls, call: MatmulCall) -> str | None:
-        return cls.architecture.declines(call)
+        arch = cls.architecture
+        if (reason := arch.declines(call)) or not call.writer:
+            return reason
+        return no_tile_for(call, arch.tiles(call.dtype, "writer"))
 
     @classmethod
     def specify(cls, call: MatmulCall) -> KernelSpec:
@@ -63,6 +66,7 @@ class FusedMatmul(Kernel):
         tile = cls.forced_tile or arch.choose(call, call.out_dtype, sms)
         if call.writer:
             writer = user_writer(call.writer, call.out_dtype, arch.arch)
+            tile = writer.fitted(tile, arch.tiles(call.dtype, "writer"))
             build = writer.build(arch, call.dtype, tile)
         else:
             build = matmul_build(arch, call.dtype, call.out_dtype, tile.compiled)
@@ -72,6 +76,13 @@ class FusedMatmul(Kernel):
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
         for tile in cls.architecture.tiles(dtype, operation):
             yield matmul_build(cls.architecture, dtype, default_out_dtype(dtype), tile)
+
+    @classmethod
+    def writer_builds(cls, code: WriterCode, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
+        arch = cls.architecture
+        writer = user_writer(code, default_out_dtype(dtype), arch.arch)
+        for tile in writer.among(arch.tiles(dtype, "writer")):
+            yield writer.build(arch, dtype, tile)
 
     def _bind(self, spec: KernelSpec) -> None:
         call, arch = self._call, self.architecture.arch

@@ -1,10 +1,11 @@
 """A user's writer: its build, and its `Params`, whose layout the compiler tells us."""
 
 import ctypes
+import math
 import numbers
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,11 +16,13 @@ from distmm.jit.build import Build, Struct
 from distmm.jit.cache import compiled
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import WriterCode
-from distmm.kernels.exchange import CPP_TYPES
+from distmm.kernels.call import MatmulCall, WriterCode, dtype_name
+from distmm.kernels.exchange import CPP_TYPES, BandOrder, Protocol
+from distmm.kernels.slots import CELL_BYTES
 from distmm.kernels.tile import Tile
 
 _HEADER = "writers/user_writer.cuh"
+PEERS_HEADER = "comm/peers.cuh"
 _ADDRESS = struct.Struct("P")
 _BROKEN_RULE = re.compile(r'error: static assertion failed with "writer: (.*)"')
 
@@ -88,13 +91,22 @@ class Member(NamedTuple):
 
 
 class UserWriter:
-    """One writer for one result dtype. Making it checks the contract and the members' names."""
+    """One writer for one result dtype, or for one reduction.
 
-    def __init__(self, code: WriterCode, out_dtype: torch.dtype, arch: str) -> None:
+    Making it checks the contract and the members' names.
+    """
+
+    def __init__(self, code: WriterCode, use: torch.dtype | Protocol, arch: str) -> None:
         self._code = code
-        self._element = CPP_TYPES[out_dtype]
-        self._type = f"decltype(user_writer::named<{self._element}, {code.type_name}>())"
+        self._peers = use.ranks if isinstance(use, Protocol) else 0
+        self._argument = use.cpp if isinstance(use, Protocol) else CPP_TYPES[use]
+        self._includes = (_HEADER, PEERS_HEADER)[: 1 + bool(self._peers)]
+        self.cpp = f"decltype(user_writer::named<{self._argument}, {code.type_name}>())"
         answer = self._ask(arch)
+        # What it holds of each of a tile's elements, and sends with each cell.
+        self.itemsize, self.extra_bytes = answer("distmm_itemsize"), answer("distmm_extra")
+        narrowing = answer("distmm_narrowing")
+        self._cell_cols = narrowing * CELL_BYTES // self.itemsize
         size, alignment, bias = (answer(f"distmm_{name}") for name in ("size", "align", "bias"))
         self._bias = Member("bias", bias, _ADDRESS.size, True, None) if bias < size else None
         self.needs_sync = bool(answer("distmm_needs_sync"))
@@ -108,21 +120,51 @@ class UserWriter:
                 kinds = "a pointer, an integer, a bool, a float or a double"
                 raise self._error(f"must declare {name} as {kinds}")
             self._members.append(Member(name, offset, nbytes, bool(pointer), kind))
-        self._check_all_given(size, alignment)
+        if code.described:
+            self._check_all_given(answer("distmm_inherited"), size, alignment)
+            if narrowing != code.narrowing:
+                fault = f"needs narrowing={narrowing}, but its Writer has {code.narrowing}"
+                raise self._error(fault)
         fields = (("_bytes", ctypes.c_uint8 * size),)
         self.params_type = type("Chosen::Writer::Params", (Struct,), {"_fields_": fields})
 
-    def build(self, architecture: Architecture, dtype: torch.dtype, tile: Tile) -> Build:
-        mainloop, writer = (architecture, dtype, tile), (_HEADER, self._type, self.params_type)
-        # An early start would run its `init` beside the last launch, whose results that may read.
+    def among(self, tiles: Sequence[Tile]) -> list[Tile]:
+        """Those whose output is whole cells wide."""
+        return [tile for tile in tiles if tile.cols % self._cell_cols == 0]
+
+    def fitted(self, tile: Tile, offered: Sequence[Tile]) -> Tile:
+        """That tile if it suits, and else the nearest in size that does."""
+
+        def distance(other: Tile) -> tuple[float, int]:
+            ratio = other.rows * other.cols / (tile.rows * tile.cols)
+            return abs(math.log(ratio)), abs(other.cluster - tile.cluster)
+
+        return tile if self.among([tile]) else min(self.among(offered), key=distance)
+
+    def build(
+        self,
+        architecture: Architecture,
+        dtype: torch.dtype,
+        tile: Tile,
+        order: type[Struct] = BandOrder,
+    ) -> Build:
         return gemm.gemm_build(
-            mainloop, writer, early=False, name="distmm_user_writer", inlined=self._code.text
+            (architecture, dtype, tile),
+            (self._includes[-1], self.cpp, self.params_type),
+            self._peers or 1,
+            order,
+            # An early start would run its `init` beside the last launch, whose results it may read.
+            early=False,
+            name="distmm_user_writer",
+            inlined=f'#include "{_HEADER}"\n{self._code.text}',
+            label=f"writer-{dtype_name(dtype)}-{tile.name}"
+            + f"-{self._peers}ranks" * bool(self._peers),
         )
 
     def fill(self, params: Struct, bias: torch.Tensor | None, values: Mapping[str, Any]) -> None:
         if self._bias is not None:
             self._bias.write(params, bias)
-        elif bias is not None:
+        elif bias is not None and not self._peers:  # PeerWriter adds it to the sum
             raise ValueError(
                 f"bias is given, but the Params of {self._code.type_name} has no pointer bias"
             )
@@ -131,12 +173,17 @@ class UserWriter:
 
     def _ask(self, arch: str) -> Any:
         """Compile a stub whose constants answer our questions, and return their reader."""
+        checked = "CheckedForPeers" if self._peers else "Checked"
         lines = [
-            f"using Params = user_writer::Checked<{self._type}, {self._element}>::Params;",
+            f"using Checked = user_writer::{checked}<{self.cpp}, {self._argument}>;",
+            "using Params = Checked::Params;",
             'extern "C" {',
+            "__device__ int distmm_itemsize = Checked::itemsize, distmm_extra = Checked::extra;",
+            "__device__ int distmm_inherited = Checked::inherited;",
+            f"__device__ int distmm_narrowing = user_writer::narrowing<{self.cpp}>();",
             "__device__ int distmm_size = sizeof(Params), distmm_align = alignof(Params);",
             "__device__ int distmm_bias = user_writer::bias_offset<Params>();",
-            f"__device__ int distmm_needs_sync = {self._type}::needs_sync;",
+            f"__device__ int distmm_needs_sync = {self.cpp}::needs_sync;",
             "}",
         ]
         listed = ", ".join(kind.name for kind in _TYPES)
@@ -154,7 +201,7 @@ class UserWriter:
             ]
         questions = Build(
             name="distmm_writer_layout",
-            includes=(_HEADER,),
+            includes=self._includes,
             inlined=self._code.text,
             prelude="\n".join(["namespace distmm_layout {", *lines, "}"]),
             entry="user_writer::do_nothing",
@@ -169,10 +216,9 @@ class UserWriter:
                 raise self._error(broken[1]) from None
             raise
 
-    def _check_all_given(self, size: int, alignment: int) -> None:
+    def _check_all_given(self, end: int, size: int, alignment: int) -> None:
         """A gap that padding can't explain is a member left out: perhaps a pointer, left null."""
         given = sorted(filter(None, [*self._members, self._bias]), key=lambda m: m.offset)
-        end = 0
         for offset, step in [*((m.offset, m.size) for m in given), (size, 0)]:
             if offset - end >= alignment and size > 1:  # an empty struct has one byte
                 before = [m.name for m in given if m.offset < end]
@@ -186,3 +232,15 @@ class UserWriter:
 
 
 user_writer = lru_cache(maxsize=256)(UserWriter)
+
+
+def no_tile_for(call: MatmulCall, offered: Sequence[Tile]) -> str | None:
+    """Why a local writer can't narrow any of these tiles to whole cells, if it can't."""
+    assert call.writer is not None
+    cols = call.writer.narrowing * CELL_BYTES // call.out_dtype.itemsize
+    if any(tile.cols % cols == 0 for tile in offered):
+        return None
+    return (
+        f"a narrowing of {call.writer.narrowing} to {dtype_name(call.out_dtype)} needs a tile "
+        f"{cols} columns wide, and it has none for {dtype_name(call.dtype)} operands"
+    )

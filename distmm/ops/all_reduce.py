@@ -38,7 +38,7 @@ def matmul_all_reduce(
 ) -> Any:
     """Return all of `alpha * op_over_ranks(a @ b) + bias`, with the same bits on every rank.
 
-    The arguments are those of `matmul_reduce_scatter`.
+    The arguments are those of `matmul_reduce_scatter`, but for `writer`.
     """
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from distmm.core.arguments import EPILOGUE, FLAG, OPERANDS, SCALES, WRITER
 from distmm.core.operation import Given, Launch, Operation, Result
 from distmm.core.product import Feeder, Product, check_types
-from distmm.core.writer import Writer, code_of, params_of
+from distmm.core.writer import Writer, code_of, narrowed
 from distmm.kernels.call import MatmulCall, made
 from distmm.kernels.spec import Bound
 from distmm.ops.gradients import OfProduct
@@ -24,19 +24,14 @@ class Matmul(Operation):
 
     def check_shapes(self, given: Given) -> None:
         self.products = [product := Product(given, self._types)]
-        self.results = [Result(product.shape, product.out_dtype)]
+        self.results = [Result(narrowed(product.shape, self._types["writer"]), product.out_dtype)]
 
     def call(self, group: None) -> MatmulCall:
         self._folding = self.products[0].fold()
         return made(MatmulCall, self.products[0].fields(self._folding))
 
     def bind(self, call: MatmulCall, *kernels: Bound) -> Launch:
-        feeder = Feeder(call, self._folding, *kernels)
-        if call.writer is None:
-            return feeder.launch
-        return lambda given, results: feeder.feed(
-            given, results[0], params=params_of(given["writer"], call.device)
-        )
+        return Feeder(call, self._folding, *kernels).launch
 
 
 @defines(Matmul)

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from distmm.comm import names
+from distmm.comm import faults, names
 from distmm.comm.group import Group
 from distmm.core import shapes
-from distmm.core.arguments import COUNTS, INTEGER, Arguments
+from distmm.core.arguments import COUNTS, INTEGER, WRITER, Arguments
 from distmm.core.operation import Given
+from distmm.core.writer import Writer, code_of, identity_of
 from distmm.kernels.call import ReduceScatterCall
 from distmm.ops.norm import NORM, Normed, OfNormed
 from distmm.ops.reduction import ON_GROUP, SUM, OfReduction, Reduction
@@ -53,8 +54,16 @@ class OfScatterNorm(OfNormed, OfScatter):
 
 class ReduceScatter(Reduction):
     name = "matmul_reduce_scatter"
-    arguments = ON_GROUP | _SCATTER | SUM
+    arguments = ON_GROUP | _SCATTER | SUM | {"writer": WRITER}
     gradient, kind = OfScatter, ReduceScatterCall
+
+    def check_options(self, given: Given) -> None:
+        super().check_options(given)
+        if code := code_of(given.get("writer")):
+            if code.narrowing > 1:
+                raise ValueError(f"writer has a narrowing, but {self.name} sums whole partials")
+            self.types["writer"] = code
+            self.agreed = faults.extend(self.agreed, writer=identity_of(code))
 
     def share(self, given: Given, whole: shapes.Shape) -> shapes.Shape:
         dim, self._asked = given["scatter_dim"], given["counts"]
@@ -97,6 +106,7 @@ def matmul_reduce_scatter(
     out_dtype: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    writer: Writer | None = None,
 ) -> Any:
     """Return this rank's shard of `alpha * op_over_ranks(a @ b) + bias`.
 
@@ -114,6 +124,7 @@ def matmul_reduce_scatter(
         out_dtype: The result's dtype; by default the operands', or bfloat16 for FP8.
         scale_a: What this rank's FP8 `a` is multiplied by: one float32, or one for each row.
         scale_b: The same for `b`: one, or one for each column.
+        writer: Sends and sums the partials in place of the built-in writer.
     """
 
 
@@ -141,7 +152,7 @@ def matmul_reduce_scatter_norm(
 ) -> Any:
     """Return `(norm(h), h)`, where `h = matmul_reduce_scatter(...) + residual`.
 
-    It also takes the keywords of `matmul_reduce_scatter`, but can't scatter N.
+    It also takes the keywords of `matmul_reduce_scatter` but `writer`, and can't scatter N.
 
     Args:
         weight: `[N]`, by which the normalised rows are multiplied.

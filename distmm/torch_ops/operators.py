@@ -1,6 +1,7 @@
 """Each operation as `torch.ops.distmm.<name>`: its schema, kernel, fake kernel and FLOP count."""
 
 import json
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ from distmm.torch_ops import autograd, ordering
 
 def call(operation: type[Operation], given: Given) -> list[Tensor]:
     """`given` is in the operator's form."""
-    values = [given[name] if kind else given[name].name for name, kind in _parameters(operation)]
-    results = getattr(torch.ops.distmm, operation.name).default(*values)
+    results = getattr(torch.ops.distmm, operation.name).default(*values_of(operation, given))
     return [results] if isinstance(results, Tensor) else list(results)
 
 
@@ -26,7 +26,22 @@ def _parameters(operation: type[Operation]) -> list[tuple[str, Any]]:
     return [(name, kind) for name, kind in operation.arguments.items() if not kind or kind.schema]
 
 
-def _schema(operation: type[Operation]) -> str:
+@cache
+def _names(operation: type[Operation]) -> list[str]:
+    return [name for name, _ in _parameters(operation)]
+
+
+def values_of(operation: type[Operation], given: Given) -> list[Any]:
+    return [given[name] if kind else given[name].name for name, kind in _parameters(operation)]
+
+
+def by_name(operation: type[Operation], values: Any) -> Given:
+    # The dispatcher leaves out trailing arguments that equal their defaults.
+    return operation.defaults | dict(zip(_names(operation), values, strict=False))
+
+
+def parameters_of(operation: type[Operation]) -> str:
+    """As a schema has them."""
     parameters = []
     for name, kind in _parameters(operation):
         parameter = f"{kind.schema} {name}" if kind else "str group_name"
@@ -34,44 +49,53 @@ def _schema(operation: type[Operation]) -> str:
             default = operation.defaults[name]
             parameter += f"={json.dumps(default) if isinstance(default, str) else default}"
         parameters.append(parameter)
-    return f"({', '.join(parameters)}) -> {operation.returns}"
+    return ", ".join(parameters)
+
+
+# These take what `by_name` gives, which has the group's name for the group.
+
+
+def run_named(operation: type[Operation], given: Given) -> list[Tensor]:
+    if operation.collective:
+        given["group"] = group_named(given["group"], given["a"].device)
+    return run(operation, given)
+
+
+def new_results(operation: type[Operation], given: Given) -> list[Tensor]:
+    results = _checked(operation, given).results
+    return [given["a"].new_empty(x.shape, dtype=x.dtype) for x in results]
+
+
+def flops_of(operation: type[Operation], given: Given) -> int:
+    return sum(product.flops for product in _checked(operation, given).products)
+
+
+def _checked(operation: type[Operation], given: Given) -> Operation:
+    checks.check_arrays(operation.arrays, given, None)
+    place = names.place(given["group"]) if operation.collective else (0, 1)
+    return operation(given, *place)
 
 
 def define(operation: type[Operation]) -> None:
-    parameters = [name for name, _ in _parameters(operation)]
-
-    def by_name(values: Any) -> Given:
-        # The dispatcher leaves out trailing arguments that equal their defaults.
-        return operation.defaults | dict(zip(parameters, values, strict=False))
-
     def returned(results: list[Tensor]) -> Any:
         return results if operation.returns == "Tensor[]" else operation.pack({}, results)
 
-    def checked(values: Any) -> Operation:
-        given = by_name(values)
-        checks.check_arrays(operation.arrays, given, None)
-        place = names.place(given["group"]) if operation.collective else (0, 1)
-        return operation(given, *place)
-
     def kernel(*values: Any) -> Any:
-        given = by_name(values)
-        if operation.collective:
-            given["group"] = group_named(given["group"], given["a"].device)
-        return returned(run(operation, given))
+        return returned(run_named(operation, by_name(operation, values)))
 
     def fake(*values: Any) -> Any:
         if operation.collective:
             ordering.note_traced(operator)
-        results = checked(values).results
-        return returned([values[0].new_empty(x.shape, dtype=x.dtype) for x in results])
+        return returned(new_results(operation, by_name(operation, values)))
 
     def flops(*values: Any, out_val: Any) -> int:
-        return sum(product.flops for product in checked(values).products)
+        return flops_of(operation, by_name(operation, values))
 
     name = f"distmm::{operation.name}"
-    operator = torch.library.custom_op(name, kernel, mutates_args=(), schema=_schema(operation))
+    schema = f"({parameters_of(operation)}) -> {operation.returns}"
+    operator = torch.library.custom_op(name, kernel, mutates_args=(), schema=schema)
     operator.register_fake(fake)
     register_flop_formula(getattr(torch.ops.distmm, operation.name), get_raw=True)(flops)
-    autograd.register(operator, operation, parameters)
+    autograd.register(operator, operation, _names(operation))
     if operation.collective:
         ordering.keep_in_order(name, operator)

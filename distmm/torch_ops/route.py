@@ -24,7 +24,7 @@ from distmm.core import arrays, checks
 from distmm.core.operation import Given, Operation
 from distmm.core.plan import key_of, run
 from distmm.registry import OPERATIONS
-from distmm.torch_ops import autograd, operators
+from distmm.torch_ops import autograd, operators, writers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -41,6 +41,8 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
     def decorate(declared: _Function) -> _Function:
         operation.complete(inspect.signature(declared))
         operators.define(operation)
+        if "writer" in operation.arguments:
+            writers.define(operation)
         pack = operation.pack
 
         def enter(given: Given) -> Any:
@@ -103,10 +105,10 @@ def _on_tensors(operation: type[Operation], given: Given) -> list[Any]:
     for name in ("out", "writer"):
         if tracked and given.get(name) is not None:
             raise ValueError(f"{name} can't be used with tensors that require gradients")
-    if given.get("writer") is not None:  # which the operator doesn't take
-        return _untraced(_eagerly, operation, given, False)
     seen = compiling or (unusual and lenient) or _dispatch_modes() or _tracing()
     seen = seen or (modes._is_in_torch_dispatch_mode and _included(_PRE_DISPATCH))
+    if given.get("writer") is not None and not (seen and writers.takes(given["writer"])):
+        return _untraced(_eagerly, operation, given, False)
     if seen or any(lenient or arrays.wrapped(x) for x in tensors if type(x) not in arrays.PLAIN):
         return _by_operator(operation, given)
     return _eagerly(operation, given, tracked)
@@ -130,7 +132,8 @@ def _by_operator(operation: type[Operation], given: Given) -> list[Any]:
     checks.check_arrays(operation.arrays, given, known)
     checks.check_device(a)
     outs = _outs(operation, given)
-    results = operators.call(operation, operation.for_operator(operation.converted(given)))
+    call = operators.call if given.get("writer") is None else writers.call
+    results = call(operation, operation.for_operator(operation.converted(given)))
     for i, out in enumerate(outs):
         if out is not None:
             checks.check_out(out, results[i].shape, results[i].dtype, a.device)

@@ -18,6 +18,7 @@ class Blackwell(GatedArchitecture):
     arch = "sm_100a"
     header = "gemm/mainloop_sm100.cuh"
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+    largest_bytes = tiles.LARGEST_BYTES
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}>"

@@ -34,6 +34,7 @@ class Hopper(Architecture):
     arch = "sm_90a"
     header = "gemm/trimmed_sm90.cuh"
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+    largest_bytes = tiles.LARGEST_BYTES
     sends_packets = True
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:

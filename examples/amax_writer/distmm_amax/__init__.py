@@ -3,7 +3,6 @@
 pip install examples/amax_writer
 """
 
-import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,7 @@ _WRITER = distmm.Writer(HEADER, "amax::AmaxStore", {"amax": None})
 
 
 def writer(amax: torch.Tensor) -> distmm.Writer:
-    aimed = copy.copy(_WRITER)
-    aimed.params = {"amax": amax}
-    return aimed
+    return _WRITER.with_params(amax=amax)
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../runtime/instructions.hpp"
+#include "../runtime/maths.hpp"
 
 #define __device__
 #define __forceinline__ __attribute__((always_inline)) inline

@@ -6,6 +6,11 @@ namespace distmm::ptx {
 
 DISTMM_DEVICE float widen(bf16 x) { return __builtin_bit_cast(float, u32{x.bits} << 16); }
 DISTMM_DEVICE float widen(fp16 x) { return __builtin_bit_cast(_Float16, x.bits); }
+[[gnu::noinline]] inline float widen(e4m3 x) {
+  const int exponent = x.bits >> 3 & 15, mantissa = x.bits & 7;
+  const float size = exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9);
+  return size > 448 ? __builtin_nanf("") : x.bits >> 7 ? -size : size;
+}
 DISTMM_DEVICE float widen(float x) { return x; }
 DISTMM_DEVICE double widen(double x) { return x; }
 
@@ -17,6 +22,12 @@ DISTMM_DEVICE To round_to(From x) {
     const u32 bits = __builtin_bit_cast(u32, float{x});
     const u32 upper = bits >> 16, lower = bits & 0xffff;
     return {u16(x != x ? 0x7fff : upper + (lower + upper % 2 > 0x8000))};
+  } else if constexpr (is_same<To, e4m3>) {
+    if (x != x) return {0x7f};
+    const float size = fminf(fabsf(x), 448);
+    const int exponent = greater(int(__float_as_uint(size) >> 23) - 127, -6);
+    const int steps = rintf(ldexpf(size, 3 - exponent));  // a carry goes into the exponent
+    return {u8(__float_as_uint(x) >> 31 << 7 | ((exponent + 6) * 8 + steps))};
   } else {
     return static_cast<To>(x);
   }
