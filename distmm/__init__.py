@@ -25,6 +25,7 @@ from distmm.kernels.select import Explanation
 from distmm.ops.all_gather import all_gather_matmul
 from distmm.ops.all_reduce import matmul_all_reduce, matmul_all_reduce_norm
 from distmm.ops.matmul import matmul
+from distmm.ops.quantize import quantize
 from distmm.ops.reduce_scatter import matmul_reduce_scatter, matmul_reduce_scatter_norm
 from distmm.registry import Device, register, select
 
@@ -56,6 +57,7 @@ __all__ = [
     "matmul_all_reduce_norm",
     "matmul_reduce_scatter",
     "matmul_reduce_scatter_norm",
+    "quantize",
     "register",
     "select",
     "testing",

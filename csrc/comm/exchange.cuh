@@ -15,6 +15,8 @@ struct Norm {
   i64 residual_strides[2];
   void* normed;
   i64 normed_strides[2];
+  float* scales;  // if `normed` is quantised; contiguous in each row
+  i64 scale_strides[2];
   const void* weight;
   const void* bias;  // or null
   double eps;

@@ -4,13 +4,15 @@
 
 #include "comm/gather_chunks.cuh"
 #include "comm/gather_packets.cuh"
+#include "comm/gather_scales.cuh"
 
 namespace distmm {
 
-template <int Ranks>
+// If `Scaled`, the bytes are rows of FP8, and their block scales travel with them.
+template <int Ranks, bool Scaled>
 struct GatherProtocol {
   using Chunks = GatherChunks<Ranks>;
-  using Packets = GatherPackets<Ranks>;
+  using Packets = GatherPackets<Ranks, Scaled>;
 
   // On every warp, after `state.begin`: sends what peers need before they can start. If that is
   // little, the block doesn't wait for the roll call, and leaves missing blocks' part to `collect`.
@@ -82,9 +84,12 @@ struct GatherProtocol {
       const Chunk chunk = Chunks::at(gather, rank, i);
       ChunkData data;
       data.load(gather.own + chunk.in_source, chunk.bytes);
+      ChunkScales<Scaled> scales;
+      scales.load_own(gather, chunk);
       DISTMM_NO_UNROLL
       for (int step = from; step < to; ++step) {
         data.store(gather.landing(Chunks::peer(gather, step), epoch) + chunk.gathered, chunk.bytes);
+        scales.land(gather, Chunks::peer(gather, step), epoch, chunk);
       }
     }
     ptx::warp_sync();  // each lane's stores precede every chunk's flag
@@ -163,6 +168,11 @@ struct GatherProtocol {
     ChunkData data;
     data.load(own ? gather.own + chunk.in_source : landed, chunk.bytes);
     data.store(gather.copy + chunk.gathered, chunk.bytes);
+    if (Scaled && gather.scales.copy) {
+      ChunkScales<Scaled> scales;
+      own ? scales.load_own(gather, chunk) : scales.load_landed(gather, state.epoch, chunk);
+      scales.store(gather.scales.copy, chunk);
+    }
     return true;
   }
 
@@ -184,9 +194,9 @@ struct GatherProtocol {
 };
 
 // The all-gather alone. Needs no TMA.
-template <int Ranks>
+template <int Ranks, bool Scaled>
 DISTMM_DEVICE void gather_kernel(const Gather& gather) {
-  using Protocol = GatherProtocol<Ranks>;
+  using Protocol = GatherProtocol<Ranks, Scaled>;
   BlockState& state = ptx::dynamic_shared<BlockState>();
   if (!state.begin(gather.call)) return Protocol::spoil(gather, ptx::block_index());
   state.hurry();

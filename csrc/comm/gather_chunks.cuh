@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/block_state.cuh"
+#include "gemm/scale.cuh"
 #include "ptx/collective.cuh"
 
 namespace distmm {
@@ -21,6 +22,14 @@ struct Chunk {
   int source, batch, bytes;
   u32 flag;                           // counts the source's flags
   i64 in_batch, gathered, in_source;  // offsets
+};
+
+// The block scales of FP8 rows, which are then whole k-blocks. Gathered, they are contiguous.
+struct GatherScales {
+  Scale own;
+  float* copy;                 // null, or where the caller wants them; only with a copy of the rows
+  float* landings[kMaxRanks];  // on each rank, in the first buffer of its workspace
+  u32 k_blocks;
 };
 
 // In each of `batches` batches, rank r has the bytes from starts[r] to starts[r + 1]. All are
@@ -44,6 +53,7 @@ struct Gather {
   u8* packets[kMaxRanks];   // on each rank, in the first buffer of its packets
   u64* flags[kMaxRanks];    // on each rank: one for each chunk and source rank
   Pass passes[2 * kMaxRanks];
+  GatherScales scales;
   Call call;
 
   DISTMM_DEVICE bool in_packets() const { return packet_bytes != 0; }

@@ -4,13 +4,14 @@
 
 #include "comm/gather_chunks.cuh"
 #include "comm/gather_weights.cuh"
-#include "gemm/loader.cuh"
+#include "gemm/gated_loader.cuh"
 
 namespace distmm {
 
 // A tile that has only this rank's rows reads them where they are. Any other reads the workspace.
-// The writer provides `c_tiles.state`, `params.gather` and `params.shape`.
-template <int Ranks>
+// The writer provides `c_tiles.state`, `params.gather` and `params.shape`. With a `Half`, the first
+// two weights are those of a gated activation, and each fills so many columns of a tile.
+template <int Ranks, int Half>
 struct GatherLoader {
   ptx::TensorMap a_map;
   ptx::TensorMap gathered_maps[2];  // by the epoch's parity
@@ -19,6 +20,7 @@ struct GatherLoader {
   int own_first, own_rows;
   WeightList weights;
   OperandLayout a, b[kMostWeights];  // all weights are transposed, or none is
+  Scale own_scale, gathered_scales[2], b_scales[kMostWeights];
 
   DISTMM_DEVICE bool a_transposed() const { return false; }
   DISTMM_DEVICE bool b_transposed() const { return b[0].transposed; }
@@ -26,27 +28,41 @@ struct GatherLoader {
   DISTMM_DEVICE void prefetch() const {
     ptx::tma_prefetch_map(a_map);
     ptx::tma_prefetch_map(b_maps[0]);
+    if constexpr (Half > 0) ptx::tma_prefetch_map(b_maps[1]);
     for (const auto& map : gathered_maps) ptx::tma_prefetch_map(map);
   }
 
   // With this rank's first rows in place of the tile's.
-  DISTMM_DEVICE TileSource source(Coord tile) const {
-    const auto [weight, col] = weights.find(tile.col);
-    return {{a_map, a, tile.batch, 0}, {b_maps[weight], b[weight], tile.batch, col}};
+  DISTMM_DEVICE auto source(Coord tile) const {
+    const OperandSource rows{a_map, a, tile.batch, 0, own_scale};
+    if constexpr (Half > 0) {
+      const OperandSource gate{b_maps[0], b[0], tile.batch, tile.col / 2, b_scales[0]};
+      using Pair = GatedSource<Half>;
+      return TileSource<OperandSource, Pair>{rows, Pair::of(gate, b_maps[1], b_scales[1])};
+    } else {
+      const auto [weight, col] = weights.find(tile.col);
+      return TileSource<>{rows, {b_maps[weight], b[weight], tile.batch, col, b_scales[weight]}};
+    }
+  }
+
+  // Such scales have been gathered before the launch.
+  DISTMM_DEVICE auto scale_source(Coord tile) const {
+    const auto own = source(tile);
+    return decltype(own){{a_map, a, tile.batch, tile.row, gathered_scales[0]}, own.b};
   }
 
   template <class CTiles, class Params>
-  DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params) const {
-    return begin_tile(tile, c_tiles, params, [](const TileSource&) {});
+  DISTMM_DEVICE auto begin_tile(Coord tile, CTiles& c_tiles, const Params& params) const {
+    return begin_tile(tile, c_tiles, params, [](const auto&) {});
   }
 
   template <class CTiles, class Params, class LoadB>
-  DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles& c_tiles, const Params& params,
-                                      LoadB&& load_b) const {
-    const TileSource own = source(tile);
+  DISTMM_DEVICE auto begin_tile(Coord tile, CTiles& c_tiles, const Params& params,
+                                LoadB&& load_b) const -> decltype(source(tile)) {
+    const auto own = source(tile);
     const int end = lesser(tile.row + a.lines, params.shape.m);
     if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
-      return {{a_map, a, tile.batch, tile.row - own_first}, own.b};
+      return {{a_map, a, tile.batch, tile.row - own_first, own_scale}, own.b};
     }
     load_b(own);
     const auto pause = [] { ptx::sleep(32); };
@@ -60,7 +76,8 @@ struct GatherLoader {
       return own;
     }
     ptx::fence_proxy_async_global();  // the rows' plain stores precede TMA's reads
-    return {{gathered_maps[state.epoch % 2], a, tile.batch, tile.row}, own.b};
+    const int buffer = state.epoch % 2;
+    return {{gathered_maps[buffer], a, tile.batch, tile.row, gathered_scales[buffer]}, own.b};
   }
 };
 

@@ -2,18 +2,21 @@
 // The receiver unpacks each into its own workspace, and flags it there for TMA's loads.
 //
 // A packet's low halves can't be zero, and any bits may be data. So the lowest bit of each is sent
-// as one, and each lane sends one more packet with the true bits.
+// as one, and each lane sends one more packet with the true bits. That packet also has room for
+// the lane's two block scales.
 #pragma once
 
 #include "comm/gather_chunks.cuh"
+#include "comm/gather_scales.cuh"
 #include "comm/packets.cuh"
 
 namespace distmm {
 
 // Every rank sends as many packets as the one that has most bytes, and pads its own with zeros.
-template <int Ranks>
+template <int Ranks, bool Scaled>
 class GatherPackets {
   using Chunks = GatherChunks<Ranks>;
+  using Scales = ChunkScales<Scaled>;
   static constexpr int kCount = ChunkData::kCount, kStride = ChunkData::kStride;
   static_assert(2 * kCount <= 32, "one word holds a lane's true bits");
 
@@ -39,8 +42,9 @@ class GatherPackets {
   DISTMM_DEVICE static bool discard(const Gather& gather, BlockState& state, u32 item) {
     const Chunk chunk = nth_received(gather, item);
     ChunkData data;
+    Scales scales;
     return chunk.bytes > 0 || chunk.source == gather.call.rank ||
-           receive(gather, state, chunk, data);
+           receive(gather, state, chunk, data, scales);
   }
 
  private:
@@ -64,6 +68,8 @@ class GatherPackets {
     const Chunk chunk = Chunks::at(gather, gather.call.rank, index);
     ChunkData data;
     data.load(gather.own + chunk.in_source, chunk.bytes);
+    Scales scales;
+    scales.load_own(gather, chunk);
     u8* const to = place(gather, epoch, Chunks::peer(gather, step), chunk);
     const int bytes = bytes_sent(gather, chunk);
     u32 bits = 0;
@@ -75,11 +81,12 @@ class GatherPackets {
         send_packet(to + i * kStride, {v[0] | 1, v[1], v[2] | 1, v[3]});
       }
     }
-    send_packet(to + kCount * kStride, {1, bits, 1, 0});
+    const u32 whole = bit_cast<u32>(scales.values[0]), split = bit_cast<u32>(scales.values[1]);
+    send_packet(to + kCount * kStride, {split << 16 | 1, bits, split | 1, whole});
   }
 
   DISTMM_DEVICE static bool receive(const Gather& gather, BlockState& state, const Chunk& chunk,
-                                    ChunkData& data) {
+                                    ChunkData& data, Scales& scales) {
     const u8* const from = place(gather, state.epoch, gather.call.rank, chunk);
     const int bytes = bytes_sent(gather, chunk);
     const auto awaited = [&](int i) -> Awaited {
@@ -89,7 +96,9 @@ class GatherPackets {
     if (!receive_packets(gather.call, state, packets, awaited, 1, [] { ptx::sleep(20); })) {
       return false;
     }
-    const u32 zeros = ~packets[kCount][1];
+    const Bytes16& last = packets[kCount];
+    const u32 zeros = ~last[1];
+    scales = {bit_cast<float>(last[3]), bit_cast<float>(last[0] >> 16 | (last[2] & 0xffff0000))};
     DISTMM_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const Bytes16& v = packets[i];
@@ -103,12 +112,15 @@ class GatherPackets {
   DISTMM_DEVICE static bool unpack(const Gather& gather, BlockState& state, const Chunk& chunk) {
     const int rank = gather.call.rank;
     ChunkData data;
+    Scales scales;
     if (chunk.source == rank) {
       data.load(gather.own + chunk.in_source, chunk.bytes);
-    } else if (!receive(gather, state, chunk, data)) {
+      scales.load_own(gather, chunk);
+    } else if (!receive(gather, state, chunk, data, scales)) {
       return false;
     }
     data.store(gather.landing(rank, state.epoch) + chunk.gathered, chunk.bytes);
+    scales.land(gather, rank, state.epoch, chunk);
     ptx::warp_sync();  // each lane's stores precede the flag
     if (ptx::lane_index() == 0) {
       ptx::store_release_gpu(Chunks::unpackers_flag(gather, chunk.source, chunk.flag), state.epoch);

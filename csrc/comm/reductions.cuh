@@ -15,8 +15,10 @@ using WithFlags = Source;
 template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
 using SumOfShard = ExchangeProtocol<Wire, Ranks, CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out>>;
 
-template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
-using NormOfShard = ExchangeProtocol<Wire, Ranks, RowNorm<Sent<Partials<Wire, Ranks>>, Sum, Out>>;
+template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags,
+          class Normed = Out>
+using NormOfShard =
+    ExchangeProtocol<Wire, Ranks, RowNorm<Sent<Partials<Wire, Ranks>>, Sum, Out, Normed>>;
 
 // A reduce-scatter, then a broadcast of each shard.
 template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
@@ -25,10 +27,11 @@ using SumOfAll =
                      TwoSteps<CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out, SumsTo::both>,
                               CellSum<Sent<Sums<Out, Ranks, false>>, Sum, Out>>>;
 
-template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
+template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags,
+          class Normed = Out>
 using NormOfAll =
     ExchangeProtocol<Wire, Ranks,
                      TwoSteps<CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out, SumsTo::peers>,
-                              RowNorm<Sent<Sums<Out, Ranks, true>>, Sum, Out>>>;
+                              RowNorm<Sent<Sums<Out, Ranks, true>>, Sum, Out, Normed>>>;
 
 }  // namespace distmm

@@ -6,11 +6,13 @@
 
 #include "comm/exchange.cuh"
 #include "comm/team.cuh"
+#include "epilogue/quantize.cuh"
 #include "reduce/monoids.cuh"
 
 namespace distmm {
 
-template <class Source, class Sum, class Out>
+// The norm is rounded to `Out`, and then quantised if `Normed` is e4m3.
+template <class Source, class Sum, class Out, class Normed = Out>
 struct RowNorm {
   using Scratch = TeamScratch;
 
@@ -45,14 +47,21 @@ struct RowNorm {
       for (int col = ptx::thread_index(); row.at.row >= 0 && col < exchange.sink.extent.col;
            col += ptx::block_threads()) {
         exchange.sink.spoil<Out>({at.batch, at.row, col});
-        row_of(static_cast<Out*>(norm.normed), norm.normed_strides, at)[col] =
-            ptx::round_to<Out>(ptx::quiet_nan());
+        Normed& normed = row_of(static_cast<Normed*>(norm.normed), norm.normed_strides, at)[col];
+        if constexpr (kQuantizes) {
+          normed = {0x7f};
+          if (col % kScaleBlock) continue;
+          row_of(norm.scales, norm.scale_strides, at)[col / kScaleBlock] = ptx::quiet_nan();
+        } else {
+          normed = ptx::round_to<Out>(ptx::quiet_nan());
+        }
       }
     }
   }
 
  private:
   using Element = typename Source::Element;
+  static constexpr bool kQuantizes = is_same<Normed, e4m3>;
   static constexpr int N = sizeof(Bytes16) / sizeof(Element);
   using Values = Vector<Sum, N>;
   using Words = WordsOf<Out, N>;
@@ -233,9 +242,11 @@ struct RowNorm {
     const Norm& norm = exchange.norm;
     const int cols = exchange.sink.extent.col;
     const Out* const h = exchange.sink.address<Out>(at);
-    Out* const normed = row_of(static_cast<Out*>(norm.normed), norm.normed_strides, at);
+    Normed* const normed = row_of(static_cast<Normed*>(norm.normed), norm.normed_strides, at);
+    // A warp quantises together.
+    const int end = cols + (kQuantizes ? thread % kWarpSize * N : 0);
     DISTMM_NO_UNROLL
-    for (int first = thread * N; first < cols; first += Count * stride) {
+    for (int first = thread * N; first < end; first += Count * stride) {
       Words values[Count]{};
       WordsOf<Weight, N> weights[Count]{}, biases[Count]{};
       DISTMM_UNROLL
@@ -250,13 +261,22 @@ struct RowNorm {
       DISTMM_UNROLL
       for (int i = 0; i < Count; ++i) {
         const int col = first + i * stride;
-        if (col >= cols) break;
+        if (col >= end) break;
         Values x = ptx::widen_vector<Sum, Out>(values[i]);
         const Values weight = ptx::widen_vector<Sum, Weight>(weights[i]);
         const Values bias = ptx::widen_vector<Sum, Weight>(biases[i]);
         DISTMM_UNROLL
         for (int j = 0; j < N; ++j) x[j] = (x[j] - mean) * scale * weight[j] + bias[j];
-        store_words(normed + col, bit_cast<Words>(ptx::round_vector<Out>(x)));
+        const Words words = bit_cast<Words>(ptx::round_vector<Out>(x));
+        if constexpr (kQuantizes) {
+          x = ptx::widen_vector<Sum, Out>(words);
+          DISTMM_UNROLL
+          for (int j = 0; j < N; ++j) x[j] = col + j < cols ? x[j] : 0;
+          const Quantized<N> found(x);
+          if (col < cols) found.store(normed, row_of(norm.scales, norm.scale_strides, at), 1, col);
+        } else {
+          store_words(normed + col, words);
+        }
       }
     }
   }

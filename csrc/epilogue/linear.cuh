@@ -43,13 +43,20 @@ struct LinearEpilogue {
   template <class Tile>
   DISTMM_DEVICE static void fetch(Shared<Tile>& shared, Coord tile_coord, const Shape& shape,
                                   const Params& params) {
-    if (const auto* bias = static_cast<const Element*>(params.bias)) {
-      DISTMM_UNROLL
-      for (int i = 0; i < Tile::cols / kWarpSize; ++i) {
-        const int col = i * kWarpSize + ptx::lane_index();
-        shared.bias[col] = ptx::load_constant(bias + lesser(tile_coord.col + col, shape.n - 1));
-      }
+    if (params.bias != nullptr) {
+      copy<Tile::cols>(shared.bias, params.bias, tile_coord.col, shape.n);
       ptx::mbarrier_arrive(shared.filled);
+    }
+  }
+
+  // On a whole warp: copies `Cols` of a bias that has `end` elements, from `first` on.
+  template <int Cols>
+  DISTMM_DEVICE static void copy(Element* to, const void* bias, int first, int end) {
+    DISTMM_UNROLL
+    for (int i = 0; i < Cols / kWarpSize; ++i) {
+      const int col = i * kWarpSize + ptx::lane_index();
+      to[col] =
+          ptx::load_constant(static_cast<const Element*>(bias) + lesser(first + col, end - 1));
     }
   }
 

@@ -29,7 +29,8 @@ struct BasicConfig {
   using Scheduler = SchedulerType<Mainloop>;
   using Element = typename Mainloop::Element;
   using Tile = typename Mainloop::Tile;
-  using Scales = TileScales<Element, typename Mainloop::Accumulator>;
+  static constexpr bool scales_blocks = requires { requires Mainloop::Scaling::present; };
+  using Scales = TileScales<sizeof(Element) == 1 && !scales_blocks, typename Mainloop::Accumulator>;
   using Accumulator = typename Scales::Accumulator;
   using CTiles = typename Writer::template CTiles<Accumulator>;
 

@@ -39,17 +39,17 @@ DISTMM_DEVICE void set_up(typename Config::Shared& shared, const Loader& loader,
 }
 
 // The store warp's work: it fetches each tile's scales a tile ahead, and lets the writer send it.
-template <class Config, AnyWalk Walk>
+template <class Config, AnyWalk Walk, class Loader>
 DISTMM_DEVICE void serve_writer(typename Config::Shared& shared, Walk walk,
-                                const ptx::TensorMap* c_tma_ops, const Problem& problem,
+                                const ptx::TensorMap* c_tma_ops, const Loader& loader,
                                 const typename Config::Writer::Params& params) {
   walk.start();
-  shared.scales().fetch(problem.scales, walk, 0);
+  shared.scales().fetch(loader, walk, 0);
   for (u32 turn = 1; !walk.done(); ++turn) {
     const Coord tile = walk.tile();
     const Shape shape = walk.shape();
     walk.advance();
-    shared.scales().fetch(problem.scales, walk, turn);
+    shared.scales().fetch(loader, walk, turn);
     if constexpr (HasStoreWarp<typename Config::Writer, typename Config::Accumulator>) {
       Config::Writer::send(c_tma_ops, shared.c_tiles, tile, shape, walk.done(), params);
     }
@@ -126,7 +126,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
       });
       if (!Config::waits_for_peers && !roll.all_present()) roll.leave();
     } else if (warp == Config::store_warp && schedule.stores().writes()) {
-      detail::serve_writer<Config>(shared, schedule.stores(), c_tma_ops.maps, problem, params);
+      detail::serve_writer<Config>(shared, schedule.stores(), c_tma_ops.maps, loader, params);
     } else if constexpr (!Config::waits_for_peers) {
       roll.settle();
     }

@@ -1,6 +1,7 @@
 // How operands reach shared memory: the policy, and its default.
 #pragma once
 
+#include "gemm/scale.cuh"
 #include "gemm/tile.cuh"
 #include "ptx/tma.cuh"
 
@@ -40,10 +41,23 @@ struct OperandSource {
   const ptx::TensorMap& map;
   const OperandLayout& layout;
   int batch;
-  int first;  // the tile's first row or column, as the map counts them
+  int first;           // the tile's first row or column, as the map counts them
+  const Scale& scale;  // only for 8-bit operands
 
   DISTMM_DEVICE OperandSource with(const OperandLayout& other) const {
-    return {map, other, batch, first};
+    return {map, other, batch, first, scale};
+  }
+
+  // How many lines of 128 bytes come in a k-block, to a block that loads so many panels.
+  template <int Panels>
+  DISTMM_DEVICE int lines() const {
+    return layout.lines;
+  }
+
+  // Those of one of the tile's rows or columns. See gemm/scale.cuh.
+  template <class T, int Lines = 1>
+  DISTMM_DEVICE ScaleRun<T> scales(int line) const {
+    return scale.of<T, Lines>(batch, first + line);
   }
 
   // Starts the boxes of a k-block's first `Panels` panels on their way to L2.
@@ -84,8 +98,11 @@ struct OperandSource {
   }
 };
 
+// Either may be any type with the members of an OperandSource.
+template <class A = OperandSource, class B = OperandSource>
 struct TileSource {
-  OperandSource a, b;
+  A a;
+  B b;
 };
 
 // A loader is a kernel parameter. One thread calls `prefetch` once. All lanes of the load warp call
@@ -93,11 +110,14 @@ struct TileSource {
 // A loader may also have `source(tile)`, which says what to prefetch without that state or a wait.
 // If `begin_tile` takes a fourth argument, `load_b`, it may call `load_b(source)` once before it
 // waits for a. That fills any idle stages with b.
+// For 8-bit operands, `scale_source(tile)` gives the scales that don't change along K. It can't
+// wait.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {
       loader.prefetch();
-      TileSource{loader.begin_tile(tile, c_tiles, params)};
+      OperandLayout{loader.begin_tile(tile, c_tiles, params).a.layout};
+      OperandLayout{loader.begin_tile(tile, c_tiles, params).b.layout};
       bool{loader.a_transposed()};
       bool{loader.b_transposed()};
     };
@@ -109,6 +129,7 @@ struct TensorLoader {
   ptx::TensorMap a_edge_map, b_edge_map;
   OperandLayout a, b, a_edge, b_edge;
   int edge_row, edge_col;  // or -1
+  Scale scale_a, scale_b;
 
   DISTMM_DEVICE bool a_transposed() const { return a.transposed; }
   DISTMM_DEVICE bool b_transposed() const { return b.transposed; }
@@ -118,14 +139,15 @@ struct TensorLoader {
     ptx::tma_prefetch_map(b_map);
   }
 
-  DISTMM_DEVICE TileSource source(Coord tile) const {
+  DISTMM_DEVICE TileSource<> source(Coord tile) const {
     const bool low = tile.row == edge_row, far = tile.col == edge_col;
-    return {{low ? a_edge_map : a_map, low ? a_edge : a, tile.batch, tile.row},
-            {far ? b_edge_map : b_map, far ? b_edge : b, tile.batch, tile.col}};
+    return {{low ? a_edge_map : a_map, low ? a_edge : a, tile.batch, tile.row, scale_a},
+            {far ? b_edge_map : b_map, far ? b_edge : b, tile.batch, tile.col, scale_b}};
   }
+  DISTMM_DEVICE TileSource<> scale_source(Coord tile) const { return source(tile); }
 
   template <class CTiles, class Params>
-  DISTMM_DEVICE TileSource begin_tile(Coord tile, CTiles&, const Params&) const {
+  DISTMM_DEVICE TileSource<> begin_tile(Coord tile, CTiles&, const Params&) const {
     return source(tile);
   }
 };

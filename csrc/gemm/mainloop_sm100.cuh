@@ -135,7 +135,7 @@ struct MainloopSm100 {
     walk.start();
     typename decltype(shared.ring)::Cursor at;
     for (; !walk.done(); walk.advance()) {
-      const TileSource from = begin_tile(walk.tile());
+      const auto from = begin_tile(walk.tile());
       const KRange k = walk.k_range();
       if (ptx::elect_one()) {
         auto next = at;
@@ -178,10 +178,11 @@ struct MainloopSm100 {
     return shared.tensor_memory + sums.index * Tile::cols;
   }
 
-  template <class Stage>
-  DISTMM_DEVICE static void load_stage(Stage& to, ptx::Mbarrier& landed, const TileSource& from,
+  template <class Stage, class Source>
+  DISTMM_DEVICE static void load_stage(Stage& to, ptx::Mbarrier& landed, const Source& from,
                                        KRange k, int stage) {
-    const u32 lines = from.a.layout.lines + from.b.layout.lines;
+    constexpr int b_panels = Share::cols / kPanelSide;
+    const u32 lines = from.a.layout.lines + from.b.template lines<b_panels>();
     const u32 bytes = kStageKBlocks<Tile> * lines * kSwizzleBytes;
     if constexpr (kPaired) {
       ptx::mbarrier_arrive_expect_pair(landed, bytes);
@@ -195,12 +196,11 @@ struct MainloopSm100 {
         ptx::tma_load(panel, map, landed, x, y, z);
       }
     };
-    constexpr int b_panels = Share::cols / kPanelSide;
     DISTMM_UNROLL
     for (int i = 0; i < kStageKBlocks<Tile>; ++i) {
       const int first = k.begin + stage * stage_k + i * kKBlockElements<Element>;
-      from.a.for_each_box<Tile::rows / kPanelSide>(to[i].a, 0, first, copy);
-      from.b.for_each_box<b_panels>(to[i].b, place_in_pair() * b_panels, first, copy);
+      from.a.template for_each_box<Tile::rows / kPanelSide>(to[i].a, 0, first, copy);
+      from.b.template for_each_box<b_panels>(to[i].b, place_in_pair() * b_panels, first, copy);
     }
   }
 

@@ -1,6 +1,7 @@
 // Hopper's mainloop: each warpgroup accumulates 64 rows of the tile in its registers.
 #pragma once
 
+#include "gemm/block_scales.cuh"
 #include "gemm/loader.cuh"
 #include "gemm/operands_sm90.cuh"
 #include "gemm/pipeline.cuh"
@@ -49,17 +50,19 @@ class RegisterAccumulator {
   u32 thread_;
 };
 
-template <class ElementType, class TileType, bool MayBorrow = false>
+template <class ElementType, class TileType, class ScalingType = NoBlockScales,
+          bool MayBorrow = false>
 struct MainloopSm90 {
   using Element = ElementType;
   using Tile = TileType;
+  using Scaling = ScalingType;
   using Accumulator = RegisterAccumulator<Tile>;
   static constexpr int warps = Accumulator::warps;
   // How many elements of K a stage holds.
   static constexpr int stage_k = kHopperKBlocks<Tile> * kKBlockElements<Element>;
 
   // The same for a kernel whose other four warps can spare most of their registers.
-  using Borrowing = MainloopSm90<Element, Tile, true>;
+  using Borrowing = MainloopSm90<Element, Tile, Scaling, true>;
 
  private:
   static constexpr bool kBorrows =
@@ -67,24 +70,29 @@ struct MainloopSm90 {
   // Of an SM's 65,536, for each thread.
   static constexpr int kRegisters = kBorrows ? 224 : warps == 4 ? 255 : warps == 8 ? 168 : 128;
   static constexpr int kLendersRegisters = 56;
+  static constexpr int kScalesRegisters = Scaling::present ? 16 : 0;
 
  public:
   // The mainloop's shared memory, in at most `Bytes`. A small `Guest` fits beside its barriers.
   template <int Bytes, class Guest>
   struct Pipeline {
     using Stage = KBlock<Tile>[kHopperKBlocks<Tile>];
-    static constexpr int depth = (Bytes - alignof(Stage)) / int{sizeof(Stage)};
+    using Scaling = ScalingType;
+    using Scales = typename Scaling::template Slot<Tile>[kHopperKBlocks<Tile>];
+    static constexpr int depth =
+        (Bytes - alignof(Stage)) / int{sizeof(Stage) + Scaling::present * 2 * sizeof(Scales)};
     static_assert(depth >= 2, "the writer's CTiles leaves no room for operands");
 
     Stage stages[depth];
+    Scales scales[2][depth];  // for each lap, since a stage is freed before its scales are used
     Ring<depth> ring;
     SplitSum<warps> split_sum;
-    Promotion<Tile, kRegisters> promotion;
+    Promotion<Tile, kRegisters - kScalesRegisters> promotion;
     Guest guest;
 
     DISTMM_DEVICE void init() {
       // A stage is refilled by the whole cluster, so each of its warps must free it.
-      ring.init(1, warps * Tile::cluster);
+      ring.init(1 + Scaling::present * kWarpSize, warps * Tile::cluster);
       if constexpr (Tile::splits_k) split_sum.init();
       if constexpr (sizeof(Element) == 1) promotion.init();
     }
@@ -92,8 +100,8 @@ struct MainloopSm90 {
 
   // On the load warp, before `enter`: asks L2 for the first operands. Loads queue behind that, so
   // it asks for more only where the block will be `late` to start them.
-  template <LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool late) {
+  template <class Source, LoadWalk Walk>
+  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, bool late) {
     if (!ptx::elect_one()) return;
     const auto fetch_b = [&](int stage) {
       DISTMM_UNROLL
@@ -132,7 +140,7 @@ struct MainloopSm90 {
     typename decltype(shared.ring)::Cursor at;
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
       int early = 0;  // where K ends in the stages that got their b first
-      const TileSource from = begin_tile(walk.tile(), [&](const auto& source) {
+      const auto from = begin_tile(walk.tile(), [&](const auto& source) {
         if (turn > 0) return;
         const KRange k = walk.k_range();
         early = lesser(k.end, Shared::depth * walk.splits() * stage_k);
@@ -151,9 +159,10 @@ struct MainloopSm90 {
       } else {
         const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
         const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
-        load_tile(shared, walk, at, {from.a.with(a), from.b.with(b)}, k);
+        load_tile(shared, walk, at, decltype(from){from.a.with(a), from.b.with(b)}, k);
       }
     }
+    if constexpr (Scaling::present) ptx::wait_for_copies();  // the warp outlives its arrivals
   }
 
   // Calls `write(accumulator, tile, shape)` on every warp for each tile of the walk, if the block
@@ -198,26 +207,39 @@ struct MainloopSm90 {
  private:
   // Where a cluster's blocks have different tiles, each fetches a share of b for all. All lanes
   // loop, which keeps the loop in uniform registers.
-  template <bool A = true, bool B = true, class Shared, class Walk, class Cursor>
+  template <bool A = true, bool B = true, class Shared, class Walk, class Cursor, class Source>
   DISTMM_DEVICE static void load_tile(Shared& shared, const Walk& walk, Cursor& at,
-                                      const TileSource& from, KRange k) {
+                                      const Source& from, KRange k) {
+    constexpr int down = Tile::rows / kPanelSide;
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
     static_assert(share >= 1, "each block of a cluster loads whole panels of b");
     const int skip = ptx::block_index() % Tile::cluster * share;
-    const u32 lines = from.a.layout.lines + from.b.layout.lines * Tile::cluster;
+    const u32 lines =
+        from.a.template lines<down>() + from.b.template lines<share>() * Tile::cluster;
+    const typename Scaling::template Fetcher<Tile> scales(from, walk.shape().k);
     DISTMM_NO_UNROLL
     for (int first = k.begin; first < k.end; first += walk.splits() * stage_k) {
       if constexpr (B) shared.ring.wait_freed(at);
+      ptx::Mbarrier& landed = shared.ring.filled[at.index];
+      if constexpr (Scaling::present) {
+        DISTMM_UNROLL
+        for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
+          auto& to = shared.scales[at.lap][at.index][i];
+          if constexpr (B) scales.fetch_b(to, first + i * kKBlockElements<Element>);
+          if constexpr (A) scales.fetch_a(to, first + i * kKBlockElements<Element>);
+        }
+        if constexpr (A) ptx::mbarrier_arrive_after_copies(landed);
+      }
       if (ptx::elect_one()) {
-        ptx::Mbarrier& landed = shared.ring.filled[at.index];
         if constexpr (B)
           ptx::mbarrier_arrive_expect(landed, kHopperKBlocks<Tile> * lines * kSwizzleBytes);
         DISTMM_UNROLL
         for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
           auto& to = shared.stages[at.index][i];
           const int at_k = first + i * kKBlockElements<Element>;
-          if constexpr (B) from.b.load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
-          if constexpr (A) from.a.load<Tile::rows / kPanelSide, 1>(to.a, landed, 0, at_k);
+          if constexpr (B)
+            from.b.template load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
+          if constexpr (A) from.a.template load<down, 1>(to.a, landed, 0, at_k);
         }
       }
       at.advance();

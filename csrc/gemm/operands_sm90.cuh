@@ -44,6 +44,12 @@ class OperandReader {
 
   DISTMM_DEVICE void wait_filled() { shared_.ring.wait_filled(at_); }
 
+  // For the columns from `col` on, in a k-block of a stage that has landed. See block_scales.cuh.
+  DISTMM_DEVICE auto factors(int k_block, int col) const {
+    using Factors = typename Shared::Scaling::template Factors<Tile>;
+    return Factors(shared_.scales[at_.lap][at_.index][k_block], col);
+  }
+
   // Issues one k-block for 2 * Count columns from `col` on.
   template <bool TransposeA = false, bool TransposeB = false, int Count>
   DISTMM_DEVICE static void multiply(float (&sums)[Count], Starts from, int k_block, int col,
@@ -65,6 +71,9 @@ class OperandReader {
   }
 
   DISTMM_DEVICE void free(int stage) {
+    if constexpr (requires { requires Shared::Scaling::present; }) {
+      ptx::warp_sync();  // each lane's reads of earlier stages' scales precede the arrival
+    }
     ptx::Mbarrier& freed = shared_.ring.freed[stage];
     if constexpr (Tile::cluster == 1) {
       if (ptx::lane_index() == 0) ptx::mbarrier_arrive(freed);

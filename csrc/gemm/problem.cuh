@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm/roll_call.cuh"
-#include "gemm/scales.cuh"
 #include "gemm/tile.cuh"
 #include "gemm/trim.cuh"
 
@@ -11,8 +10,7 @@ namespace distmm {
 struct Problem {
   Shape shape;  // no side is zero
   float alpha;
-  Trim trim;      // only for trimmed tiles
-  Scales scales;  // only for 8-bit operands
+  Trim trim;  // only for trimmed tiles
   // For a writer that has no roll call of its own. If null, each block has a fixed share of tiles.
   Queues* queues;
 };

@@ -1,5 +1,6 @@
 // Sums over K for 8-bit operands. Hopper's tensor cores keep fewer bits of such a sum than fp32
-// has, so each k-block starts from zero in registers of its own, and is then added to the total.
+// has, so each k-block starts from zero in registers of its own, and is then added to the total,
+// times its block scales if it has any.
 // The two loops give the same bits, and differ in what the tensor cores do during those additions.
 #pragma once
 
@@ -50,10 +51,14 @@ class Promotion {
     ptx::wgmma_commit();
   }
 
-  DISTMM_DEVICE static void add(Sums& sums, Partial& partial, int part) {
+  template <class Factors>
+  DISTMM_DEVICE static void add(Sums& sums, Partial& partial, int part, const Factors& factors) {
     ptx::pin_registers(partial);
     DISTMM_UNROLL
-    for (int i = 0; i < kPartCols / 2; ++i) sums[part * kPartCols / 2 + i] += partial[i];
+    for (int i = 0; i < kPartCols / 2; ++i) {
+      float& total = sums[part * kPartCols / 2 + i];
+      total = factors.added(total, partial[i], part * kPartCols, i);
+    }
     ptx::pin_registers(sums);
   }
 
@@ -71,23 +76,24 @@ class Promotion {
     };
     // Adds the stage's last partial, behind the next stage's first if there is one.
     const auto end_stage = [&](Partial& last, Partial& next) {
+      const auto factors = reader.factors(Reader::k_blocks - 1, (kParts - 1) * kPartCols);
       const int stage = reader.advance();
       if (--stages == 0) {
         ptx::wgmma_wait<0>();
         reader.free(stage);
-        add(sums, last, kParts - 1);
+        add(sums, last, kParts - 1, factors);
         return false;
       }
       const auto from = begin_stage(next);
       ptx::wgmma_wait<1>();
       reader.free(stage);
-      add(sums, last, kParts - 1);
-      if constexpr (per_stage == 2) end_first<Reader>(sums, from, next, last);
+      add(sums, last, kParts - 1, factors);
+      if constexpr (per_stage == 2) end_first(sums, reader, from, next, last);
       return true;
     };
     const auto from = begin_stage(even);
     if constexpr (per_stage == 2) {
-      end_first<Reader>(sums, from, even, odd);
+      end_first(sums, reader, from, even, odd);
       DISTMM_NO_UNROLL
       while (end_stage(odd, even)) continue;
     } else {
@@ -98,11 +104,12 @@ class Promotion {
 
   // Adds a stage's first partial, behind its second.
   template <class Reader>
-  DISTMM_DEVICE static void end_first(Sums& sums, typename Reader::Starts from, Partial& first,
-                                      Partial& second) {
+  DISTMM_DEVICE static void end_first(Sums& sums, Reader& reader, typename Reader::Starts from,
+                                      Partial& first, Partial& second) {
     issue<Reader>(second, from, Reader::k_blocks - 1, kParts - 1);
+    const auto factors = reader.factors(0, 0);
     ptx::wgmma_wait<1>();
-    add(sums, first, 0);
+    add(sums, first, 0, factors);
   }
 
   // With one, it adds while the other warpgroup has the tensor cores. What the next stage needs is
@@ -111,22 +118,24 @@ class Promotion {
   DISTMM_DEVICE void alternate(Sums& sums, Reader& reader, int stages) {
     static_assert(Reader::k_blocks == 1);
     Partial partial;
+    decltype(reader.factors(0, 0)) factors;
     const auto multiply = [&](auto from) {
       DISTMM_UNROLL
       for (int part = 0; part < kParts; ++part) {
         if (part > 0) {
           ptx::wgmma_wait<0>();
-          add(sums, partial, part - 1);
+          add(sums, partial, part - 1, factors);
         }
         if constexpr (kTakesTurns) take_turn(reader.warpgroup(), part);
         issue<Reader>(partial, from, 0, part);
+        factors = reader.factors(0, part * kPartCols);
       }
       return reader.advance();
     };
     const auto finish = [&](int stage) {
       ptx::wgmma_wait<0>();
       reader.free(stage);
-      add(sums, partial, kParts - 1);
+      add(sums, partial, kParts - 1, factors);
     };
     const auto first = reader.starts();
     reader.wait_filled();

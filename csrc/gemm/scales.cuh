@@ -1,4 +1,5 @@
-// The scales of 8-bit operands, applied between the mainloop and the writer.
+// Scales that are the same all along K, applied between the mainloop and the writer. Those that
+// aren't are in block_scales.cuh.
 #pragma once
 
 #include "gemm/pipeline.cuh"
@@ -6,21 +7,6 @@
 #include "ptx/memory.cuh"
 
 namespace distmm {
-
-// One factor for each row of a, or each column of b. A stride of zero repeats one.
-struct Scale {
-  const float* data;
-  i64 batch_stride;
-  i64 stride;
-
-  DISTMM_DEVICE float at(int batch, int index) const {
-    return ptx::load_constant(data + batch * batch_stride + index * stride);
-  }
-};
-
-struct Scales {
-  Scale a, b;
-};
 
 // A finished tile with its scales applied. See writers/output_writer.cuh.
 template <class Sums, class Factors>
@@ -53,7 +39,7 @@ class ScaledAccumulator {
 
 // The scales of the block's tiles, in shared memory. The store warp fetches them a tile ahead, so
 // that no writer waits for global memory. Each side counts its tiles in `turn`.
-template <class Element, class Sums>
+template <bool Present, class Sums>
 class TileScales {
   using Tile = typename Sums::Tile;
   struct alignas(16) Factors {
@@ -67,14 +53,13 @@ class TileScales {
   DISTMM_DEVICE void init() { ring_.init(kWarpSize, Sums::warps * kWarpSize); }
 
   // On the store warp: fetches those of the walk's tile, if it has one.
-  template <class Walk>
-  DISTMM_DEVICE void fetch(const Scales& scales, const Walk& walk, u32 turn) {
+  template <class Loader, class Walk>
+  DISTMM_DEVICE void fetch(const Loader& loader, const Walk& walk, u32 turn) {
     if (walk.done()) return;
-    const Coord tile = walk.tile();
-    const Shape& shape = walk.shape();
+    const auto from = loader.scale_source(walk.tile());
     float a[Tile::rows / kWarpSize], b[Tile::cols / kWarpSize];
-    load(a, scales.a, tile.batch, tile.row, shape.m);
-    load(b, scales.b, tile.batch, tile.col, shape.n);
+    load(a, from.a);
+    load(b, from.b);
     const auto at = place(turn);
     ring_.wait_freed(at);
     store(a, factors_[at.index].a);
@@ -95,12 +80,12 @@ class TileScales {
  private:
   DISTMM_DEVICE static Ring<2>::Cursor place(u32 turn) { return {int(turn % 2), turn / 2 % 2}; }
 
-  template <int Count>
-  DISTMM_DEVICE static void load(float (&to)[Count], const Scale& scale, int batch, int first,
-                                 int end) {
+  template <int Count, class Source>
+  DISTMM_DEVICE static void load(float (&to)[Count], const Source& from) {
     DISTMM_UNROLL
     for (int i = 0; i < Count; ++i) {
-      to[i] = scale.at(batch, lesser(first + i * kWarpSize + ptx::lane_index(), end - 1));
+      const int line = i * kWarpSize + ptx::lane_index();
+      to[i] = ptx::load_constant(from.template scales<float>(line).first);
     }
   }
 
@@ -114,17 +99,14 @@ class TileScales {
   Ring<2> ring_;
 };
 
-// Wider operands have no scales.
-template <class Element, class Sums>
-  requires(sizeof(Element) > 1)
-class TileScales<Element, Sums> {
+template <class Sums>
+class TileScales<false, Sums> {
  public:
   using Accumulator = Sums;
   static constexpr int bytes = 0;
 
   DISTMM_DEVICE void init() {}
-  template <class Walk>
-  DISTMM_DEVICE void fetch(const Scales&, const Walk&, u32) {}
+  DISTMM_DEVICE void fetch(const auto&, const auto&, u32) {}
   template <class Write>
   DISTMM_DEVICE void apply(Sums& sums, u32, Write&& write) {
     write(sums);

@@ -48,8 +48,8 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
   };
 
   // The launch before may still be running, so memory has time to fetch several stages of `a`.
-  template <LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const TileSource& from, const Walk& walk, bool) {
+  template <class Source, LoadWalk Walk>
+  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, bool) {
     if (!ptx::elect_one()) return;
     const int k = walk.shape().k;
     int first = walk.split() * stage_k;

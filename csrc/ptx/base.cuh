@@ -23,6 +23,9 @@ struct fp16 {
 struct e4m3 {
   u8 bits;
 };
+struct e8m0 {
+  u8 bits;
+};
 
 constexpr int kWarpSize = 32;
 

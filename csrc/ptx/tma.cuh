@@ -31,6 +31,15 @@ DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, in
       : "memory");
 }
 
+DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z,
+                            int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
 // Lands at the same offset, and signals the same barrier, in each block of the mask.
 DISTMM_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Mbarrier& landed, int x,
                                       int y, int z, u16 blocks) {

@@ -6,26 +6,29 @@
 #include "comm/gather_loader.cuh"
 #include "comm/tile_orders.cuh"
 #include "gemm/dense_scheduler.cuh"
+#include "writers/activated_store.cuh"
 #include "writers/list_store.cuh"
 
 namespace distmm {
 
-struct AllGatherParams {
-  ListStoreParams store;
-  // A block that fails needs these to find its tiles and fill them with NaN.
-  ArrivalOrder order;
-  Shape shape;
-  Gather gather;
-};
-
-template <class Element, int Ranks>
+// `Store` is any writer of `Element`s that has no barrier hooks. If `Scaled`, the rows' block
+// scales travel with them.
+template <class Element, class Store, int Ranks, bool Scaled>
 struct AllGatherStore {
+  static_assert(!Store::needs_sync);
   static constexpr bool needs_sync = true;
-  static constexpr int num_peers = 1;
-  static constexpr bool uses_no_descriptor = true;
-  using Params = AllGatherParams;
-  using Store = ListStore<Element>;
-  using Protocol = GatherProtocol<Ranks>;
+  static constexpr int num_peers = Store::num_peers;
+  static constexpr bool uses_no_descriptor = requires { requires Store::uses_no_descriptor; };
+  using Protocol = GatherProtocol<Ranks, Scaled>;
+
+  struct alignas(ptx::TensorMap) Params {
+    typename Store::Params store;
+    // A block that fails needs these to find its tiles and fill them with NaN.
+    ArrivalOrder order;
+    Shape shape;
+    TensorSink result;  // unless the store has several
+    Gather gather;
+  };
 
   template <class Stage>
   struct CTiles {
@@ -37,16 +40,19 @@ struct AllGatherStore {
   };
 
   template <class Stage>
-  DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
-                                          Stage& stage, Coord, const Shape&, float alpha,
-                                          const Params& params) {
-    Store::write(c_tiles.local, stage, alpha, params.store);
+  DISTMM_DEVICE static void write_batched(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
+                                          Stage& stage, Coord tile_coord, const Shape& shape,
+                                          float alpha, const Params& params) {
+    Store::write_batched(c_tma_ops, c_tiles.local, stage, tile_coord, shape, alpha, params.store);
   }
 
   template <class Stage>
-  DISTMM_DEVICE static void send(const ptx::TensorMap*, CTiles<Stage>& c_tiles, Coord tile_coord,
-                                 const Shape& shape, bool last, const Params& params) {
-    Store::template send<Stage>(c_tiles.local, tile_coord, shape, last, params.store);
+  DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
+                                 Coord tile_coord, const Shape& shape, bool last,
+                                 const Params& params) {
+    if constexpr (HasStoreWarp<Store, Stage>) {
+      Store::send(c_tma_ops, c_tiles.local, tile_coord, shape, last, params.store);
+    }
   }
 
   template <class Stage>
@@ -96,7 +102,25 @@ struct AllGatherStore {
     Protocol::spoil(params.gather, block);
     TileWalk<Tile, ArrivalOrder> walk(params.order, params.shape, block);
     if (block % walk.splits() != 0) return;  // it writes no tile
-    for (; !walk.done(); walk.advance()) Store::template spoil<Tile>(walk.tile(), params.store);
+    for (; !walk.done(); walk.advance()) {
+      const Coord tile = walk.tile();
+      if constexpr (is_same<Store, ListStore<Element>>) {
+        Store::template spoil<Tile>(tile, params.store);
+      } else {
+        spoil_box<Element, Tile::rows, result_cols(Tile::cols)>(
+            params.result, {tile.batch, tile.row, result_cols(tile.col)});
+      }
+    }
+  }
+
+  DISTMM_DEVICE static constexpr int result_cols(int cols) {
+    if constexpr (requires { Store::Epilogue::result_cols(cols); }) {
+      return Store::Epilogue::result_cols(cols);
+    } else if constexpr (requires { Store::Epilogue::output_cols(cols); }) {
+      return Store::Epilogue::output_cols(cols);
+    } else {
+      return cols;
+    }
   }
 };
 

@@ -7,6 +7,15 @@
 
 namespace distmm {
 
+// On every thread: fills that much of a tensor with NaN.
+template <class Element, int Rows, int Cols>
+DISTMM_DEVICE void spoil_box(const TensorSink& sink, Coord corner) {
+  DISTMM_NO_UNROLL
+  for (int i = ptx::thread_index(); i < Rows * Cols; i += ptx::block_threads()) {
+    sink.spoil<Element>({corner.batch, corner.row + i / Cols, corner.col + i % Cols});
+  }
+}
+
 struct ListStoreParams {
   ptx::TensorMap maps[kMostWeights];
   WeightList weights;
@@ -37,18 +46,23 @@ class ListStore {
   using Store = BasicLocalStore<Element, Epilogue>;
 
  public:
+  static constexpr bool needs_sync = false;
+  static constexpr int num_peers = 1;
+  static constexpr bool uses_no_descriptor = true;
+  using Params = ListStoreParams;
   template <class Stage>
   using CTiles = typename Store::template CTiles<Stage>;
 
   template <class Stage>
-  DISTMM_DEVICE static void write(CTiles<Stage>& c_tiles, Stage& stage, float alpha,
-                                  const ListStoreParams& params) {
+  DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
+                                          Stage& stage, Coord, const Shape&, float alpha,
+                                          const ListStoreParams& params) {
     Store::write_batched(nullptr, c_tiles, stage, {}, {}, alpha, {params.any});
   }
 
   template <class Stage>
-  DISTMM_DEVICE static void send(CTiles<Stage>& c_tiles, Coord tile, Shape shape, bool last,
-                                 const ListStoreParams& params) {
+  DISTMM_DEVICE static void send(const ptx::TensorMap*, CTiles<Stage>& c_tiles, Coord tile,
+                                 Shape shape, bool last, const ListStoreParams& params) {
     const auto [weight, col] = params.weights.find(tile.col);
     const TensorSink& sink = params.sinks[weight];
     if (ptx::lane_index() == 0) ptx::tma_prefetch_map(params.maps[weight]);
@@ -61,11 +75,7 @@ class ListStore {
   template <class Tile>
   DISTMM_DEVICE static void spoil(Coord tile, const ListStoreParams& params) {
     const auto [weight, col] = params.weights.find(tile.col);
-    DISTMM_NO_UNROLL
-    for (int i = ptx::thread_index(); i < Tile::rows * Tile::cols; i += ptx::block_threads()) {
-      params.sinks[weight].template spoil<Element>(
-          {tile.batch, tile.row + i / Tile::cols, col + i % Tile::cols});
-    }
+    spoil_box<Element, Tile::rows, Tile::cols>(params.sinks[weight], {tile.batch, tile.row, col});
   }
 };
 

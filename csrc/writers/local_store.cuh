@@ -24,7 +24,7 @@ struct BasicLocalStore {
   struct CTiles {
     static_assert(TileEpilogue<Epilogue, typename Stage::Tile>);
 
-    TileStore<Element, Stage, Epilogue::output_cols(Stage::Tile::cols)> store;
+    TileStore<Element, Stage, Epilogue::output_cols(Stage::Tile::cols), Stage::Tile::cols> store;
     typename Epilogue::template Shared<typename Stage::Tile> epilogue;
 
     DISTMM_DEVICE void init() {

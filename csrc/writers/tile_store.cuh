@@ -17,8 +17,9 @@ concept StoresFour = requires(Accumulator accumulator, Vector<u32, 4> words,
                               u8* (&place)(u32, u32)) { accumulator.store_four(words, place); };
 
 // Holds one tile's output, which is `Cols` wide. That is cut into slabs, each one cell wide, which
-// pass from the accumulator's warps to the store warp one by one.
-template <class Element, class Accumulator, int Cols>
+// pass from the accumulator's warps to the store warp one by one. It may hold only `HeldCols` at a
+// time, and the last slabs then wait until the first have been sent.
+template <class Element, class Accumulator, int Cols, int HeldCols = Cols>
 class TileStore {
   using Tile = typename Accumulator::Tile;
 
@@ -27,6 +28,7 @@ class TileStore {
   static constexpr int cells_down = Tile::rows / kCellRows;
   static constexpr int slabs = Cols / cell_cols;
   static constexpr int cells = cells_down * slabs;
+  static constexpr int depth = lesser(slabs, greater(2, HeldCols / cell_cols));
   static_assert(Cols % cell_cols == 0, "a tile's output is whole cells wide");
 
   DISTMM_DEVICE void init() {
@@ -61,6 +63,13 @@ class TileStore {
     return {slabs_[cell / cells_down] + cell % cells_down * kCellRows, cell_at(corner, cell)};
   }
 
+  // Where a fragment of the output is held, as `Element`s. Only for a store that holds them all.
+  template <int N>
+  DISTMM_DEVICE const Vector<Element, N>& fragment(int row, int col) const {
+    const int byte = SharedCell::swizzled(row, u32(col) % cell_cols * sizeof(Element));
+    return *reinterpret_cast<const Vector<Element, N>*>(&slabs_[u32(col) / cell_cols][row][byte]);
+  }
+
   // The store warp calls this for the output whose first element is `corner`. It calls
   // `wait_turn(cell)` when each cell is ready to go. It returns once shared memory has been read,
   // when lane 0's TMA stores may still be in flight.
@@ -80,25 +89,30 @@ class TileStore {
       if (ptx::lane_index() == 0) {
         ptx::tma_commit();
         ptx::tma_wait_read<1>();
-        if (slab > 0) ptx::mbarrier_arrive(ring_.freed[slab - 1]);
+        if (slab > 0) ptx::mbarrier_arrive(ring_.freed[place_before(at, slab)]);
       }
     }
     if (ptx::lane_index() == 0) {
       ptx::tma_wait_read<0>();
-      ptx::mbarrier_arrive(ring_.freed[slabs - 1]);
+      ptx::mbarrier_arrive(ring_.freed[place_before(at, slabs)]);
     }
     ptx::warp_sync();
   }
 
  private:
-  using Cursor = typename Ring<slabs>::Cursor;
+  using Cursor = typename Ring<depth>::Cursor;
 
   // Counts a tile for this warp, and returns the place of its first slab.
   DISTMM_DEVICE static Cursor next_tile(u32& tiles) {
     const u32 before = tiles;
     ptx::warp_sync();
     if (ptx::lane_index() == 0) tiles = before + 1;
-    return {0, before % 2};
+    if constexpr (depth == slabs) return {0, before % 2};
+    return {int(before * slabs % depth), before * slabs / depth % 2};
+  }
+
+  DISTMM_DEVICE static int place_before(Cursor at, int slab) {
+    return depth == slabs ? slab - 1 : (at.index + depth - 1) % depth;
   }
 
   // Rounding a run of columns before storing any lets `finish` read shared memory without
@@ -163,8 +177,8 @@ class TileStore {
     }
   }
 
-  alignas(1024) SharedCell::Line slabs_[slabs][Tile::rows];
-  Ring<slabs> ring_;
+  alignas(1024) SharedCell::Line slabs_[depth][Tile::rows];
+  Ring<depth> ring_;
   u32 put_[Accumulator::warps];  // tiles so far, for each warp
   u32 sent_;
 };

@@ -5,19 +5,20 @@
 // the store warp sends those. The ring may hold less than a tile, which leaves the operands more.
 #pragma once
 
+#include "epilogue/activated.cuh"
 #include "gemm/trim.cuh"
 #include "ptx/wgmma.cuh"
 #include "writers/local_store.cuh"
 
 namespace distmm {
 
-template <class Element>
+template <class Element, class Activation>
 struct TransposedStore {
   static_assert(sizeof(Element) == 2);
   static constexpr bool needs_sync = false;
   // Both describe the result. Their boxes have the rows of a piece, and of a step.
   static constexpr int num_peers = 2;
-  using Epilogue = LinearEpilogue<Element>;
+  using Epilogue = ActivatedEpilogue<Element, Activation>;
   using Params = typename Epilogue::Params;
 
   static constexpr int kPieceSteps = 4, kPieceRows = kPieceSteps * kStepCols;
@@ -25,7 +26,7 @@ struct TransposedStore {
   template <class Stage>
   struct CTiles {
     using Tile = typename Stage::Tile;
-    static constexpr int cells = Tile::rows / kCellCols<Element>;
+    static constexpr int cells = Epilogue::result_cols(Tile::rows) / kCellCols<Element>;
     using Piece = SharedCell::Line[cells][kPieceRows];
     // As many pieces as leave room for four stages of operands, or else for three.
     static constexpr int spare = 225 * 1024 - 4 * (Tile::rows + Tile::cols) * kSwizzleBytes;
@@ -57,8 +58,8 @@ struct TransposedStore {
     const int thread = late_thread_index();
     auto& kept = c_tiles.places[ptx::warp_index()];  // uniform, which keeps the mainloop so
     auto place = kept;
-    Epilogue::apply(
-        c_tiles.epilogue, stage, alpha, params, [&] { return place.tiles; },
+    Epilogue::Linear::apply(
+        c_tiles.epilogue, stage, alpha, {params.bias}, [&] { return place.tiles; },
         [&](auto&, auto&& finish) {
           DISTMM_UNROLL
           for (int step = 0; step < Stage::Tile::cols / kStepCols; step += kPieceSteps) {
@@ -98,8 +99,10 @@ struct TransposedStore {
         for (int i = 0; i < c_tiles.cells; ++i) {
           const SharedCell cell{c_tiles.pieces[at.index][i] + (step - first) * kStepCols};
           const Coord to{corner.batch, corner.row + step * kStepCols,
-                         corner.col + i * kCellCols<Element>};
-          if (sends && to.col < shape.m) cell.store_by_tma(c_tma_ops[!whole], to, 0);
+                         Epilogue::result_cols(corner.col) + i * kCellCols<Element>};
+          if (sends && to.col < Epilogue::result_cols(shape.m)) {
+            cell.store_by_tma(c_tma_ops[!whole], to, 0);
+          }
         }
       }
       ptx::warp_sync();  // every lane has seen the piece before it can be filled again
@@ -124,20 +127,28 @@ struct TransposedStore {
   template <class Piece, class Stage, class Finish>
   DISTMM_DEVICE static void put(Piece& piece, const Stage& stage, int first, int thread,
                                 Finish& finish) {
+    static_assert(Stage::bands % Activation::parts == 0, "a gated tile's halves are its bands");
     const int warp = thread / kWarpSize, lane = thread % kWarpSize;
     DISTMM_UNROLL
-    for (int band = 0; band < Stage::bands; ++band) {
+    for (int band = 0; band < Stage::bands / Activation::parts; ++band) {
+      const auto value = [&](int row, int col, int index) {
+        const auto input = [&](int part) {
+          const Vector<float, 1> sum{stage.sums[band + part][index]};
+          return finish(row, col + part * Stage::Tile::rows / 2, sum)[0];
+        };
+        if constexpr (Activation::parts == 2) return Activation::of(input(0)) * input(1);
+        return Activation::of(input(0));
+      };
       const int top = (band * Stage::warps + warp) * 16;
       DISTMM_UNROLL
       for (int step = 0; step < kPieceSteps; step += 2) {
         Vector<u32, 4> words;
         DISTMM_UNROLL
         for (int i = 0; i < 4; ++i) {
-          const float* const sums = stage.sums[band] + 4 * (first + step) + 2 * i;
+          const int index = 4 * (first + step) + 2 * i;
           const int row = (first + step + i / 2) * kStepCols + lane % 4 * 2;
           const int col = top + i % 2 * 8 + lane / 4;
-          const Vector<float, 2> pair{finish(row, col, Vector<float, 1>{sums[0]})[0],
-                                      finish(row + 1, col, Vector<float, 1>{sums[1]})[0]};
+          const Vector<float, 2> pair{value(row, col, index), value(row + 1, col, index + 1)};
           words[i] = bit_cast<u32>(ptx::round_vector<Element>(pair));
         }
         const int line = (step + lane / 16) * kStepCols + lane % 8;

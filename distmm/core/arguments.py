@@ -93,6 +93,8 @@ NOT_NEGATIVE = Option("float", _not_negative)
 DTYPE = Option("ScalarType?", _dtype, (NoneType, torch.dtype))
 FLAG = Option("bool", lambda name, value: bool(value), (bool,))
 WRITER = Option("", lambda name, value: value, (NoneType,), code_of)
+# It picks a variant of the operation, which has an operator of its own.
+CHOICE = Option("", lambda name, value: value, (NoneType, bool))
 GROUP = None  # the operator takes its name, as `group_name`
 
 Arguments = dict[str, Array | Option | None]
@@ -100,3 +102,9 @@ Arguments = dict[str, Array | Option | None]
 OPERANDS: Arguments = {"a": Array(required=True), "b": Array(required=True)}
 EPILOGUE: Arguments = {"alpha": NUMBER, "bias": Array(), "out_dtype": DTYPE}
 SCALES: Arguments = {"scale_a": Array(scale=True), "scale_b": Array(scale=True)}
+# In place of three of those, where `b` may be a list.
+LISTS: Arguments = {
+    "b": Array(required=True, many=True),
+    "bias": Array(many=True),
+    "scale_b": Array(many=True, scale=True),
+}

@@ -54,7 +54,7 @@ def check_operands(a: Tensor, b: Tensor) -> None:
                 f"{name} has dtype {dtype_name(tensor.dtype)}, but must be one of "
                 f"{', '.join(map(dtype_name, _RESULT_DTYPES))}"
             )
-    if a.dtype != b.dtype:
+    if a.dtype != b.dtype and not (b.dtype == FP8 and a.dtype.itemsize == 2):
         raise TypeError(f"a has dtype {dtype_name(a.dtype)}, but b has {dtype_name(b.dtype)}")
 
 
@@ -65,25 +65,6 @@ def check_dtype(name: str, given: Any, operands: torch.dtype, default: torch.dty
             f"one of {', '.join(map(dtype_name, _RESULT_DTYPES[operands]))}"
         )
     return default if given is None else given
-
-
-def check_scales(a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> None:
-    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
-        if scale is None:
-            continue
-        if a.dtype != FP8:
-            raise TypeError(f"{name} is for {dtype_name(FP8)} operands, not {dtype_name(a.dtype)}")
-        if scale.dtype != torch.float32:
-            raise TypeError(f"{name} has dtype {dtype_name(scale.dtype)}, but must be float32")
-        full = [*a.shape[:-1], 1] if name == "scale_a" else [*b.shape[:-2], 1, *b.shape[-1:]]
-        given = [*scale.shape, 1] if name == "scale_a" and scale.ndim == 1 else list(scale.shape)
-        sides = zip(reversed(given), reversed(full), strict=False)
-        fits = len(given) <= len(full) and all(x in (1, y) for x, y in sides)
-        if scale.numel() != 1 and not fits:
-            raise ValueError(
-                f"{name} has shape {list(scale.shape)}, but must have one element or broadcast "
-                f"to {full}"
-            )
 
 
 @cache

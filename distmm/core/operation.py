@@ -43,6 +43,10 @@ class Operation:
     arguments: ClassVar[Arguments]  # all but `out`, in the operator's order: add new ones last
     returns: ClassVar[str] = "Tensor"  # in the operator's schema
     gradient: ClassVar[type[Any]]
+    # Subclasses for the calls whose options give them other arguments or results; see `resolve`.
+    variants: ClassVar[tuple[type["Operation"], ...]] = ()
+    suffix: ClassVar[str] = ""  # of a variant's operator
+    reads_out: ClassVar[bool] = False  # if so its operator takes `out` first, and returns nothing
 
     results: list[Result]
     products: list[Any]  # each `Product` that it computes
@@ -69,7 +73,12 @@ class Operation:
     def smaller(self, given: Given) -> Iterator[Given]:
         """The call at each smaller power of two for M."""
         for m in powers_below(given["a"].shape[-2]):
-            yield given | {"a": given["a"][..., :m, :], "scale_a": None}
+            yield first_rows(given, m)
+
+    @classmethod
+    def resolve(cls, given: Given) -> type["Operation"]:
+        """The variant that takes the public function's call. It may adjust the arguments."""
+        return cls
 
     @classmethod
     def outs(cls, given: Given) -> list[Any]:
@@ -176,6 +185,12 @@ class Operation:
         return self.bind(call, *map(KernelSpec.bind, specs))
 
     preparation: ClassVar[Any] = classmethod(Preparation)  # for `Group`, which can't import it
+
+
+def first_rows(given: Given, m: int) -> Given:
+    scale = given["scale_a"]
+    scale = None if scale is None or scale.ndim < 2 else scale[..., :m, :]
+    return given | {"a": given["a"][..., :m, :], "scale_a": scale}
 
 
 def powers_below(limit: int) -> list[int]:

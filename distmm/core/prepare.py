@@ -32,8 +32,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> selec
 
     Runs nothing of the call, and involves no other rank.
     """
-    operation = operation_of(function)
-    given = _as_run(operation, operation.bound(args, kwargs))
+    given = operation_of(function).bound(args, kwargs)
+    operation = operation_of(function).resolve(given)
+    given = _as_run(operation, given)
     call = operation.check(given).call(given.get("group"))
     choice = select.explain(call)
     if isinstance(call, GroupCall) and choice.kernel and (reason := _lacks_room(call)):
@@ -84,8 +85,9 @@ class Preparation:
     """One checked call, standing for itself and for every smaller M."""
 
     def __init__(self, operation: "type[Operation]", group: Group, args: Any, kwargs: Any) -> None:
-        self._operation, self._group, self._comm = operation, group, communicator(group)
         given = operation.bound(args, kwargs)
+        operation = operation.resolve(given)
+        self._operation, self._group, self._comm = operation, group, communicator(group)
         if given.get("group", group) is not group:
             raise ValueError(f"the call's group must be this one, not {given['group']!r}")
         self._a, self._given = given["a"], _as_run(operation, given)

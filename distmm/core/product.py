@@ -6,37 +6,74 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmm.core import checks, shapes
+from distmm.core import checks, scales, shapes
 from distmm.core.arguments import not_a_number
+from distmm.core.arrays import leaves
 from distmm.core.operation import Given
 from distmm.core.shapes import Folding, Shape
+from distmm.core.weights import each_weight
 from distmm.core.writer import params_of
-from distmm.kernels.call import FP8, MatmulCall, default_out_dtype
+from distmm.kernels.call import FP8, GATED, MatmulCall, default_out_dtype, dtype_name
+from distmm.kernels.quantize import quantized
 from distmm.kernels.spec import Bound
 from distmm.kernels.weights import Weight
 
 
 def check_types(given: Given) -> dict[str, Any]:
     """Returns the fields of the product's `MatmulCall` that depend on no shape."""
-    a, alpha = given["a"], given["alpha"]
-    checks.check_operands(a, given["b"])
-    if isinstance(alpha, complex) and not a.dtype.is_complex:
+    a, alpha, weights = given["a"], given["alpha"], each_weight(given)
+    dtype = weights[0]["b"].dtype
+    for weight in weights:
+        checks.check_operands(a, weight["b"])
+        if weight["b"].dtype != dtype:
+            found = " and ".join(dtype_name(b.dtype) for b in given["b"])
+            raise TypeError(f"b's gate and up must have one dtype, but have {found}")
+    if isinstance(alpha, complex) and not dtype.is_complex:
         raise not_a_number("alpha", alpha)
-    out = checks.check_dtype("out_dtype", given["out_dtype"], a.dtype, default_out_dtype(a.dtype))
-    dtypes = {"dtype": a.dtype, "out_dtype": out}
-    return dict(dtypes, device=a.device, alpha=alpha, has_bias=given["bias"] is not None)
+    out = checks.check_dtype("out_dtype", given["out_dtype"], dtype, default_out_dtype(a.dtype))
+    biased = any(weight["bias"] is not None for weight in weights)
+    types = {
+        "dtype": dtype,
+        "out_dtype": out,
+        "device": a.device,
+        "alpha": alpha,
+        "has_bias": biased,
+    }
+    if activation := given.get("activation"):
+        if dtype.is_complex:
+            raise TypeError(
+                f"a has dtype {dtype_name(dtype)}, but an activation takes real numbers"
+            )
+        types["activation"] = activation
+    return types
 
 
 class Product:
-    """Checks one's shapes. `a` is the shape that it is to have, if not that of the array given."""
+    """Checks one's shapes. `a` is the shape that it is to have, if not that of the array given.
+
+    A gated activation's two weights count as one, side by side.
+    """
 
     def __init__(self, given: Given, types: dict[str, Any], a: Shape | None = None) -> None:
         self.types, self.out_dtype = types, types["out_dtype"]
-        self.a, self.b = a or tuple(given["a"].shape), tuple(given["b"].shape)
-        self.shape = shapes.product_shape(self.a, self.b)
-        if given["scale_a"] is not None or given["scale_b"] is not None:
-            checks.check_scales(given["a"], given["b"], given["scale_a"], given["scale_b"])
-        checks.check_bias(given["bias"], self.shape[-1], self.out_dtype)
+        weights = [given] if isinstance(given["b"], Tensor) else each_weight(given)
+        self.a, self.b = a or tuple(given["a"].shape), tuple(weights[0]["b"].shape)
+        self.shape = self.result_shape = shapes.product_shape(self.a, self.b)
+        n, halved = self.shape[-1], len(weights) == 1 and types.get("activation") in GATED
+        if len(weights) == 2:
+            if (other := tuple(weights[1]["b"].shape)) != self.b:
+                raise ValueError(
+                    f"b's gate and up differ in shape: {list(self.b)} and {list(other)}"
+                )
+            self.shape = (*self.shape[:-1], 2 * n)
+        elif halved:
+            if n % 2:
+                raise ValueError(f"b has {n} columns, but {types['activation']} takes two halves")
+            self.result_shape = (*self.shape[:-1], n // 2)
+        if types["dtype"] == FP8 or given["scale_a"] is not None or given["scale_b"] is not None:
+            self.types = types | {"block_scales": scales.check_scales(weights, halved)}
+        for weight in weights:
+            checks.check_bias(weight["bias"], n, self.out_dtype)
 
     @property
     def flops(self) -> int:
@@ -57,6 +94,12 @@ class Feeder:
         # Python calls a method faster than an object.
         self.kernel, self._folding, self._dtype = kernel.__call__, folding, call.out_dtype  # type: ignore[operator]
         self._flat, self._scaled = len(folding.product) == 2, call.dtype == FP8
+        self._blocks, self._gated, self._accumulates = (
+            call.block_scales,
+            call.gated,
+            call.accumulate,
+        )
+        self._own_scales = getattr(call, "_scales_travel", False)
         # Whether the kernel can take `a`, `b` and a new result as they are.
         self.direct = self._flat and not (self._scaled or call.has_bias or call.writer)
 
@@ -67,27 +110,47 @@ class Feeder:
             self.feed(given, results[0])
 
     def feed(self, given: Given, out: Tensor, **named: Any) -> None:
-        folding, a, b, bias = self._folding, given["a"], given["b"], given["bias"]
+        a, scale, (b, bias, target, scale_b) = given["a"], given["scale_a"], self.weight(given, out)
         if self._scaled:
-            named["scale_a"], named["scale_b"] = folding.fold_scales(given)
+            if a.dtype != FP8:
+                a, scale = quantized(a)
+            rows = (a.shape if self._own_scales else self._folding.a)[:-1]
+            blocks = scales.blocks_in(a.shape[-1]) if self._blocks else 1
+            scale = scales.for_rows(scale, (*rows, blocks), a.device)
+            named["scale_a"] = scale if self._flat else self._folding.fold_a(scale)
+            named["scale_b"] = scale_b
         if (writer := given.get("writer")) is not None:
             named["params"] = params_of(writer, a.device)
-        if not self._flat:
-            a, b = folding.fold_a(a), folding.fold_b(b)
-        target = self.target_for(out)
-        self.kernel(a, b, bias if bias is None else dense(bias, self._dtype), target, **named)
+        if "kept" in named:
+            named["kept"] = self.fold(named["kept"])
+        self.kernel(a if self._flat else self._folding.fold_a(a), b, bias, target, **named)
         if target is not out:
             self.write_back(out, target)
 
     def weight(self, given: Given, out: Tensor) -> Weight:
         """All that `feed` would hand over but `a` and its scales. `write_back` must follow."""
-        folding, b, bias = self._folding, given["b"], given["bias"]
-        return Weight(
-            b if self._flat else folding.fold_b(b),
-            bias if bias is None else dense(bias, self._dtype),
-            self.target_for(out),
-            folding.fold_scales(given)[1] if self._scaled else None,
-        )
+        if not self._gated:
+            b, bias, scale = self._formed(given["b"], given["bias"], given["scale_b"])
+            return Weight(b, bias, self.target_for(out), scale)
+        pairs, biases, factors = zip(*map(self._formed, *self._halves(given)), strict=True)
+        return Weight(pairs, None if biases[0] is None else biases, self.target_for(out), factors)
+
+    def _formed(self, b: Tensor, bias: Any, scale: Any) -> tuple[Tensor, Any, Any]:
+        if self._scaled:
+            scale = scales.for_weight(scale, b, self._blocks)
+            scale = scale if self._flat else self._folding.fold_b(scale)
+        b = b if self._flat else self._folding.fold_b(b)
+        return b, bias if bias is None else dense(bias, self._dtype), scale
+
+    def _halves(self, given: Given) -> tuple[Any, Any, Any]:
+        """The two weights of a gated activation, their biases and their scales."""
+        b, bias, scale = given["b"], given["bias"], given["scale_b"]
+        if isinstance(b, Tensor):
+            biases = (None, None) if bias is None else bias.tensor_split(2)
+            return b.tensor_split(2, -1), biases, scales.halves(scale, b.shape[-1], self._blocks)
+        present = leaves(bias)
+        biases = [torch.zeros_like(*present) if x is None else x for x in bias] if present else None
+        return b, biases or (None, None), scale or (None, None)
 
     def fold(self, result: Tensor) -> Tensor:
         return result if self._flat else self._folding.fold_result(result)
@@ -95,7 +158,10 @@ class Feeder:
     def target_for(self, out: Tensor) -> Tensor:
         """What the kernel is to fill: `out`, a view of it, or a stand-in for `write_back`."""
         folded = self.fold(out)
-        return folded if _writable(folded) else folded.new_empty(folded.shape)
+        if _writable(folded):
+            return folded
+        stand_in = folded.new_empty(folded.shape)
+        return stand_in.copy_(folded) if self._accumulates else stand_in
 
     def write_back(self, out: Tensor, target: Tensor) -> None:
         if target is not out and target.data_ptr() != out.data_ptr():

@@ -4,7 +4,6 @@ import math
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from distmm.kernels.call import BATCH, COLS, ROWS
@@ -41,13 +40,6 @@ class Folding(NamedTuple):
             return b if b.ndim == 2 else b.reshape(b.shape[-2:])
         return self._fold(b, b.shape[-2:])
 
-    def fold_scales(self, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """As an `a` of one column and a `b` of one row."""
-        b = given["b"]
-        rows = expand_scale(given["scale_a"], (*self.a[:-1], 1), b.device)
-        cols = expand_scale(given["scale_b"], (*b.shape[:-2], 1, b.shape[-1]), b.device, False)
-        return (rows, cols) if len(self.product) == 2 else (self.fold_a(rows), self.fold_b(cols))
-
     def fold_result(self, result: Tensor) -> Tensor:
         """A view where the strides allow one, else a copy."""
         shape = [self.batch, self.m, result.shape[-1]]
@@ -64,16 +56,6 @@ class Folding(NamedTuple):
         if not self.shared_b:
             operand = operand.expand(*self.product[:-2], -1, -1).movedim(self.leading, 0)
         return operand.reshape(*sides) if self.batch == 1 else operand.reshape(self.batch, *sides)
-
-
-def expand_scale(scale: Any, shape: Shape, device: torch.device, of_rows: bool = True) -> Any:
-    if scale is None:
-        scale = torch.ones((), dtype=torch.float32, device=device)
-    elif scale.ndim > len(shape):
-        scale = scale.view(())
-    elif scale.ndim == 1 and of_rows:
-        scale = scale[:, None]
-    return scale if scale.shape == shape else scale.expand(shape)
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:

@@ -34,6 +34,10 @@ class Architecture(ABC):
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         """No tile of the call can take fewer."""
 
+    def for_call(self, call: MatmulCall) -> "Architecture":
+        """What to build that call's kernel with."""
+        return self
+
     def declines(self, call: MatmulCall) -> str | None:
         if call.dtype not in self.dtypes:
             *others, last, given = map(dtype_name, (*self.dtypes, call.dtype))

@@ -1,7 +1,7 @@
 """What a kernel class is told of a call. docs/kernels.md describes these for their users."""
 
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,8 +12,14 @@ from distmm.comm.group import Group, communicator
 
 BATCH, ROWS, COLS = range(3)
 FP8 = torch.float8_e4m3fn
+# The side of a block of FP8 values that share a scale.
+SCALE_BLOCK = 128
+# Each gated activation, and what it applies to its gate.
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 Bias = torch.Tensor | None
+LATER_FLAGS = ("takes_block_scales", "takes_activation", "takes_accumulate", "takes_quantize")
+_FLAGS = ("takes_fp8", "takes_writer", *LATER_FLAGS)
 _Call = TypeVar("_Call", bound="MatmulCall")
 
 
@@ -45,6 +51,15 @@ class Norm:
 
     kind: str
     eps: float
+    quantize: bool = False
+
+
+@dataclass(frozen=True)
+class BlockScales:
+    """Scales change with each 128 of K. One of `scale_b`, in `dtype`, serves `cols` columns."""
+
+    cols: int  # 128 or 1
+    dtype: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,15 @@ class MatmulCall:
     has_bias: bool
     batch_invariant: bool
     writer: WriterCode | None = None
+    block_scales: BlockScales | None = None
+    activation: str | None = None
+    keeps_input: bool = False  # of the activation, for the backward pass
+    accumulate: bool = False
+
+    @property
+    def gated(self) -> bool:
+        """If so, n counts the columns of both weights, and the result has half as many."""
+        return self.activation in GATED
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -91,7 +115,9 @@ class MatmulCall:
     @property
     def flags(self) -> list[str]:
         """What a kernel class must set to be offered this call, which older ones don't expect."""
-        return ["takes_fp8"] * (self.dtype == FP8) + ["takes_writer"] * (self.writer is not None)
+        norm = getattr(self, "norm", None)
+        features = self.block_scales, self.activation, self.accumulate, norm and norm.quantize
+        return [*compress(_FLAGS, (self.dtype == FP8, self.writer, *features))]
 
 
 class _OnGroup:
@@ -167,6 +193,8 @@ class AllGatherCall(_OnGroup, MatmulCall):
     signature: str
     # The n of each further weight of a list, for a kernel class that has `_most_weights`.
     _other_widths: tuple[int, ...] = ()
+    # Whether a kernel class that `_sends_scales` gets only this rank's rows of `scale_a`.
+    _scales_travel: bool = False
 
     @property
     def operation(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_uint32, c_uint64
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -17,9 +17,11 @@ from distmm.jit.build import Build, Struct, fields
 from distmm.jit.launch import Launch
 from distmm.jit.streams import current_stream
 from distmm.kernels import mirrored
+from distmm.kernels.call import SCALE_BLOCK
+from distmm.kernels.gemm import Scale
 from distmm.kernels.slots import FLAG_BYTES
 from distmm.kernels.spec import Kernel, KernelSpec
-from distmm.splits import ceil_div
+from distmm.splits import ceil_div, round_up
 
 CHUNK_BYTES = 8192
 # The most chunks that share one wait for their landing.
@@ -30,6 +32,7 @@ PACKED_CHUNK_BYTES = CHUNK_BYTES + 512
 # round trip that they save.
 PACKET_CHUNKS = 32
 _WARPS = 12
+_BYTES_FOR_A_SCALES_BYTE = SCALE_BLOCK // 4
 
 
 class Transfer(NamedTuple):
@@ -40,6 +43,7 @@ class Transfer(NamedTuple):
     sizes: tuple[int, ...]  # of each rank, in each batch
     batches: int = 1
     packets: bool = False
+    k_blocks: int = 0  # in each row, if the bytes are FP8 whose block scales travel with them
 
     @property
     def padded_chunks(self) -> int:
@@ -48,13 +52,30 @@ class Transfer(NamedTuple):
 
     @property
     def need(self) -> Need:
-        """On a GPU."""
+        """On a GPU. In each buffer, any scales follow the rows."""
+        need = self.need_of_rows
+        if not self.k_blocks:
+            return need
+        scale_bytes = round_up(need.buffer_bytes // _BYTES_FOR_A_SCALES_BYTE, SCALE_BLOCK)
+        return need._replace(buffer_bytes=need.buffer_bytes + scale_bytes)
+
+    @property
+    def need_of_rows(self) -> Need:
         need, link = gather_need(self.batches, self.sizes, self.packets), self.comm.link
         return mirrored.widened(need, self.sizes) if link and link.fabric.mirrored else need
 
 
 class Pass(Struct):
     _fields_ = fields(("first_step end_step", c_int), ("first end start due bursts", c_uint32))
+
+
+class GatherScales(Struct):
+    _fields_ = fields(
+        ("own", Scale),
+        ("copy", c_uint64),
+        ("landings", c_uint64 * MAX_RANKS),
+        ("k_blocks", c_uint32),
+    )
 
 
 class Gather(Struct):
@@ -68,17 +89,18 @@ class Gather(Struct):
         ("starts", c_int64 * (MAX_RANKS + 1)),
         ("landings packets flags", c_uint64 * MAX_RANKS),
         ("passes", Pass * (2 * MAX_RANKS)),
+        ("scales", GatherScales),
         ("call", Call),
     )
 
 
 @cache
-def gather_build(ranks: int) -> Build:
+def gather_build(ranks: int, scaled: bool = False) -> Build:
     return Build(
         name="distmm_gather",
         label=f"gather-{ranks}ranks",
         includes=("comm/gather.cuh",),
-        entry=f"gather_kernel<{ranks}>",
+        entry=f"gather_kernel<{ranks}, {str(scaled).lower()}>",
         parameters=(Gather,),
         threads=f"{_WARPS} * kWarpSize",
         shared_bytes="sizeof(BlockState)",
@@ -108,7 +130,8 @@ class GatherBinding:
     """Keeps a `Gather` pointed at the group's workspace."""
 
     def __init__(self, transfer: Transfer, need: Need, gather: Gather) -> None:
-        comm, self._signature, sizes, batches, self.packets = transfer
+        comm, self._signature, sizes, batches, self.packets, gather.scales.k_blocks = transfer
+        self.scales_offset = transfer.need_of_rows.buffer_bytes if transfer.k_blocks else 0
         self.link = link = cast(DeviceLink, comm.link)
         self.gather, self.need = gather, need
         self._workspace: Workspace[int] | None = None
@@ -144,6 +167,7 @@ class GatherBinding:
         gather.call = link.call(self._signature)
         gather.flags[: link.size] = workspace.views
         gather.landings[: link.size] = [view + flag_bytes for view in workspace.views]
+        gather.scales.landings[:] = [landing + self.scales_offset for landing in gather.landings]
         if self.packets:
             gather.packet_bytes, offset = packet_bytes, workspace.capacity.packets_offset
             gather.packets[: link.size] = [view + offset for view in workspace.views]
@@ -151,26 +175,36 @@ class GatherBinding:
             for peer, seat in enumerate(mirrored.gather_seats(link.size)):
                 gather.flags[peer] += seat * FLAG_BYTES
                 gather.landings[peer] += seat * gather.starts[1]
+                gather.scales.landings[peer] += seat * gather.starts[1] // _BYTES_FOR_A_SCALES_BYTE
                 gather.packets[peer] += seat * PACKED_CHUNK_BYTES * self.packets
         return True
+
+    def aim_scales(self, own: Tensor, gathered: Tensor | None) -> None:
+        scales = self.gather.scales
+        scales.own = Scale.of(own, -2, own.shape[-2])
+        scales.copy = 0 if gathered is None else gathered.data_ptr()
 
 
 class DeviceGather(Kernel):
     @classmethod
     def specify(cls, call: Transfer) -> KernelSpec:
-        return KernelSpec(cls, call, gather_build(len(call.sizes)), call.need)
+        return KernelSpec(cls, call, gather_build(len(call.sizes), call.k_blocks > 0), call.need)
 
     def _bind(self, spec: KernelSpec) -> None:
         call: Transfer = spec.call
         self._binding = binding = GatherBinding(call, spec.need, Gather())
-        self._launch = Launch(binding.link.gpu, gather_build(len(call.sizes)), binding.gather)
+        assert spec.build is not None
+        self._launch = Launch(binding.link.gpu, spec.build, binding.gather)
         self._chunks = call.batches * sum(ceil_div(size, CHUNK_BYTES) for size in call.sizes)
         warps = max(1, min(self._chunks, binding.link.sm_count)) * _WARPS
         binding.plan([Pass(1, len(call.sizes), 0, binding.chunks)], [], warps)
 
-    def __call__(self, own: Tensor, gathered: Tensor | None) -> None:
+    def __call__(self, own: Tensor, gathered: Tensor | None, *scales: Any) -> None:
+        """`scales` are the same two for any block scales that travel."""
         binding, link = self._binding, self._binding.link
         binding.reserve()
+        if scales:
+            binding.aim_scales(*scales)
         binding.gather.own = own.data_ptr()
         binding.gather.copy = 0 if gathered is None else gathered.data_ptr()
         stream = current_stream(link.gpu.index)

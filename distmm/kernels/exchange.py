@@ -22,6 +22,7 @@ from distmm.kernels.spec import KernelSpec, LinkKernel
 
 CPP_TYPES = {
     torch.float8_e4m3fn: "e4m3",
+    torch.float8_e8m0fnu: "e8m0",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "float",
@@ -82,11 +83,13 @@ class Protocol(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # of the operands, the wire and the result
     ranks: int
     packets: bool = False
+    quantizes: bool = False  # the norm
 
     @classmethod
     def of(cls, call: ReduceScatterCall, layout: SlotLayout) -> "Protocol":
         dtypes = call.dtype, call.wire_dtype, call.out_dtype
-        return cls(call.norm is not None, layout.steps, dtypes, len(call.counts), layout.packets)
+        normed, quantizes = call.norm is not None, bool(call.norm and call.norm.quantize)
+        return cls(normed, layout.steps, dtypes, len(call.counts), layout.packets, quantizes)
 
     @classmethod
     def each(cls, operation: str, dtype: torch.dtype, ranks: int) -> list["Protocol"]:
@@ -100,7 +103,8 @@ class Protocol(NamedTuple):
         operands, wire, out = self.dtypes
         name = ("Norm" if self.normed else "Sum") + ("OfShard", "OfAll")[self.steps - 1]
         types = ", ".join(CPP_TYPES[x.to_real()] for x in (wire, calls.accumulator(operands), out))
-        return f"{name}<{types}, {self.ranks}{', InPackets' * self.packets}>"
+        sent = "InPackets" if self.packets else "WithFlags"
+        return f"{name}<{types}, {self.ranks}, {sent}{', e4m3' * self.quantizes}>"
 
     @property
     def label(self) -> str:
@@ -129,6 +133,8 @@ class ExchangeKernel(LinkKernel):
         if norm := self._binding.norm:
             y, weight = named.pop("normed"), named.pop("weight")
             residual, shift = named.pop("residual"), named.pop("norm_bias")
+            if (scales := named.pop("normed_scales", None)) is not None:
+                norm.aim_scales(scales)
             if not norm.aim(out, y, residual, weight, shift):
                 launch = partial(self._launch, a, b, bias, **named)
                 return norm.through_copies(launch, out, y, residual, weight, shift)

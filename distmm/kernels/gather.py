@@ -1,8 +1,6 @@
 """`all_gather_matmul`: the kernel with the policies of csrc/writers/all_gather.cuh."""
 
 from collections.abc import Iterator, Sequence
-from ctypes import c_int, c_int64, c_uint8
-from functools import cache
 from typing import Any, ClassVar, cast
 
 import torch
@@ -10,27 +8,24 @@ from torch import Tensor
 
 from distmm.comm.device_link import DeviceLink
 from distmm.jit import tensor_map
-from distmm.jit.build import Build, Struct, fields
+from distmm.jit.build import Build
 from distmm.jit.streams import current_stream
-from distmm.jit.tensor_map import ALIGNMENT, TensorMap
+from distmm.jit.tensor_map import ALIGNMENT
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import AllGatherCall, Bias, changed, default_out_dtype, dtype_name
-from distmm.kernels.chunks import PACKET_CHUNKS, DeviceGather, Gather, GatherBinding, Transfer
-from distmm.kernels.exchange import CPP_TYPES, BandOrder
+from distmm.kernels.call import SCALE_BLOCK, AllGatherCall, changed, default_out_dtype, outer
+from distmm.kernels.chunks import PACKET_CHUNKS, DeviceGather, GatherBinding, Transfer
+from distmm.kernels.exchange import BandOrder, Coord
+from distmm.kernels.gather_build import ArrivalOrder, all_gather_build
+from distmm.kernels.gemm import Scale
+from distmm.kernels.local_writer import LocalWriter, StandIns, StoreBinding
 from distmm.kernels.pacing import schedule
 from distmm.kernels.scatter import POLLS
 from distmm.kernels.spec import KernelSpec, LinkKernel
-from distmm.kernels.tensors import Layout, describe_operand, padded_like
+from distmm.kernels.tensors import describe_operand, padded_like
 from distmm.kernels.tile import Tile
-from distmm.kernels.weights import (
-    MOST_WEIGHTS,
-    ListStoreParams,
-    Weight,
-    WeightList,
-    WeightsBinding,
-    joined_width,
-)
+from distmm.kernels.user_writer import UserWriter, no_tile_for, user_writer
+from distmm.kernels.weights import MOST_WEIGHTS, ListBinding, Weight, WeightsBinding, joined_width
 from distmm.splits import ceil_div, round_up
 
 # Fewer rows of tiles at a time would read all of b from memory too often.
@@ -40,50 +35,13 @@ SLACK_CYCLES = 8000
 _WARP_ROWS = 16
 
 
-class ArrivalOrder(Struct):
-    _fields_ = (("bands", BandOrder), ("first_row", c_int))
-
-
-class AllGatherParams(Struct):
-    _fields_ = (
-        ("store", ListStoreParams),
-        ("order", ArrivalOrder),
-        ("shape", gemm.Shape),
-        ("gather", Gather),
-    )
-
-
-@cache
-def _loader(ranks: int) -> type[Struct]:
-    members = fields(
-        ("a_map", TensorMap),
-        ("gathered_maps", TensorMap * 2),
-        ("b_maps", TensorMap * MOST_WEIGHTS),
-        ("row_bytes", c_int64),
-        ("own_first own_rows", c_int),
-        ("weights", WeightList),
-        ("a", Layout),
-        ("b", Layout * MOST_WEIGHTS),
-        ("_padding", c_uint8 * 100),
-    )
-    return type(f"GatherLoader<{ranks}>", (Struct,), {"_fields_": members})
-
-
-@cache
-def all_gather_build(arch: Architecture, dtype: Any, out: Any, ranks: int, tile: Tile) -> Build:
-    return gemm.gemm_build(
-        (arch, dtype, tile),
-        ("writers/all_gather.cuh", f"AllGatherStore<{CPP_TYPES[out]}, {ranks}>", AllGatherParams),
-        order=ArrivalOrder,
-        loader=_loader(ranks),
-        name="distmm_all_gather",
-        label=f"all_gather-{dtype_name(dtype)}-{tile.name}-{ranks}ranks",
-        defines=("DISTMM_LOADER_WAITS",),
-    )
+def _alignment(call: AllGatherCall) -> int:
+    """Of the rows that are sent. A block of them lies in one chunk, with its scale."""
+    return SCALE_BLOCK if call._scales_travel else ALIGNMENT
 
 
 def _row_bytes(call: AllGatherCall) -> int:
-    return round_up(call.k * call.dtype.itemsize, ALIGNMENT)
+    return round_up(call.k * call.dtype.itemsize, _alignment(call))
 
 
 def _joined(call: AllGatherCall, tile: Tile) -> AllGatherCall:
@@ -95,18 +53,27 @@ def _joined(call: AllGatherCall, tile: Tile) -> AllGatherCall:
 
 class FusedAllGather(LinkKernel):
     architecture: ClassVar[Architecture]
-    _most_weights = MOST_WEIGHTS
+    takes_writer = True
+    _most_weights, _sends_scales = MOST_WEIGHTS, True
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "__call__" in vars(cls):  # a user's own takes one weight, as docs/kernels.md says
-            cls._most_weights = 1
+            cls._most_weights, cls._sends_scales = 1, False
+            cls.takes_writer = vars(cls).get("takes_writer", False)
 
     @classmethod
     def declines(cls, call: AllGatherCall) -> str | None:
         if reason := super().declines(call) or cls.architecture.declines(call):
             return reason
         if not call.by_rows:
-            return "it gathers rows that share their b, not K or a batch of b"
+            return (
+                "it gathers rows that share their b and its dtype: not K, a batch of b, or 16-bit "
+                "rows for an FP8 b"
+            )
+        offered = cls.architecture.tiles(call.dtype, call.operation)
+        if call.writer and (reason := no_tile_for(call, offered)):
+            return reason
         fabric = cast(DeviceLink, call.comm.link).fabric
         if fabric.limit is not None:
             needed = cls._transfer(call).need.total(fabric.memory.granule)
@@ -116,20 +83,35 @@ class FusedAllGather(LinkKernel):
 
     @classmethod
     def specify(cls, call: AllGatherCall) -> KernelSpec:
-        arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
-        transfer = cls._transfer(call)
+        arch, link = cls.architecture.for_call(call), cast(DeviceLink, call.comm.link)
+        if call._scales_travel and not cls._sends_scales:
+            call = changed(call, _scales_travel=False)
+        transfer, user = cls._transfer(call), cls._user_writer(call)
         if call.n == 0:  # on this rank; the others still need its rows
             return KernelSpec(cls, call, parts=(DeviceGather.specify(transfer),))
         tile = cls.forced_tile or cls._choose(call, link.sm_count)
-        build = all_gather_build(arch, call.dtype, call.out_dtype, link.size, tile.compiled)
+        store = LocalWriter.of(call, tile) if call.activation else None
+        if user:
+            tile = user.fitted(tile, arch.tiles(call.dtype, call.operation))
+            store = LocalWriter.of_user(user)
+        types = call.dtype, call.out_dtype
+        build = all_gather_build(arch, *types, link.size, tile.compiled, store, call._scales_travel)
         return KernelSpec(cls, call, build, transfer.need, tile, link.sm_count)
+
+    @classmethod
+    def _user_writer(cls, call: AllGatherCall) -> UserWriter | None:
+        user = call.writer and user_writer(call.writer, call.out_dtype, cls.architecture.arch)
+        if user and user.needs_sync:
+            raise user.error("sets needs_sync, but the all-gather's barrier takes those hooks")
+        return user
 
     @classmethod
     def _transfer(cls, call: AllGatherCall) -> Transfer:
         """Depends only on what the ranks agree on."""
         row_bytes = _row_bytes(call)
         sizes = tuple([count * row_bytes for count in call.counts])
-        transfer = Transfer(call.comm, call.signature, sizes, call.batch)
+        k_blocks = row_bytes // SCALE_BLOCK * call._scales_travel
+        transfer = Transfer(call.comm, call.signature, sizes, call.batch, k_blocks=k_blocks)
         small = len(sizes) > 1 and transfer.padded_chunks <= PACKET_CHUNKS
         packets = cls.architecture.sends_packets and cls._takes_packets(call, small)
         return transfer._replace(packets=True) if packets else transfer
@@ -149,49 +131,71 @@ class FusedAllGather(LinkKernel):
             yield all_gather_build(cls.architecture, dtype, default_out_dtype(dtype), ranks, tile)
 
     def _bind(self, spec: KernelSpec) -> None:
-        call: AllGatherCall = self._call
+        self._call = call = spec.call
         self._pitch = _row_bytes(call) // call.dtype.itemsize
-        if spec.tile is None:
+        if spec.tile is None or spec.build is None:
             return super()._bind(spec)
-        params, joined = AllGatherParams(), _joined(call, spec.tile)
+        params, joined = spec.build.parameters[-1](), _joined(call, spec.tile)
         self._binding = GatherBinding(self._transfer(call), spec.need, params.gather)
         self._link = link = self._binding.link
         self._tile = tile = spec.tile
         self._schedule(joined, params)
         params.shape = gemm.Shape(*joined.shape, call.k)
         self._gemm = gemm.Gemm(link.gpu, spec._replace(call=joined), params.order, params)
-        loader, widths = self._gemm.loader, (call.n, *call._other_widths)
+        loader = self._gemm.loader
         loader.row_bytes = _row_bytes(call)
         loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
-        self._weights = WeightsBinding(call, widths, tile, loader, params.store)
+        widths = (call.n // 2,) * 2 if call.gated else (call.n, *call._other_widths)
+        self._weights = WeightsBinding(widths, tile, call.gated, loader)
+        self._store: StoreBinding | ListBinding
+        if call.activation or call.writer:
+            maps, self._result = self._gemm.c_tma_ops.maps, params.result
+            self._store = StoreBinding(call, tile, maps, params.store, self._user_writer(call))
+        else:
+            self._store = ListBinding(call, widths, loader, params.store)
         self._a_boxes, self._a_address = (tile.rows, min(tile.rows, call.m), 0), -1
 
     def __call__(
         self,
         a: Tensor,
-        b: Tensor,
-        bias: Bias,
+        b: Any,
+        bias: Any,
         out: Tensor,
         gathered: Any,
         scale_a: Any = None,
         scale_b: Any = None,
         others: Sequence[Weight] = (),
+        gathered_scales: Any = None,
+        **named: Any,
     ) -> None:
-        """`others` has the weights of `call._other_widths`."""
+        """`others` has the weights of `call._other_widths`.
+
+        Where the scales travel, `gathered_scales` may be given with `gathered`, to be filled.
+        """
         call = self._call
         if self._pitch != call.k or not a.is_contiguous() or a.data_ptr() % ALIGNMENT:
-            a = padded_like(a).copy_(a)
-        copy = gathered if gathered is None or self._pitch == call.k else padded_like(gathered)
+            a = padded_like(a, _alignment(call)).copy_(a)
+        fits = gathered is None or self._pitch == call.k
+        copy = gathered if fits else padded_like(gathered, _alignment(call))
         if call.n:
-            self._launch(a, (Weight(b, bias, out, scale_b), *others), copy, scale_a)
+            weights = Weight(b, bias, out, scale_b), *others
+            self._launch(a, weights, copy, scale_a, gathered_scales, **named)
         else:
-            self._parts[0](a, copy)
+            self._parts[0](a, copy, *(scale_a, gathered_scales) * call._scales_travel)
         if copy is not gathered:
             gathered.copy_(copy)
 
-    def _launch(self, a: Tensor, weights: Sequence[Weight], copy: Any, scale_a: Any) -> None:
+    def _launch(
+        self,
+        a: Tensor,
+        weights: Sequence[Weight],
+        copy: Any,
+        scale_a: Any,
+        scales_copy: Any,
+        **named: Any,
+    ) -> None:
         link, kernel, gather = self._link, self._gemm, self._binding.gather
-        stream = current_stream(link.gpu.index)
+        stream, gated = current_stream(link.gpu.index), type(weights[0].b) is tuple
         with link.gpu.current():
             if self._binding.reserve():
                 self._describe_workspace()
@@ -201,15 +205,40 @@ class FusedAllGather(LinkKernel):
                 described, *_ = describe_operand(rows, True, self._a_boxes)
                 kernel.loader.a_map, kernel.loader.a = described
                 self._a_address = gather.own = address
-            _copies = self._weights.load_from(weights)
+            _copies = self._weights.load_from(weights[0].b if gated else [x.b for x in weights])
             if scale_a is not None:
-                kernel.scale_by(scale_a, _scale_b := self._weights.scales(weights))
-            stand_ins = self._weights.store_to(weights)
+                self._scale_rows(scale_a, scales_copy)
+                self._weights.scale_by(
+                    weights[0].scale_b if gated else [x.scale_b for x in weights]
+                )
+            stand_ins = self._store_to(weights, **named)
             gather.copy = 0 if copy is None else copy.data_ptr()
             kernel.fit_to(link.sms(stream))
             link.launch(kernel.launch, kernel.blocks, stream)
         for out, target in stand_ins:
             out.copy_(target)
+
+    def _store_to(
+        self, weights: Sequence[Weight], kept: Any = None, params: Any = None
+    ) -> StandIns:
+        if isinstance(self._store, ListBinding):
+            return self._store.store_to(weights)
+        (_, bias, out, _), sink = weights[0], self._result
+        stand_ins = self._store.aim(bias, out, kept, params)
+        target = stand_ins[0][1] if stand_ins and stand_ins[0][0] is out else out
+        sink.data, sink.extent = target.data_ptr(), Coord(self._call.batch, *out.shape[-2:])
+        sink.batch_stride, sink.row_stride = outer(target.stride())
+        return stand_ins
+
+    def _scale_rows(self, scale: Tensor, copy: Tensor | None) -> None:
+        call, loader = self._call, self._gemm.loader
+        if call._scales_travel:
+            self._binding.aim_scales(scale, copy)
+        else:
+            loader.gathered_scales[:] = [Scale.of(scale, -2, call.m)] * 2
+            scale = scale.narrow(-2, loader.own_first, loader.own_rows)
+        rows = loader.own_rows
+        loader.own_scale = Scale.of(scale, -2, rows) if rows else loader.gathered_scales[0]
 
     def _stand_in(self, a: Tensor) -> Tensor:
         return a.new_empty(self._call.batch, 1, self._pitch)[..., : self._call.k]
@@ -222,8 +251,12 @@ class FusedAllGather(LinkKernel):
             address = gather.landings[self._link.rank] + buffer * gather.buffer_bytes
             encoded = tensor_map.encode(address, call.dtype.itemsize, sizes, strides, lines)
             self._gemm.loader.gathered_maps[buffer] = encoded
+            if k_blocks := gather.scales.k_blocks:
+                first = address + self._binding.scales_offset
+                scale = Scale(first, call.m * k_blocks, k_blocks, torch.float32.itemsize, call.m)
+                self._gemm.loader.gathered_scales[buffer] = scale
 
-    def _schedule(self, call: AllGatherCall, params: AllGatherParams) -> None:
+    def _schedule(self, call: AllGatherCall, params: Any) -> None:
         """Order the tiles, and time each send by when the peer's own order will need it."""
         tile, link, gather = self._tile, self._link, params.gather
         height = tile.rows * tile.cluster

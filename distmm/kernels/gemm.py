@@ -1,6 +1,7 @@
 """The host's side of csrc/gemm/kernel.cuh: its build, its operands and its grid."""
 
-from ctypes import c_float, c_int, c_int64, c_uint8, c_uint64
+from collections.abc import Sequence
+from ctypes import c_float, c_int, c_int64, c_uint8, c_uint32, c_uint64, sizeof
 from functools import cache, partial
 from typing import Any
 
@@ -13,39 +14,57 @@ from distmm.jit.launch import Launch
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.exchange import BandOrder
-from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec
-from distmm.kernels.tensors import Layout, describe_operand, describe_output, describe_target
+from distmm.kernels.tensors import Layout, describe_operand, describe_pair
 from distmm.kernels.tile import ROW_STEP, Tile
 from distmm.splits import ceil_div
 
-# csrc/writers/transposed_store.cuh stores boxes of so many rows, and boxes of one step.
-PIECE_ROWS = 32
+_MAP_BYTES = sizeof(TensorMap)
 
 
-class TensorLoader(Struct):
+def with_maps(name: str, members: Sequence[tuple[str, Any]]) -> type[Struct]:
+    """The mirror of a struct that is aligned like a descriptor."""
+    size = sizeof(type(name, (Struct,), {"_fields_": members}))
+    return type(
+        name, (Struct,), {"_fields_": [*members, ("_padding", c_uint8 * (-size % _MAP_BYTES))]}
+    )
+
+
+class Scale(Struct):
     _fields_ = fields(
+        ("data", c_uint64),
+        ("batch_stride stride", c_int64),
+        ("k_stride_bytes", c_uint32),
+        ("lines", c_int),
+    )
+
+    @classmethod
+    def of(cls, scale: Tensor, along: int, lines: int) -> "Scale":
+        """For an operand that has so many rows or columns along that dimension, -2 or -1."""
+        strides = (0, *scale.stride())
+        k_stride = strides[-3 - along] * scale.itemsize
+        return cls(scale.data_ptr(), strides[-3], strides[along], k_stride, lines)
+
+
+TensorLoader = with_maps(
+    "TensorLoader",
+    fields(
         ("a_map b_map a_edge_map b_edge_map", TensorMap),
         ("a b a_edge b_edge", Layout),
         ("edge_row edge_col", c_int),
-        ("_padding", c_uint8 * 72),
-    )
+        ("scale_a scale_b", Scale),
+    ),
+)
+
+
+@cache
+def gated_loader(tile: Tile) -> type[Struct]:
+    members = fields(("gate", TensorLoader), ("up_map up_edge_map", TensorMap), ("up_scale", Scale))
+    return with_maps(f"GatedLoader<{tile.cols // 2}, {str(bool(tile.down)).lower()}>", members)
 
 
 class Shape(Struct):
     _fields_ = (("batch", c_int), ("m", c_int), ("n", c_int), ("k", c_int))
-
-
-class Scale(Struct):
-    _fields_ = (("data", c_uint64), ("batch_stride", c_int64), ("stride", c_int64))
-
-    @classmethod
-    def of(cls, scale: Tensor, along: int) -> "Scale":
-        return cls(scale.data_ptr(), scale.stride(0) if scale.ndim == 3 else 0, scale.stride(along))
-
-
-class Scales(Struct):
-    _fields_ = (("a", Scale), ("b", Scale))
 
 
 class Trim(Struct):
@@ -69,7 +88,6 @@ class Problem(Struct):
         ("shape", Shape),
         ("alpha", c_float),
         ("trim", Trim),
-        ("scales", Scales),
         ("queues", c_uint64),
     )
 
@@ -91,7 +109,7 @@ def gemm_build(
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
     (architecture, dtype, tile), (header, name, params) = mainloop, writer
     return Build(
-        includes=("gemm/kernel.cuh", architecture.header, header),
+        includes=("gemm/kernel.cuh", "gemm/gated_loader.cuh", architecture.header, header),
         prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {name}>;",
         entry="matmul_kernel<Chosen>",
         parameters=(loader, c_tma_ops(peers), Problem, order, params),
@@ -111,16 +129,20 @@ class Gemm:
         assert build is not None and tile is not None
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
-        (m, n), (rows, cols) = (call.m, call.n), (tile.rows, tile.cols // tile.cluster)
-        self._swapped = bool(tile.down)
+        self._tensors = loader = getattr(self.loader, "gate", self.loader)
+        # The boxes are those of one weight, of which a gated tile has two.
+        m, n, rows = call.m, call.n // (1 + call.gated), tile.rows
+        cols = tile.cols // (2 if call.gated else tile.cluster)
+        self._swapped, self._lines, sides = bool(tile.down), (m, n), (m, call.n)
         if self._swapped:
+            sides = sides[::-1]
             trim = Trim.of(m, tile.grid(m, n)[0])
             m, n, rows, cols, used_cols, last_col = n, m, cols, rows, trim.cols, trim.last_start
         else:
             trim, used_cols, last_col = Trim(), cols, n - n % cols
-        self.problem = Problem(Shape(call.batch, m, n, max(call.k, 1)), call.alpha, trim)
+        self.problem = Problem(Shape(call.batch, *sides, max(call.k, 1)), call.alpha, trim)
         edge_rows = edge_cols = 0
-        if isinstance(loader := self.loader, TensorLoader):
+        if isinstance(loader, TensorLoader):
             if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
                 edge_rows = m % rows * (m > rows)
                 edge_cols = (n - last_col) % used_cols * (last_col > 0)
@@ -129,7 +151,6 @@ class Gemm:
         self._a_boxes = rows, min(rows, m), edge_rows
         self._b_boxes = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
         self._aim: object = None
-        self._out_aim: object = None
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
         self._launch_with = partial(Launch, gpu, build, *parameters)
         self._tile, self._units, self._chosen_for = tile, tile.units(*call.shape), sms
@@ -148,36 +169,36 @@ class Gemm:
         self.turns = self._units * tile.cluster * tile.splits  # of all blocks
         self.blocks = min(self.turns, tile.blocks_on(sms))
 
-    def load_from(self, a: Tensor, b: Tensor) -> object:
-        """Aim the loader. Hold the result until the launch is queued."""
-        aim = (a.data_ptr(), a.stride(), b.data_ptr(), b.stride())
+    def load_from(self, a: Tensor, b: Any) -> object:
+        """Aim the loader; `b` may be a gated pair. Hold the result until the launch is queued."""
+        if gated := type(b) is tuple:
+            aim: object = [(x.data_ptr(), x.stride()) for x in (a, *b)]
+        else:
+            aim = a.data_ptr(), a.stride(), b.data_ptr(), b.stride()
         if aim == self._aim:
             return None
-        loader, self._aim = self.loader, None
-        swapped = self._swapped
-        if swapped:
-            a, b = b, a
-        (loader.a_map, loader.a), a_edge, a_copy = describe_operand(a, not swapped, self._a_boxes)
-        (loader.b_map, loader.b), b_edge, b_copy = describe_operand(b, swapped, self._b_boxes)
+        self._aim, loader, swapped = None, self._tensors, self._swapped
+        a_boxes, b_boxes = (
+            (self._b_boxes, self._a_boxes) if swapped else (self._a_boxes, self._b_boxes)
+        )
+        rows, up_copy = describe_operand(a, True, a_boxes), None
+        if gated:
+            weight, (up, up_edge, up_copy) = describe_pair(b, False, b_boxes)
+            self.loader.up_map, self.loader.up_edge_map = up[0], (up_edge or up)[0]
+        else:
+            weight = describe_operand(b, False, b_boxes)
+        (loader.a_map, loader.a), a_edge, a_copy = weight if swapped else rows
+        (loader.b_map, loader.b), b_edge, b_copy = rows if swapped else weight
         if a_edge:
             loader.a_edge_map, loader.a_edge = a_edge
         if b_edge:
             loader.b_edge_map, loader.b_edge = b_edge
-        if a_copy is None and b_copy is None:
+        if a_copy is None and b_copy is None and up_copy is None:
             self._aim = aim
-        return a_copy, b_copy
+        return a_copy, b_copy, up_copy
 
-    def store_to(self, out: Tensor) -> Tensor:
-        """Aim the local store. Returns `out`, or a stand-in to copy there afterwards."""
-        aim = out.data_ptr(), out.stride()
-        if aim == self._out_aim:
-            return out
-        maps = self.c_tma_ops.maps
-        maps[0], target = describe_output(out, PIECE_ROWS if self._swapped else CELL_ROWS)
-        if self._swapped:
-            maps[1] = describe_target(target, ROW_STEP)
-        self._out_aim = aim if target is out else None
-        return target
-
-    def scale_by(self, scale_a: Tensor, scale_b: Tensor) -> None:
-        self.problem.scales = Scales(Scale.of(scale_a, -2), Scale.of(scale_b, -1))
+    def scale_by(self, scale_a: Tensor, scale_b: Any) -> None:
+        (m, n), loader = self._lines, self._tensors
+        if type(scale_b) is tuple:
+            scale_b, self.loader.up_scale = scale_b[0], Scale.of(scale_b[1], -1, n)
+        loader.scale_a, loader.scale_b = Scale.of(scale_a, -2, m), Scale.of(scale_b, -1, n)

@@ -24,6 +24,8 @@ class Norm(Struct):
         ("residual_strides", c_int64 * 2),
         ("normed", c_uint64),
         ("normed_strides", c_int64 * 2),
+        ("scales", c_uint64),
+        ("scale_strides", c_int64 * 2),
         ("weight bias", c_uint64),
         ("eps", c_double),
         ("centred wide_weights team", c_int),
@@ -54,6 +56,9 @@ class NormBinding:
         norm.normed_strides[:], norm.residual_strides[:] = outer(aim[2]), outer(skips)
         norm.wide_weights, self._aim = weight.dtype != h.dtype, fits and aim
         return fits
+
+    def aim_scales(self, scales: Tensor) -> None:
+        self._norm.scales, self._norm.scale_strides[:] = scales.data_ptr(), outer(scales.stride())
 
     def through_copies(self, launch: Callable[[Tensor], None], *tensors: Any) -> None:
         """`tensors` are the arguments of `aim`, and `launch` takes what stands for `h`."""

@@ -79,7 +79,7 @@ class FusedReduction(ExchangeKernel):
 
     @classmethod
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
-        arch, link = cls.architecture, cast(DeviceLink, call.comm.link)
+        arch, link = cls.architecture.for_call(call), cast(DeviceLink, call.comm.link)
         if call.writer:
             return cls._specify_for_writer(call, link.sm_count)
         layout, sms = SlotLayout.for_call(call, cls.steps(call)), link.sm_count
@@ -93,7 +93,7 @@ class FusedReduction(ExchangeKernel):
 
     @classmethod
     def _specify_for_writer(cls, call: ReduceScatterCall, sms: int) -> KernelSpec:
-        arch, writer = cls.architecture, cls._writer_of(call)
+        arch, writer = cls.architecture.for_call(call), cls._writer_of(call)
         sizes = writer.itemsize, writer.extra_bytes
         layout = SlotLayout.of(call.shape, call.axis, call.counts, *sizes)
         # It gets the built-in writer's tiles, since it shares that one's protocol.
@@ -104,7 +104,9 @@ class FusedReduction(ExchangeKernel):
 
     @classmethod
     def _writer_of(cls, call: ReduceScatterCall) -> UserWriter:
-        protocol = Protocol(False, 1, (call.dtype, call.wire_dtype, call.out_dtype), len(call.counts))
+        protocol = Protocol(
+            False, 1, (call.dtype, call.wire_dtype, call.out_dtype), len(call.counts)
+        )
         return user_writer(call.writer, protocol, cls.architecture.arch)
 
     @classmethod

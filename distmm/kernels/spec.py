@@ -7,7 +7,7 @@ import torch
 
 from distmm.comm.workspace import Need
 from distmm.jit.build import Build
-from distmm.kernels.call import GroupCall, WriterCode
+from distmm.kernels.call import LATER_FLAGS, GroupCall, WriterCode
 from distmm.kernels.slots import SlotLayout, Triple
 from distmm.kernels.tile import Tile
 
@@ -43,10 +43,16 @@ class KernelSpec(NamedTuple):
 class Kernel:
     """A built-in kernel class: `specify` makes its choices, and `_bind` acts on them."""
 
-    takes_fp8 = True
+    takes_fp8 = takes_block_scales = takes_activation = takes_accumulate = takes_quantize = True
     forced_tile: ClassVar[Tile | None] = None
     forced_steps: ClassVar[int | None] = None  # of an all-reduce
     forced_packets: ClassVar[bool | None] = None  # wherever they can serve, or nowhere
+
+    def __init_subclass__(cls) -> None:
+        """A user's own `__call__` expects only the kinds of call that its class asks for."""
+        if "__call__" in vars(cls) and not cls.__module__.startswith("distmm."):
+            for flag in {*LATER_FLAGS} - {*vars(cls)}:
+                setattr(cls, flag, False)
 
     def __init__(self, call: Any, spec: KernelSpec | None = None) -> None:
         self._call = call

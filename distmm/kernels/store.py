@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from ctypes import c_uint64
 from functools import cache
 from typing import Any, ClassVar
 
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor
 
 from distmm.jit import driver
-from distmm.jit.build import Build, Struct
+from distmm.jit.build import Build
 from distmm.jit.streams import current_stream
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import Bias, MatmulCall, WriterCode, default_out_dtype, dtype_name
-from distmm.kernels.exchange import CPP_TYPES, BandOrder
+from distmm.kernels.call import MatmulCall, WriterCode, default_out_dtype, dtype_name
+from distmm.kernels.exchange import BandOrder
+from distmm.kernels.local_writer import LocalWriter, StoreBinding, built_in
 from distmm.kernels.queues import queue_pool
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.kernels.tile import Tile
@@ -25,18 +25,23 @@ SHORT_K = 2048
 _FEW_DOWN, _BAND_COLS = 8, 1536
 
 
-class LocalStoreParams(Struct):
-    _fields_ = (("bias", c_uint64),)
-
-
 @cache
-def matmul_build(arch: Architecture, dtype: torch.dtype, out: torch.dtype, tile: Tile) -> Build:
-    header, name, maps = "local_store", "LocalStore", 1
-    if tile.down:
-        header, name, maps = "transposed_store", "TransposedStore", 2
-    writer = f"writers/{header}.cuh", f"{name}<{CPP_TYPES[out]}>", LocalStoreParams
-    label = f"matmul-{dtype_name(dtype)}-{tile.name}"
-    return gemm.gemm_build((arch, dtype, tile), writer, maps, name="distmm_matmul", label=label)
+def matmul_build(
+    arch: Architecture,
+    dtype: torch.dtype,
+    out: torch.dtype,
+    tile: Tile,
+    writer: LocalWriter | None = None,
+) -> Build:
+    writer = writer or built_in(out, bool(tile.down))
+    return gemm.gemm_build(
+        (arch, dtype, tile),
+        writer[:3],
+        writer.maps,
+        loader=gemm.gated_loader(tile) if writer.gated else gemm.TensorLoader,
+        name="distmm_matmul",
+        label=f"matmul-{dtype_name(dtype)}-{tile.name}",
+    )
 
 
 def _band(call: MatmulCall, tile: Tile, sms: int) -> int:
@@ -61,7 +66,7 @@ class FusedMatmul(Kernel):
     @classmethod
     def specify(cls, call: MatmulCall) -> KernelSpec:
         """For the SMs of the current stream."""
-        arch, gpu = cls.architecture, driver.gpu(call.device.index)
+        arch, gpu = cls.architecture.for_call(call), driver.gpu(call.device.index)
         sms = gpu.sms_of(current_stream(gpu.index))
         tile = cls.forced_tile or arch.choose(call, call.out_dtype, sms)
         if call.writer:
@@ -69,7 +74,8 @@ class FusedMatmul(Kernel):
             tile = writer.fitted(tile, arch.tiles(call.dtype, "writer"))
             build = writer.build(arch, call.dtype, tile)
         else:
-            build = matmul_build(arch, call.dtype, call.out_dtype, tile.compiled)
+            store = LocalWriter.of(call, tile)
+            build = matmul_build(arch, call.dtype, call.out_dtype, tile.compiled, store)
         return KernelSpec(cls, call, build, tile=tile, sms=sms)
 
     @classmethod
@@ -88,38 +94,42 @@ class FusedMatmul(Kernel):
         call, arch = self._call, self.architecture.arch
         self._gpu = driver.gpu(call.device.index)
         self._writer = call.writer and user_writer(call.writer, call.out_dtype, arch)
-        self._params = self._writer.params_type() if self._writer else LocalStoreParams()
         self._lock = threading.Lock()  # the parameters are edited in place
         # By stream, since streams may differ in their SMs.
-        self._gemms: dict[int, gemm.Gemm] = {}
+        self._gemms: dict[int, tuple[gemm.Gemm, StoreBinding]] = {}
         self._add(spec)
         self._queues = queue_pool(self._gpu)  # made with the first kernel, so never in a capture
 
     def __call__(
-        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, params: Any = None, **scales: Tensor
+        self,
+        a: Tensor,
+        b: Any,
+        bias: Any,
+        out: Tensor,
+        params: Any = None,
+        kept: Tensor | None = None,
+        **scales: Any,
     ) -> None:
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
-            kernel = self._gemms.get(stream) or self._add(self.specify(self._call))
-            target = kernel.store_to(out)
+            kernel, store = self._gemms.get(stream) or self._add(self.specify(self._call))
+            stand_ins = store.aim(bias, out, kept, params)
             _copies = kernel.load_from(a, b)
             # A writer with barrier hooks keeps to fixed shares of the tiles.
             if kernel.turns > kernel.blocks and not (self._writer and self._writer.needs_sync):
                 kernel.problem.queues = self._queues.address_for(stream)
             if scales:
                 kernel.scale_by(**scales)
-            if self._writer:
-                self._writer.fill(self._params, bias, params)
-            else:
-                self._params.bias = 0 if bias is None else bias.data_ptr()
             kernel.launch.queue(kernel.blocks, stream)
-        if target is not out:
-            out.copy_(target)
+        for tensor, target in stand_ins:
+            tensor.copy_(target)
 
-    def _add(self, spec: KernelSpec) -> gemm.Gemm:
+    def _add(self, spec: KernelSpec) -> tuple[gemm.Gemm, StoreBinding]:
         call, tile = self._call, spec.tile
-        assert tile is not None
-        kernel = gemm.Gemm(self._gpu, spec, BandOrder(_band(call, tile, spec.sms)), self._params)
-        self._gemms[current_stream(self._gpu.index)] = kernel
-        return kernel
+        assert tile is not None and spec.build is not None
+        params = spec.build.parameters[-1]()
+        kernel = gemm.Gemm(self._gpu, spec, BandOrder(_band(call, tile, spec.sms)), params)
+        store = StoreBinding(call, tile, kernel.c_tma_ops.maps, params, self._writer)
+        self._gemms[current_stream(self._gpu.index)] = kernel, store
+        return kernel, store

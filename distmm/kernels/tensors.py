@@ -1,5 +1,6 @@
 """Describes the caller's tensors to TMA, through a copy where TMA can't address one."""
 
+from collections.abc import Sequence
 from ctypes import c_int
 from functools import lru_cache
 from typing import Any
@@ -26,10 +27,10 @@ class Layout(Struct):
     _fields_ = (("transposed", c_int), ("batched", c_int), ("lines", c_int))
 
 
-def padded_like(tensor: Tensor) -> Tensor:
+def padded_like(tensor: Tensor, alignment: int = ALIGNMENT) -> Tensor:
     """An uninitialised tensor of that shape whose rows TMA can address."""
     *outer, cols = tensor.shape
-    return tensor.new_empty(*outer, round_up(cols, ALIGNMENT // tensor.itemsize))[..., :cols]
+    return tensor.new_empty(*outer, round_up(cols, alignment // tensor.itemsize))[..., :cols]
 
 
 def describe_operand(
@@ -51,6 +52,28 @@ def describe_operand(
     else:
         copy = padded_like(rows).copy_(rows)
     return *_operand(_matrix(copy), True, boxes)[:2], copy
+
+
+def describe_alike(tensors: Sequence[Tensor], k_last: bool, boxes: Sequence[Ints]) -> list[Any]:
+    """`describe_operand` for each. A launch has one layout, so some may be copied to match."""
+    found = [describe_operand(x, k_last, box) for x, box in zip(tensors, boxes, strict=True)]
+    transposed = bool(found[0][0][1].transposed)
+    for i, ((_, layout), *_) in enumerate(found):
+        if layout.transposed != transposed:
+            lines = tensors[i].mT if transposed == k_last else tensors[i]
+            copy = padded_like(lines).copy_(lines)
+            copy = copy.mT if transposed == k_last else copy
+            found[i] = (*describe_operand(copy, k_last, boxes[i], transposed)[:2], copy)
+    return found
+
+
+def describe_pair(pair: Sequence[Tensor], k_last: bool, boxes: Ints) -> list[Any]:
+    """The same for the two weights of a gated activation, which share all of a layout."""
+    found = describe_alike(pair, k_last, (boxes, boxes))
+    if found[0][0][1].batched == found[1][0][1].batched:
+        return found
+    copies = [x.contiguous() for x in pair]
+    return [(*x[:2], (x[2], copies)) for x in describe_alike(copies, k_last, (boxes, boxes))]
 
 
 def describe_output(out: Tensor, box_rows: int = CELL_ROWS) -> tuple[Any, Tensor]:

@@ -102,6 +102,7 @@ class UserWriter:
         self._argument = use.cpp if isinstance(use, Protocol) else CPP_TYPES[use]
         self._includes = (_HEADER, PEERS_HEADER)[: 1 + bool(self._peers)]
         self.cpp = f"decltype(user_writer::named<{self._argument}, {code.type_name}>())"
+        self.inlined = f'#include "{_HEADER}"\n{code.text}'
         answer = self._ask(arch)
         # What it holds of each of a tile's elements, and sends with each cell.
         self.itemsize, self.extra_bytes = answer("distmm_itemsize"), answer("distmm_extra")
@@ -118,15 +119,15 @@ class UserWriter:
             kind = _TYPES[place] if place < len(_TYPES) else None
             if not (pointer or (kind and kind.format)):
                 kinds = "a pointer, an integer, a bool, a float or a double"
-                raise self._error(f"must declare {name} as {kinds}")
+                raise self.error(f"must declare {name} as {kinds}")
             self._members.append(Member(name, offset, nbytes, bool(pointer), kind))
         if code.described:
             self._check_all_given(answer("distmm_inherited"), size, alignment)
             if narrowing != code.narrowing:
                 fault = f"needs narrowing={narrowing}, but its Writer has {code.narrowing}"
-                raise self._error(fault)
+                raise self.error(fault)
         fields = (("_bytes", ctypes.c_uint8 * size),)
-        self.params_type = type("Chosen::Writer::Params", (Struct,), {"_fields_": fields})
+        self.params_type = type(f"{self.cpp}::Params", (Struct,), {"_fields_": fields})
 
     def among(self, tiles: Sequence[Tile]) -> list[Tile]:
         """Those whose output is whole cells wide."""
@@ -156,7 +157,7 @@ class UserWriter:
             # An early start would run its `init` beside the last launch, whose results it may read.
             early=False,
             name="distmm_user_writer",
-            inlined=f'#include "{_HEADER}"\n{self._code.text}',
+            inlined=self.inlined,
             label=f"writer-{dtype_name(dtype)}-{tile.name}"
             + f"-{self._peers}ranks" * bool(self._peers),
         )
@@ -213,7 +214,7 @@ class UserWriter:
         except DistmmError as error:
             first = next((line for line in str(error).splitlines() if "error" in line), "")
             if broken := _BROKEN_RULE.search(first):
-                raise self._error(broken[1]) from None
+                raise self.error(broken[1]) from None
             raise
 
     def _check_all_given(self, end: int, size: int, alignment: int) -> None:
@@ -224,10 +225,10 @@ class UserWriter:
                 before = [m.name for m in given if m.offset < end]
                 where = f"after {before[-1]}" if before else "at the start"
                 fault = f"has a member {where} in its Params for which params has no value"
-                raise self._error(fault)
+                raise self.error(fault)
             end = offset + step
 
-    def _error(self, fault: str) -> TypeError:
+    def error(self, fault: str) -> TypeError:
         return TypeError(f"the writer {self._code.type_name} in {self._code.header} {fault}")
 
 

@@ -5,15 +5,15 @@ from ctypes import c_int, c_uint8
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from distmm.jit.build import Struct
 from distmm.jit.tensor_map import TensorMap
-from distmm.kernels.call import Bias, MatmulCall
+from distmm.kernels.call import MatmulCall, outer
 from distmm.kernels.exchange import Coord, TensorSink
-from distmm.kernels.store import LocalStoreParams
-from distmm.kernels.tensors import describe_operand, describe_output, padded_like
+from distmm.kernels.gemm import Scale
+from distmm.kernels.local_writer import LocalStoreParams, StandIns
+from distmm.kernels.tensors import describe_alike, describe_output, describe_pair
 from distmm.kernels.tile import Tile
 from distmm.splits import round_up
 
@@ -24,8 +24,8 @@ _NO_START = 2**31 - 1
 class Weight(NamedTuple):
     """The tensors of one product, in the forms that docs/kernels.md promises."""
 
-    b: Tensor
-    bias: Bias
+    b: Any
+    bias: Any
     out: Tensor
     scale_b: Any = None
 
@@ -50,43 +50,50 @@ def joined_width(widths: Sequence[int], cols: int) -> int:
 
 
 class WeightsBinding:
-    """Keeps a loader's `b_maps`, `b` and `weights`, and a store, aimed at a call's weights."""
+    """Keeps a loader's `b_maps`, `b`, `b_scales` and `weights` aimed at a list, or a gated pair."""
 
-    def __init__(
-        self, call: MatmulCall, widths: Sequence[int], tile: Tile, loader: Any, store: Any
-    ) -> None:
-        self._loader, self._store = loader, store
-        self._spans = [round_up(n, tile.cols) for n in widths]
-        starts = [*accumulate(self._spans[:-1], initial=0), *[_NO_START] * MOST_WEIGHTS]
-        loader.weights.starts[:] = store.weights.starts[:] = starts[:MOST_WEIGHTS]
-        cols = tile.cols // tile.cluster
+    def __init__(self, widths: Sequence[int], tile: Tile, gated: bool, loader: Any) -> None:
+        self._loader, self._widths, self._gated = loader, widths, gated
+        spans = [round_up(n, tile.cols) for n in widths]
+        starts = [*accumulate(spans[:-1], initial=0), *[_NO_START] * MOST_WEIGHTS]
+        loader.weights.starts[:] = starts[:MOST_WEIGHTS]
+        cols = tile.cols // (2 if gated else tile.cluster)
         self._boxes = [(cols, min(cols, n) if tile.cluster == 1 else cols, 0) for n in widths]
+        self._aim: object = None
+
+    def load_from(self, weights: Sequence[Tensor]) -> object:
+        """Hold the result until the launch is queued."""
+        aim = [(b.data_ptr(), b.stride()) for b in weights]
+        if aim == self._aim:
+            return None
+        self._aim, loader, boxes = None, self._loader, self._boxes
+        if self._gated:
+            found = describe_pair(weights, False, boxes[0])
+        else:
+            found = describe_alike(weights, False, boxes)
+        for i, (described, *_) in enumerate(found):
+            loader.b_maps[i], loader.b[i] = described
+        copies = [copy for *_, copy in found if copy is not None]
+        self._aim = None if copies else aim
+        return copies
+
+    def scale_by(self, scales: Sequence[Tensor]) -> None:
+        for i, (scale, n) in enumerate(zip(scales, self._widths, strict=True)):
+            self._loader.b_scales[i] = Scale.of(scale, -1, n)
+
+
+class ListBinding:
+    """Keeps a list's store aimed at its results and biases."""
+
+    def __init__(self, call: MatmulCall, widths: Sequence[int], loader: Any, store: Any) -> None:
+        self._store, store.weights = store, loader.weights
         self._sinks = store.sinks[: len(widths)]
         for sink, n in zip(self._sinks, widths, strict=True):
             sink.extent = Coord(call.batch, call.m, n)
-        self._b_aim: object = None
         self._out_aim: object = None
 
-    def load_from(self, weights: Sequence[Weight]) -> object:
-        """Aim the loader. Hold the result until the launch is queued."""
-        aim = [(x.b.data_ptr(), x.b.stride()) for x in weights]
-        if aim == self._b_aim:
-            return None
-        self._b_aim, copies, transposed = None, [], None
-        for i, (weight, boxes) in enumerate(zip(weights, self._boxes, strict=True)):
-            (encoded, layout), _, copy = describe_operand(weight.b, False, boxes)
-            if i and layout.transposed != transposed:  # a launch has one layout: the first weight's
-                copy = _stored(weight.b, bool(transposed))
-                (encoded, layout), *_ = describe_operand(copy, False, boxes, bool(transposed))
-            self._loader.b_maps[i], self._loader.b[i] = encoded, layout
-            transposed = layout.transposed
-            if copy is not None:
-                copies.append(copy)
-        self._b_aim = None if copies else aim
-        return copies
-
-    def store_to(self, weights: Sequence[Weight]) -> list[tuple[Tensor, Tensor]]:
-        """Aim the store. Returns each `out` that has a stand-in, with it, to copy afterwards."""
+    def store_to(self, weights: Sequence[Weight]) -> StandIns:
+        """The caller copies the stand-ins back afterwards."""
         aim = [
             (x.out.data_ptr(), x.out.stride(), 0 if x.bias is None else x.bias.data_ptr())
             for x in weights
@@ -96,26 +103,10 @@ class WeightsBinding:
         self._out_aim, stand_ins = None, []
         for i, (weight, sink) in enumerate(zip(weights, self._sinks, strict=True)):
             self._store.maps[i], target = describe_output(weight.out)
-            strides = target.stride()
-            sink.data, sink.bias, sink.row_stride = target.data_ptr(), aim[i][2], strides[-2]
-            sink.batch_stride = strides[0] if len(strides) == 3 else 0
+            sink.data, sink.bias = target.data_ptr(), aim[i][2]
+            sink.batch_stride, sink.row_stride = outer(target.stride())
             if target is not weight.out:
                 stand_ins.append((weight.out, target))
         self._store.any.bias = max([bias for _, _, bias in aim])
         self._out_aim = None if stand_ins else aim
         return stand_ins
-
-    def scales(self, weights: Sequence[Weight]) -> Tensor:
-        """One `scale_b` for the weights side by side."""
-        if len(weights) == 1:
-            return weights[0].scale_b  # type: ignore[no-any-return]
-        outer = torch.broadcast_shapes(*[x.scale_b.shape[:-1] for x in weights])
-        parts: list[Tensor] = []
-        for (*_, scale), span in zip(weights, self._spans, strict=True):
-            n = scale.shape[-1]
-            parts += scale.expand(*outer, n), scale[..., :1].expand(*outer, span - n)
-        return torch.cat(parts, -1)
-
-
-def _stored(b: Tensor, by_rows: bool) -> Tensor:
-    return padded_like(b).copy_(b) if by_rows else padded_like(b.mT).copy_(b.mT).mT

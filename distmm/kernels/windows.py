@@ -8,10 +8,19 @@ import torch
 from torch import Tensor
 
 from distmm.comm import faults
-from distmm.kernels.call import COLS, ROWS, AllReduceCall, ReduceScatterCall, changed, with_batch
+from distmm.kernels.call import (
+    COLS,
+    FP8,
+    ROWS,
+    SCALE_BLOCK,
+    AllReduceCall,
+    ReduceScatterCall,
+    changed,
+    with_batch,
+)
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout, Triple
 from distmm.kernels.spec import Collective, KernelSpec
-from distmm.splits import chunk_counts, round_up
+from distmm.splits import ceil_div, chunk_counts, round_up
 
 # For flags, padding and rounding.
 _SPARE_BYTES = 4 << 20
@@ -46,7 +55,9 @@ def _windows(spec: KernelSpec, granule: int, limit: int, origin: Triple) -> Iter
     if not axes:
         raise ValueError(f"max_workspace_bytes is {limit}, but this call takes at least {needed}")
     # Halving the scattered axis leaves ranks idle, so it waits until the others are one cell.
-    cell = (1, CELL_ROWS, CELL_BYTES // call.wire_dtype.itemsize)
+    # A window starts with a block of b's scales, or lies within one.
+    cols = SCALE_BLOCK if call.dtype == FP8 else CELL_BYTES // call.wire_dtype.itemsize
+    cell = (1, CELL_ROWS, cols)
     axis = max(axes, key=lambda i: (call.shape[i] > cell[i], i != call.axis, call.shape[i]))
     length = call.shape[axis]
     middle = round_up(length // 2, cell[axis]) if length > cell[axis] else length // 2
@@ -84,7 +95,11 @@ def window_of(
         return with_batch(x)[batches, rows]
 
     def of_b(x: Tensor) -> Tensor:
-        return x[:, cols] if x.ndim == 2 else x[batches, :, cols]
+        own = cols
+        if x.shape[-1] != b.shape[-1]:  # its scales, by blocks
+            start, stop, _ = cols.indices(b.shape[-1])
+            own = slice(start // SCALE_BLOCK, ceil_div(stop, SCALE_BLOCK))
+        return x[:, own] if x.ndim == 2 else x[batches, :, own]
 
     parts = {name: of_a(x) if name == "scale_a" else of_b(x) for name, x in scales.items()}
     return of_a(a), of_b(b), parts

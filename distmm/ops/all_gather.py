@@ -7,104 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmm.comm import faults, names
+from distmm.comm import faults
 from distmm.comm.group import Group, communicator
-from distmm.core import arrays, shapes
-from distmm.core.arguments import COUNTS, EPILOGUE, FLAG, GROUP, INTEGER, OPERANDS, SCALES, Array
-from distmm.core.operation import Given, Launch, Operation, Result, powers_below
-from distmm.core.product import Feeder, Product, check_types
+from distmm.core import scales, shapes
+from distmm.core.arguments import (
+    CHOICE,
+    COUNTS,
+    EPILOGUE,
+    FLAG,
+    GROUP,
+    INTEGER,
+    LISTS,
+    OPERANDS,
+    SCALES,
+    WRITER,
+)
+from distmm.core.operation import Given, Launch, Operation, Result, first_rows, powers_below
+from distmm.core.product import Product, check_types
+from distmm.core.weights import OF_A_WEIGHT, as_lists, each_product, each_weight, is_gated
+from distmm.core.writer import Writer, code_of, narrowed
 from distmm.kernels import select
 from distmm.kernels.call import FP8, AllGatherCall, MatmulCall, changed, dtype_name, made
 from distmm.kernels.chunks import Transfer
 from distmm.kernels.fallback.join import Join
 from distmm.kernels.spec import Bound, KernelSpec
-from distmm.ops.gradients import of_b, over_rows, transposed
+from distmm.ops.activation import ACTIVATION, NotKept, check_call, needs_gradients
+from distmm.ops.gather_gradient import OfActivatedGather, OfGather
+from distmm.ops.gather_launch import GatherLaunch, Roles
 from distmm.splits import ceil_div
-from distmm.torch_ops.autograd import Gradient
 from distmm.torch_ops.route import defines
 
-
-def _each_weight(given: Given) -> list[Given]:
-    """The arguments as they would be with each `b` alone."""
-    b, several = given["b"], isinstance(given["b"], (list, tuple))
-    if several and not b:
-        raise ValueError("b is an empty list, but must hold at least one weight")
-    weights = [given.copy() for _ in b] if several else [given]
-    for name in ("b", "bias", "scale_b", "out"):
-        if (value := given[name]) is None:
-            continue
-        if isinstance(value, (list, tuple)) != several:
-            raise TypeError(f"{name} must be a list exactly if b is one")
-        if several and len(value) != len(b):
-            raise ValueError(f"{name} has {len(value)} entries, but b has {len(b)}")
-        for i, entry in enumerate(value if several else ()):
-            weights[i][name] = entry
-    return weights
-
-
-class OfGather(Gradient):
-    """All that reaches the gathered `a` is joined along K, for one reduce-scatter."""
-
-    def __init__(self, given: Given, results: list[Tensor]) -> None:
-        super().__init__(given, results)
-        self.group_name, self.returns_gathered = given["group"], given["return_gathered"]
-        self.split = given["gather_dim"], given["counts"]
-        self.bias_dtypes = [bias.dtype for bias in given["bias"] or ()]
-
-    def saved(self, given: Given, results: list[Tensor]) -> list[Tensor | None]:
-        a = results[-1] if self.returns_gathered else given["a"]
-        return [a if any(b.requires_grad for b in given["b"]) else None, *given["b"]]
-
-    def __call__(self, needs: Given, saved: Sequence[Any], *arriving: Any) -> Given:
-        (a, *weights), results = saved, arriving
-        own = tuple(self.a_shape)
-        dim, counts = shapes.check_gather(own, *self.split, *names.place(self.group_name))
-        self.among = self.group_name, dim, counts
-        *_, k = self.shape = (*own[:dim], sum(counts), *own[dim + 1 :])
-        if any(needs["b"]) and not self.returns_gathered:
-            _, a = torch.ops.distmm.all_gather_matmul(a, [a.new_empty(k, 0)], *self.among, True)
-        found: Given = {"b": [None] * len(weights), "bias": [None] * len(self.bias_dtypes) or None}
-        terms = []
-        for i, (b, result) in enumerate(zip(weights, results, strict=False)):
-            if result is None:
-                continue
-            terms.append((result.to(self.dtype), b.mH))
-            if needs["b"][i]:
-                found["b"][i] = of_b(a, terms[-1][0], tuple(b.shape), transposed(b), self.alpha)
-            if self.bias_dtypes and needs["bias"][i]:
-                found["bias"][i] = over_rows(result, self.bias_dtypes[i])
-        if needs["a"]:
-            of_gathered = results[-1] if self.returns_gathered else None
-            found["a"] = self._of_a(terms, of_gathered, weights[0])
-        return found
-
-    def _of_a(self, terms: list[tuple[Tensor, Tensor]], of_gathered: Any, like: Tensor) -> Any:
-        alpha, k = self.alpha, self.shape[-1]
-        if of_gathered is not None:
-            terms = [(g, b * alpha if alpha != 1 else b) for g, b in terms]
-            terms.append((of_gathered, torch.eye(k, dtype=like.dtype, device=like.device)))
-            alpha = 1.0
-        if not terms:  # the other ranks may have some
-            terms = [(like.new_empty(*self.shape[:-1], 0), like.new_empty(0, k))]
-        gs, bs = zip(*(self._unbroadcast(*term) for term in terms), strict=True)
-        g, b = gs[0], bs[0]
-        if len(terms) > 1:
-            batch = torch.broadcast_shapes(*(b.shape[:-2] for b in bs))
-            g, b = torch.cat(gs, -1), torch.cat([b.expand(*batch, -1, -1) for b in bs], -2)
-        return torch.ops.distmm.matmul_reduce_scatter(g, b, *self.among, "sum", alpha)
-
-    def _unbroadcast(self, g: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        """Moves the dimensions along which `a` was broadcast into K, so `g @ b` sums over them."""
-        if g.shape[:-1] == self.shape[:-1]:
-            return g, b
-        *batch, m, n = g.shape
-        padded = (1,) * (g.ndim - len(self.shape)) + self.shape
-        summed = [i for i, size in enumerate(batch) if padded[i] != size]
-        kept = [i for i in range(len(batch)) if i not in summed]
-        depth = math.prod([batch[i] for i in summed]) * n
-        g = g.permute(*kept, -2, *summed, -1).reshape(*self.shape[:-2], m, depth)
-        b = b.expand(*batch, -1, -1).permute(*kept, *summed, -2, -1)
-        return g, b.reshape(*self.shape[:-2], depth, self.shape[-1])
+# The fields of a gather that multiplies nothing.
+_NO_PRODUCT = dict.fromkeys(("block_scales", "activation", "writer"))
+_NO_PRODUCT |= {"n": 0, "has_bias": False, "keeps_input": False}
 
 
 class AllGather(Operation):
@@ -116,54 +51,78 @@ class AllGather(Operation):
 
     name = "all_gather_matmul"
     arguments = OPERANDS | {"group": GROUP, "gather_dim": INTEGER, "counts": COUNTS}
-    arguments |= {"return_gathered": FLAG} | EPILOGUE | SCALES
-    arguments |= {"b": Array(required=True, many=True), "bias": Array(many=True)}
-    arguments |= {"scale_b": Array(many=True, scale=True)}
+    arguments |= {"return_gathered": FLAG} | EPILOGUE | SCALES | LISTS
+    arguments |= {"writer": WRITER, "activation": CHOICE}
     returns = "Tensor[]"
-    gradient = OfGather
+    gradient: Any = OfGather
+    keeps = False  # each activation's input, as further results
 
     def check_options(self, given: Given) -> None:
-        self._types = [check_types(weight) for weight in _each_weight(given)]
-        dtype = dtype_name(given["a"].dtype)
-        self._agreed = faults.signature(call=self.name, gathered="{}", dtype=dtype, gather_dim="{}")
+        own = {"writer": code_of(given["writer"]), "keeps_input": self.keeps}
+        self._types = [check_types(product) | own for product in each_product(given)]
+        if own["writer"] and len(self._types) > 1:
+            raise ValueError(f"b has {len(self._types)} entries, but a writer takes one weight")
+        self._agreed = faults.signature(
+            call=self.name,
+            gathered="{}",
+            dtype="{}",
+            gather_dim="{}",
+            writer=own["writer"] and "given",
+        )
 
     def check_shapes(self, given: Given) -> None:
-        own, split = tuple(given["a"].shape), (given["gather_dim"], given["counts"])
+        a, split = given["a"], (given["gather_dim"], given["counts"])
+        own = tuple(a.shape)
         dim, counts = shapes.check_gather(own, *split, self.rank, self.size)
         self._dim, self._counts = dim, counts
         self._whole = whole = (*own[:dim], sum(counts), *own[dim + 1 :])
         self.products, self.results = [], []
-        weights = [given] if isinstance(given["b"], Tensor) else _each_weight(given)
-        for i, weight in enumerate(weights):
-            self.products.append(product := Product(weight, self._types[i], whole))
-            self.results.append(Result(product.shape, product.out_dtype, f"out[{i}]"))
-        if given["return_gathered"]:
-            self.results.append(Result(whole, given["a"].dtype))
-        if given["scale_a"] is not None and dim == len(own) - 1:
+        weights = [given] if isinstance(given["b"], Tensor) else each_product(given)
+        for i, (weight, types) in enumerate(zip(weights, self._types, strict=True)):
+            self.products.append(product := Product(weight, types, whole))
+            shape = narrowed(product.result_shape, types["writer"])
+            self.results.append(Result(shape, product.out_dtype, f"out[{i}]"))
+        if self.keeps:
+            self.results += [Result(x.shape, x.out_dtype) for x in self.products]
+        self._returns_gathered, along_k = given["return_gathered"], dim == len(own) - 1
+        if self._returns_gathered:
+            self.results.append(Result(whole, a.dtype))
+        if given["scale_a"] is not None and along_k:
             raise ValueError(
                 "scale_a can't be gathered along K, where the ranks' shards share their rows; "
                 "put a scale that all ranks have into alpha"
             )
+        # A 16-bit `a` is quantised before it is sent, unless anything needs its own values.
+        wanted = {types["dtype"] for types in self._types}
+        self._sent = FP8 if wanted == {FP8} and not (self._returns_gathered or along_k) else a.dtype
+        self._scales_each = 0  # that are sent for a row
+        if self._sent == FP8 and not along_k:
+            blocked = scales.check_scale_a(a, each_weight(weights[0])[0]["b"], given["scale_a"])
+            self._scales_each = scales.blocks_in(own[-1]) if blocked else 1
 
     def call(self, group: Group) -> AllGatherCall:
         whole, dim, counts, products = self._whole, self._dim, self._counts, self.products
         self._foldings = foldings = [*map(Product.fold, products)]
         last, widest = len(whole) - 1, 0
-        by_rows = dim < last
+        by_rows = dim < last and all(types["dtype"] == self._sent for types in self._types)
         for i, own in enumerate(foldings):
             by_rows &= own.shared_b or (dim == last - 1 and own.product[:-1] == whole[:-1])
             widest = i if own.product[-1] > foldings[widest].product[-1] else widest
         rows, batch = math.prod(whole[dim + 1 : -1]), math.prod(whole[:dim])
         m, k = whole[dim] * rows, whole[-1] if dim < last else 1
         shapes.check_limits(batch, m, k, whole)
-        signature = self._agreed.format(list(whole), dim)
+        signature = self._agreed.format(list(whole), dtype_name(self._sent), dim)
+        if self._scales_each > 1:
+            signature = faults.extend(signature, scale_a="blocks")
         if len(set(counts)) > 1:  # ranks that differ in their rows and pass none differ in `whole`
             signature = faults.extend(signature, counts=list(counts))
         invariant = communicator(group).settings.batch_invariant
         fields = products[widest].fields(foldings[widest])
         fields |= {"batch": batch, "m": m, "k": k, "batch_invariant": invariant, "group": group}
         if not by_rows:
-            fields |= {"n": 0, "has_bias": False}
+            fields |= _NO_PRODUCT | {"dtype": self._sent}
+        elif self._scales_each > 1:
+            fields["_scales_travel"] = True
         counts = counts if rows == 1 else tuple([count * rows for count in counts])
         self._lead = widest if by_rows and batch * m * k else None
         self._others = {
@@ -177,66 +136,33 @@ class AllGather(Operation):
         """The gather's, then each follower's, then that of the gather of the scales, if any."""
         spec, others = select.specify(call, strict), self._others
         self._joiners: list[int] = []
-        if others and self._lead is not None and spec.build is not None:
+        if others and self._lead is not None and spec.build is not None and not call.activation:
             # Side by side, the weights must keep within the limits of one.
             cols = call.n + sum([other.n for other in others.values()])
             if call.batch * ceil_div(call.m, 64) * cols <= shapes.LARGEST // 2:
                 room = getattr(spec.kernel, "_most_weights", 1) - 1
-                self._joiners = [i for i, other in others.items() if other.n][:room]
+                alike = [
+                    i for i, x in others.items() if x.n and x.block_scales == call.block_scales
+                ]
+                self._joiners = alike[:room]
         if self._joiners:
             widths = tuple([others[i].n for i in self._joiners])
             spec = spec.kernel.specify(changed(spec.call, _other_widths=widths))
         specs = [spec, *(select.specify(x) for i, x in others.items() if i not in self._joiners)]
-        if call.dtype == FP8 and self._dim < len(self._whole) - 1:
+        self._travel = call._scales_travel and getattr(spec.kernel, "_sends_scales", False)
+        if self._scales_each and not self._travel:
             signature = faults.extend(specs[0].call.signature, step="scales")
-            sizes = tuple(count * torch.float32.itemsize for count in call.counts)
+            sizes = tuple(
+                count * self._scales_each * torch.float32.itemsize for count in call.counts
+            )
             specs.append(Join.specify(Transfer(call.comm, signature, sizes, call.batch)))
         return specs
 
     def bind(self, call: AllGatherCall, *kernels: Bound) -> Launch:
-        gather, *others = kernels
-        whole, lead = self._whole, self._lead
-        returns_gathered, flat = len(self.results) > len(self.products), whole == (call.m, call.k)
-        joiners: dict[int, Feeder] = {}
-        followers: dict[int, Feeder] = {}
-        for i, other in self._others.items():
-            if i in self._joiners:
-                joiners[i] = Feeder(
-                    other, shapes.fold_gathered(self._foldings[i], self._dim), gather
-                )
-            else:
-                follower = Feeder(other, self._foldings[i], others.pop(0))
-                followers |= {} if other.empty else {i: follower}
-        join_scales = others.pop() if others else None
-        batch, own_rows = (call.batch,) * (call.batch != 1), call.counts[call.group.rank]
-        if lead is not None:
-            leader = Feeder(call, shapes.fold_gathered(self._foldings[lead], self._dim), gather)
-
-        def launch(given: Given, results: list[Tensor]) -> None:
-            a = given["a"]
-            if join_scales is not None:
-                own = shapes.expand_scale(given["scale_a"], (*a.shape[:-1], 1), a.device)
-                given = given | {"scale_a": own.new_empty(*whole[:-1], 1)}
-                join_scales(own, given["scale_a"])
-            weights = [given] if isinstance(given["b"], Tensor) else _each_weight(given)
-            gathered = a.new_empty(whole) if followers and not returns_gathered else None
-            gathered = results[-1] if returns_gathered else gathered
-            folded = gathered if gathered is None or flat else gathered.view(*batch, call.m, call.k)
-            if lead is not None and joiners:
-                joined = [feeder.weight(weights[i], results[i]) for i, feeder in joiners.items()]
-                leader.feed(weights[lead], results[lead], gathered=folded, others=joined)
-                for (i, feeder), weight in zip(joiners.items(), joined, strict=True):
-                    feeder.write_back(results[i], weight.out)
-            elif lead is not None:
-                leader.feed(weights[lead], results[lead], gathered=folded)
-            else:
-                b = a.new_empty(call.k, 0)
-                out = a.new_empty(*batch, call.m, 0, dtype=call.out_dtype)
-                gather(a.reshape(*batch, own_rows, call.k), b, None, out, gathered=folded)
-            for i, feeder in followers.items():
-                feeder.feed(weights[i] | {"a": gathered}, results[i])
-
-        return launch
+        roles = Roles(self._lead, self._joiners, self._others, self._foldings)
+        call = call if self._travel == call._scales_travel else changed(call, _scales_travel=False)
+        gathered = self._whole, self._dim, self._returns_gathered, self._scales_each
+        return GatherLaunch(call, roles, *gathered, kernels).launch
 
     def smaller(self, given: Given) -> Iterator[Given]:
         if given["counts"] is None or self._dim != len(self._whole) - 2:
@@ -244,34 +170,47 @@ class AllGather(Operation):
             return
         for m in powers_below(max(self._counts)):
             counts = [min(count, m) for count in self._counts]
-            yield given | {"a": given["a"][..., :m, :], "scale_a": None, "counts": counts}
+            yield first_rows(given, m) | {"counts": counts}
+
+    @classmethod
+    def resolve(cls, given: Given) -> type[Operation]:
+        if given["activation"] is None:
+            return cls
+        check_call(given)
+        return Keeping if needs_gradients(given) else Activated
 
     @classmethod
     def outs(cls, given: Given) -> list[Any]:
-        return [weight["out"] for weight in _each_weight(given)]
+        if is_gated(given):
+            return [given["out"]]
+        return [weight["out"] for weight in each_weight(given, (*OF_A_WEIGHT, "out"))]
 
     @classmethod
     def pack(cls, given: Given, results: list[Any]) -> Any:
         b = given["b"]
-        products = results[: len(b)] if isinstance(b, (list, tuple)) else results[0]
+        several = isinstance(b, (list, tuple)) and not is_gated(given)
+        products = results[: len(b)] if several else results[0]
         return (products, results[-1]) if given["return_gathered"] else products
 
     @classmethod
     def for_operator(cls, given: Given) -> Given:
-        """Autograd doesn't follow a list that may hold None, so a list is whole or left out."""
-        weights = _each_weight(given)
-        b = [weight["b"] for weight in weights]
-        changes: Given = {"b": b, "bias": None, "scale_b": None}
-        for name, value in (("bias", 0), ("scale_b", 1)):
-            if given[name] is not None and (present := arrays.leaves(given[name])):
-                changes[name] = [
-                    present[0].new_full(w["b"].shape[-1:], value) if w[name] is None else w[name]
-                    for w in weights
-                ]
+        listed = as_lists(given)
         # Without it, the weights' gradients would take a second gather.
-        if torch.is_grad_enabled() and any(weight.requires_grad for weight in b):
-            changes["return_gathered"] = True
-        return given | changes
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in listed["b"]):
+            listed["return_gathered"] = True
+        return listed
+
+
+class Activated(AllGather):
+    suffix, gradient = "_activated", NotKept
+    arguments = AllGather.arguments | ACTIVATION
+
+
+class Keeping(Activated):
+    suffix, gradient, keeps = "_keeping", OfActivatedGather, True
+
+
+AllGather.variants = (Activated, Keeping)
 
 
 @defines(AllGather)
@@ -289,6 +228,8 @@ def all_gather_matmul(
     out_dtype: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    activation: str | None = None,
+    writer: Writer | None = None,
 ) -> Any:
     """Return `alpha * concat_over_ranks(a) @ b + bias`. `b`, N and `bias` are this rank's own.
 
@@ -302,7 +243,8 @@ def all_gather_matmul(
         bias: `[N]`.
         out: Where to put the result. It must not overlap an input.
         out_dtype: The result's dtype; by default the operands', or bfloat16 for FP8.
-        scale_a: What this rank's shard of an FP8 `a` is multiplied by: one float32, or one for
-            each row. It is gathered with the rows.
-        scale_b: The same for `b`: one, or one for each column.
+        scale_a: As for `matmul`, but of this rank's shard. It is gathered with the rows.
+        scale_b: As for `matmul`.
+        activation: As for `matmul`. A gated one makes one result of the list `[gate, up]`.
+        writer: Takes the finished tiles in place of the built-in store.
     """

@@ -4,7 +4,7 @@ from typing import Any
 
 from distmm.comm.group import Group
 from distmm.kernels.call import AllReduceCall
-from distmm.ops.norm import NORM, Normed, OfNormed
+from distmm.ops.norm import NORM, Normed, OfNormed, Quantizing
 from distmm.ops.reduction import ON_GROUP, SUM, OfReduction, Reduction
 from distmm.torch_ops.route import defines
 
@@ -19,6 +19,13 @@ class AllReduceNorm(Normed, AllReduce):
     name = "matmul_all_reduce_norm"
     arguments = ON_GROUP | NORM | SUM
     gradient = OfNormed
+
+
+class QuantizingAllReduce(Quantizing, AllReduceNorm):
+    pass
+
+
+AllReduceNorm.variants = (QuantizingAllReduce,)
 
 
 @defines(AllReduce)
@@ -61,6 +68,7 @@ def matmul_all_reduce_norm(
     out_dtype: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    quantize: bool = False,
 ) -> Any:
     """Return `(norm(h), h)`, where `h = matmul_all_reduce(...) + residual`.
 

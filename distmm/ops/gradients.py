@@ -43,6 +43,24 @@ class OfProduct(Gradient):
         return found
 
 
+class OfList(Gradient):
+    """For an operator whose `b` and `bias` are lists."""
+
+    def __init__(self, given: Given, results: list[Tensor]) -> None:
+        super().__init__(given, results)
+        self.bias_dtypes = [bias.dtype for bias in given["bias"] or ()]
+
+    def of_weights(self, needs: Given, a: Tensor, weights: Sequence[Tensor], arrived: Any) -> Given:
+        """`arrived` starts with the gradient of each weight's product, or None."""
+        found: Given = {"b": [None] * len(weights), "bias": [None] * len(self.bias_dtypes) or None}
+        for i, (b, whole) in enumerate(zip(weights, arrived, strict=False)):
+            if whole is not None and needs["b"][i]:
+                found["b"][i] = of_b(a, whole, tuple(b.shape), transposed(b), self.alpha)
+            if whole is not None and self.bias_dtypes and needs["bias"][i]:
+                found["bias"][i] = over_rows(whole, self.bias_dtypes[i])
+        return found
+
+
 def of_b(a: Tensor, whole: Tensor, shape: Shape, by_columns: bool, alpha: Any) -> Tensor:
     """By torch, which can split a sum as long as this one. It is laid out as `b` is."""
     whole = whole.to(a.dtype)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from distmm.comm import faults
 from distmm.core import checks
-from distmm.core.arguments import NOT_NEGATIVE, Arguments, Array, one_of
-from distmm.core.operation import Given, Launch, Result
+from distmm.core.arguments import CHOICE, NOT_NEGATIVE, Arguments, Array, one_of
+from distmm.core.operation import Given, Launch, Operation, Result
 from distmm.core.product import Feeder, Product, dense
-from distmm.kernels.call import Norm, ReduceScatterCall, accumulator, dtype_name
+from distmm.core.scales import blocks_in
+from distmm.kernels.call import FP8, Norm, ReduceScatterCall, accumulator, dtype_name
 from distmm.kernels.spec import Bound
 from distmm.ops.gradients import dtype_of, over_rows
 from distmm.ops.reduction import OfReduction, Reduction
@@ -22,6 +23,7 @@ NORM: Arguments = {
     "eps": NOT_NEGATIVE,
     "residual": Array(),
     "norm_bias": Array(),
+    "quantize": CHOICE,
 }
 
 
@@ -57,6 +59,7 @@ class OfNormed(OfReduction):
 
 class Normed(Reduction):
     returns = "(Tensor, Tensor)"
+    quantizes = False
 
     def check_options(self, given: Given) -> None:
         super().check_options(given)
@@ -72,9 +75,10 @@ class Normed(Reduction):
                 )
         narrow = given["weight"].dtype == dtype and dtype_of(given["norm_bias"]) in (None, dtype)
         self._weights_dtype = dtype if narrow else wide
-        self.types["norm"] = norm = Norm(given["norm"], given["eps"])
+        self.types["norm"] = norm = Norm(given["norm"], given["eps"], self.quantizes)
         present = ", ".join(name for name in ("residual", "norm_bias") if given[name] is not None)
         agreed = {"norm": f"{norm.kind} {norm.eps:g}", "given": present or None}
+        agreed["quantize"] = "set" if self.quantizes else None
         self.agreed = faults.extend(self.agreed, **agreed)
 
     def check_shapes(self, given: Given) -> None:
@@ -88,28 +92,49 @@ class Normed(Reduction):
             if (x := given[name]) is not None and x.shape != wanted:
                 raise ValueError(f"{name} must have shape {list(wanted)}, but has {list(x.shape)}")
         self.results = [Result(shape, dtype, "y"), Result(shape, dtype, "h", "residual")]
+        if self.quantizes:
+            self.results[0] = Result(shape, FP8, "y")
+            self.results.append(
+                Result((*shape[:-1], blocks_in(shape[-1])), torch.float32, "scales")
+            )
 
     def bind(self, call: ReduceScatterCall, *kernels: Bound) -> Launch:
         feeder, dtype = Feeder(call, self.folding, *kernels), self._weights_dtype
 
         def launch(given: Given, results: list[Tensor]) -> None:
-            (y, h), added, shift = results, given["residual"], given["norm_bias"]
+            (y, h, *scales), added, shift = results, given["residual"], given["norm_bias"]
             weight = dense(given["weight"], dtype)
             shift = shift if shift is None else dense(shift, dtype)
             if added is not None:
                 added = feeder.fold(added if added.dtype is h.dtype else added.to(h.dtype))
-            if feeder.direct and given["out"] is None:
+            if feeder.direct and given["out"] is None and not scales:
                 a, b, kernel = given["a"], given["b"], feeder.kernel
                 kernel(a, b, None, h, normed=y, residual=added, weight=weight, norm_bias=shift)
             else:
-                normed = feeder.target_for(y)
-                feeder.feed(given, h, normed=normed, residual=added, weight=weight, norm_bias=shift)
-                feeder.write_back(y, normed)
+                outs = dict(zip(("normed", "normed_scales"), (y, *scales), strict=False))
+                targets = {name: feeder.target_for(out) for name, out in outs.items()}
+                feeder.feed(given, h, residual=added, weight=weight, norm_bias=shift, **targets)
+                for name, out in outs.items():
+                    feeder.write_back(out, targets[name])
 
         return launch
 
     def smaller(self, given: Given) -> Iterator[Given]:
         return super().smaller(given | {"residual": None})
+
+    @classmethod
+    def resolve(cls, given: Given) -> type[Operation]:
+        if not given["quantize"]:
+            return cls
+        if not isinstance(given["a"], Tensor):
+            raise TypeError("quantize needs torch tensors, since NumPy and CuPy have no FP8")
+        if given["out"] is not None:
+            y, h = cls.outs(given)
+            if y is not None and not (isinstance(y, (list, tuple)) and len(y) == 2):
+                raise TypeError("with quantize, out must be ((q, scales), h)")
+            q, scales = y or (None, None)
+            given["out"] = [q, h, scales]
+        return cls.variants[0]
 
     @classmethod
     def outs(cls, given: Given) -> list[Any]:
@@ -130,3 +155,26 @@ class Normed(Reduction):
             wire_dtype = dtype if wire_dtype is None else wire_dtype
             given = given | {"out_dtype": torch.float32, "wire_dtype": wire_dtype}
         return super().narrowed(given, dtype)
+
+
+class OfQuantized(OfNormed):
+    def __init__(self, given: Given, results: list[Tensor]) -> None:
+        raise ValueError(
+            "an input requires gradients, but a norm with quantize has none; detach it, or call "
+            "under torch.no_grad()"
+        )
+
+
+class Quantizing(Normed):
+    """Its results, and its `out`, are y's values, h, and y's scales."""
+
+    suffix, returns = "_quantized", "Tensor[]"
+    gradient, quantizes = OfQuantized, True
+
+    @classmethod
+    def outs(cls, given: Given) -> list[Any]:
+        return list(given["out"])
+
+    @classmethod
+    def pack(cls, given: Given, results: list[Any]) -> Any:
+        return (results[0], results[2]), results[1]

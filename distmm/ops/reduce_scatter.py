@@ -12,7 +12,7 @@ from distmm.core.arguments import COUNTS, INTEGER, WRITER, Arguments
 from distmm.core.operation import Given
 from distmm.core.writer import Writer, code_of, identity_of
 from distmm.kernels.call import ReduceScatterCall
-from distmm.ops.norm import NORM, Normed, OfNormed
+from distmm.ops.norm import NORM, Normed, OfNormed, Quantizing
 from distmm.ops.reduction import ON_GROUP, SUM, OfReduction, Reduction
 from distmm.splits import chunk_counts
 from distmm.torch_ops.route import defines
@@ -90,6 +90,13 @@ class ReduceScatterNorm(Normed, ReduceScatter):
     gradient = OfScatterNorm
 
 
+class QuantizingReduceScatter(Quantizing, ReduceScatterNorm):
+    pass
+
+
+ReduceScatterNorm.variants = (QuantizingReduceScatter,)
+
+
 @defines(ReduceScatter)
 def matmul_reduce_scatter(
     a: Any,
@@ -122,8 +129,8 @@ def matmul_reduce_scatter(
         out: Where to put the result. It must not overlap an input.
         wire_dtype: What each rank's partial is rounded to; by default the result's dtype.
         out_dtype: The result's dtype; by default the operands', or bfloat16 for FP8.
-        scale_a: What this rank's FP8 `a` is multiplied by: one float32, or one for each row.
-        scale_b: The same for `b`: one, or one for each column.
+        scale_a: As for `matmul`. Each rank has its own.
+        scale_b: Likewise.
         writer: Sends and sums the partials in place of the built-in writer.
     """
 
@@ -149,6 +156,7 @@ def matmul_reduce_scatter_norm(
     out_dtype: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
+    quantize: bool = False,
 ) -> Any:
     """Return `(norm(h), h)`, where `h = matmul_reduce_scatter(...) + residual`.
 
@@ -161,4 +169,5 @@ def matmul_reduce_scatter_norm(
         residual: Shaped like this rank's shard.
         norm_bias: `[N]`, added last.
         out: A pair `(y, h)`. `h` may be `residual` itself.
+        quantize: Give the pair `distmm.quantize(norm(h))` in place of the norm.
     """

@@ -18,7 +18,11 @@ from distmm.torch_ops import autograd, ordering
 
 def call(operation: type[Operation], given: Given) -> list[Tensor]:
     """`given` is in the operator's form."""
-    results = getattr(torch.ops.distmm, operation.name).default(*values_of(operation, given))
+    operator = getattr(torch.ops.distmm, operation.name + operation.suffix).default
+    if operation.reads_out:
+        operator(given["out"], *values_of(operation, given))
+        return [given["out"]]
+    results = operator(*values_of(operation, given))
     return [results] if isinstance(results, Tensor) else list(results)
 
 
@@ -77,6 +81,9 @@ def _checked(operation: type[Operation], given: Given) -> Operation:
 
 
 def define(operation: type[Operation]) -> None:
+    if operation.reads_out:
+        return _define_in_place(operation)
+
     def returned(results: list[Tensor]) -> Any:
         return results if operation.returns == "Tensor[]" else operation.pack({}, results)
 
@@ -91,11 +98,30 @@ def define(operation: type[Operation]) -> None:
     def flops(*values: Any, out_val: Any) -> int:
         return flops_of(operation, by_name(operation, values))
 
-    name = f"distmm::{operation.name}"
+    name = f"distmm::{operation.name}{operation.suffix}"
     schema = f"({parameters_of(operation)}) -> {operation.returns}"
     operator = torch.library.custom_op(name, kernel, mutates_args=(), schema=schema)
     operator.register_fake(fake)
-    register_flop_formula(getattr(torch.ops.distmm, operation.name), get_raw=True)(flops)
+    _count_flops(operation, flops)
     autograd.register(operator, operation, _names(operation))
     if operation.collective:
         ordering.keep_in_order(name, operator)
+
+
+def _define_in_place(operation: type[Operation]) -> None:
+    def kernel(total: Tensor, *values: Any) -> None:
+        run_named(operation, by_name(operation, values) | {"out": total})
+
+    def fake(total: Tensor, *values: Any) -> None:
+        (result,) = new_results(operation, by_name(operation, values))
+        checks.check_out(total, result.shape, result.dtype, result.device)
+
+    name = f"distmm::{operation.name}{operation.suffix}"
+    schema = f"(Tensor(a!) total, {parameters_of(operation)}) -> ()"
+    torch.library.custom_op(name, kernel, mutates_args=["total"], schema=schema).register_fake(fake)
+    _count_flops(operation, lambda _, *x, out_val: flops_of(operation, by_name(operation, x)))
+
+
+def _count_flops(operation: type[Operation], formula: Any) -> None:
+    packet = getattr(torch.ops.distmm, operation.name + operation.suffix)
+    register_flop_formula(packet, get_raw=True)(formula)

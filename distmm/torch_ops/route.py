@@ -39,21 +39,23 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
     """Makes the function and the operator from a `def` that is a signature and a docstring."""
 
     def decorate(declared: _Function) -> _Function:
-        operation.complete(inspect.signature(declared))
-        operators.define(operation)
+        for each in (operation, *operation.variants):
+            each.complete(inspect.signature(declared))
+            operators.define(each)
         if "writer" in operation.arguments:
             writers.define(operation)
-        pack = operation.pack
+        resolve = operation.resolve
 
         def enter(given: Given) -> Any:
+            chosen = resolve(given)
             # Globals are read faster than torch's C++ state. The modes include pre-dispatch ones.
             watched = is_dynamo_compiling() or modes._is_in_torch_dispatch_mode or _dispatch_modes()
             watched = watched or profiler._is_profiler_enabled or forward_ad._current_level >= 0
             if not (watched or _autocasting() or _tracing() or _transforming()):
-                key = key_of(operation, given)
+                key = key_of(chosen, given)
                 if key is not None and type(given.get("group")) is not Named:
-                    return pack(given, run(operation, given, key))
-            return pack(given, _route(operation, given))
+                    return chosen.pack(given, run(chosen, given, key))
+            return chosen.pack(given, _route(chosen, given))
 
         function = _by_name(operation.signature, enter)
         function.__kwdefaults__ = operation.defaults
@@ -135,7 +137,7 @@ def _by_operator(operation: type[Operation], given: Given) -> list[Any]:
     call = operators.call if given.get("writer") is None else writers.call
     results = call(operation, operation.for_operator(operation.converted(given)))
     for i, out in enumerate(outs):
-        if out is not None:
+        if out is not None and out is not results[i]:
             checks.check_out(out, results[i].shape, results[i].dtype, a.device)
             results[i] = out.copy_(results[i])
     return results

@@ -3,14 +3,15 @@
 from dataclasses import dataclass, fields, replace
 
 import torch
+from support import data, scaled
 
 from distmm.comm.group import communicator
-from distmm.kernels.call import AllGatherCall, AllReduceCall, Norm
+from distmm.kernels.call import AllGatherCall, AllReduceCall, BlockScales, Norm
 from distmm.kernels.chunks import DeviceGather, Transfer, gather_need
 from distmm.kernels.slots import SlotLayout
 from distmm.kernels.weights import Weight
 
-from .workloads import Output, Product, Ranks, Scatter, integers, stored
+from .workloads import SMALL, Output, Product, Ranks, Scatter, integers, kernel_class, stored
 
 
 class Normed(Output):
@@ -38,13 +39,17 @@ class AllGather:
     counts: tuple[int, ...]
     keeps: bool = False  # the gathered rows
     packets: bool = False
+    scaled: bool = False  # FP8 rows, whose block scales travel with them
     other_widths: tuple[int, ...] = ()  # of a list, whose weights take turns to have a bias
 
 
 class Collectives(Ranks):
     def reserve(self, *calls):
         for call in calls:
-            if isinstance(call, AllGather):
+            if isinstance(call, AllGather) and call.scaled:
+                its_call = self._scaled_call(call, 0)
+                need = self.kernel(its_call, packets=call.packets).specify(its_call).need
+            elif isinstance(call, AllGather):
                 sizes = [
                     count * call.product.k * call.product.dtype.itemsize for count in call.counts
                 ]
@@ -57,7 +62,7 @@ class Collectives(Ranks):
     def queue(self, call, ranks=None):
         ranks = range(len(self.gpus)) if ranks is None else ranks
         if isinstance(call, AllGather):
-            return self._gather(call, ranks)
+            return (self._scaled_gather if call.scaled else self._gather)(call, ranks)
         return self._reduce(call, ranks)
 
     def _reduction(self, reduction, rank):
@@ -144,4 +149,41 @@ class Collectives(Ranks):
             first, *others = weights
             kernel = self.kernel(call, packets=gather.packets)(call)
             kernel(own, *first[:3], kept, scales.get("scale_a"), first.scale_b, others)
+        return outputs
+
+    def _scaled_call(self, gather, rank):
+        """The rank without a tile has no columns."""
+        n = gather.product.n if self._kernels[rank] else 0
+        return AllGatherCall(
+            **replace(gather.product, n=n).call_fields(rank, gather.product.k),
+            group=self.groups[rank],
+            counts=gather.counts,
+            by_rows=True,
+            signature=f"counts={gather.counts}",
+            block_scales=BlockScales(128),
+            _scales_travel=True,
+        )
+
+    def _scaled_gather(self, gather, ranks):
+        (batch, m, _), k, rng, outputs = gather.product.shape, gather.product.k, self.rng, []
+        layouts = "dense", rng.choice(data.LAYOUTS)
+        a, scales, exact = scaled.operand(
+            (batch, m, k), (1, 128), rng.getrandbits(9), "cpu", layouts
+        )
+        for rank in ranks:
+            call = self._scaled_call(gather, rank)
+            b, scale_b, weight = scaled.operand(
+                (k, call.n), (128, 128), rank, "cpu", ["transposed"] * 2
+            )
+            kept = [
+                Output(x.float().reshape(1, 1, -1), x.dtype) for x in (a, scales)
+            ] * gather.keeps
+            out = Output(exact @ weight, torch.bfloat16)
+            outputs += out, *kept
+            copies = [x.tensor.view(batch, m, -1) for x in kept] or (None, None)
+            own, own_scales = (x.split(list(gather.counts), 1)[rank] for x in (a, scales))
+            kernel = kernel_class(
+                self._compiler, call.operation, self._kernels[rank] or SMALL, 0, gather.packets
+            )
+            kernel(call)(own, b, None, out.tensor, copies[0], own_scales, scale_b, (), copies[1])
         return outputs

@@ -1,6 +1,5 @@
 """The all-gather's packets, lists of weights and splits of K, under the ISA's ordering rules."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -13,8 +12,8 @@ from distmm.kernels.call import ROWS
 from distmm.kernels.chunks import DeviceGather, Transfer
 
 from .collectives import AllGather, Collectives, Reduction
-from .machine import Held, ModelError
-from .test_planted_faults import WRONG_RESULT, fault, race, without
+from .machine import Held
+from .test_planted_faults import WRONG_RESULT, check_fault, fault, race, without
 from .workloads import PORTABLE, SMALL, Product, Scatter, expect
 
 RANKS = 3
@@ -136,16 +135,11 @@ FAULTS = {
         (PACKETS, r"return chunk.bytes > 0 \|\|", "return true ||"),
     ),
     "the true bits left out": fault(
-        any_bits, WRONG_RESULT, (PACKETS, r"\{1, bits, 1, 0\}", "{1, ~0u, 1, 0}")
+        any_bits, WRONG_RESULT, (PACKETS, r"1, bits, split", "1, ~0u, split")
     ),
 }
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(compiler, name):
-    scenario, symptom, (edit,) = FAULTS[name]
-    compiler = compiler.patched(*edit)
-    with pytest.raises((ModelError, AssertionError)) as caught:
-        for seed in range(20):
-            scenario(compiler, seed)
-    assert re.search(symptom, str(caught.value), re.DOTALL), caught.value
+    check_fault(compiler, FAULTS[name])

@@ -1,8 +1,5 @@
 """`testing.mirror` on a simulated GPU, through the public functions."""
 
-import random
-from contextlib import contextmanager
-
 import pytest
 import torch
 from support import mirrors
@@ -10,42 +7,14 @@ from support.forcing import forcing
 
 import distmm
 from distmm.comm.group import communicator
-from distmm.core import prepare
 from distmm.kernels import pacing
 from distmm.kernels.chunks import GatherBinding
 
-from .machine import Held, Machine
-from .workloads import PORTABLE, SMALL, integers
+from .machine import Held
+from .public import RANKS, mirror
+from .workloads import PORTABLE, SMALL
 
-RANKS = 3  # for which the other tests have built the kernels
 kernels = pytest.mark.parametrize("kernel", [SMALL, PORTABLE], ids=["fused", "portable"])
-
-
-class Mirror(Machine):
-    def draw(self, *shape):
-        return integers(self.rng, *shape).bfloat16()
-
-    def operands(self, batch, m, n, k=8):
-        a, b = self.draw(batch, m, k), self.draw(k, n)
-        return a, b, a.double() @ b.double()
-
-
-@contextmanager
-def mirror(compiler, kernel, steps=None, **keywords):
-    """Its tensors are the CPU's, so torch multiplies wherever cuBLAS would."""
-    machine = Mirror(compiler, 0, [2], eager=True)
-    target = distmm.Device("gpu", "cuda", compiler.architecture.arch if kernel else "")
-    with machine, pytest.MonkeyPatch.context() as patch, forcing(tile=kernel, steps=steps):
-        patch.setattr("distmm.testing.mirrors.activate_gpu", lambda _: torch.device("cuda", 0))
-        patch.setattr("distmm.testing.mirrors.DeviceMemory", lambda gpu: machine)
-        patch.setattr("distmm.comm.devices.describe", lambda device: target)
-        patch.setattr("distmm.jit.driver.gpu", lambda index: machine.gpus[0])
-        patch.setattr(compiler.architecture, "declines", lambda call: None)
-        patch.setattr(prepare, "_load", lambda gpu, builds: None)
-        machine.rng = random.Random(0)
-        with distmm.testing.mirror(RANKS, **keywords) as group:
-            communicator(group).device = torch.device("cpu")
-            yield machine, group
 
 
 def check(result, exact):

@@ -106,6 +106,15 @@ def fault(scenario, symptom, *edits):
     return Fault(scenario, symptom, edits)
 
 
+def check_fault(compiler, planted):
+    for edit in planted.edits:
+        compiler = compiler.patched(*edit)
+    with pytest.raises((ModelError, AssertionError, MismatchError, PeerTimeoutError)) as caught:
+        for seed in SEEDS:
+            planted.scenario(compiler, seed)
+    assert re.search(planted.symptom, str(caught.value), re.DOTALL), caught.value
+
+
 def without(header, call, before):
     """Drops the `ptx::call();` that the code `before` follows, whatever comments lie between."""
     return header, rf"ptx::{call}\(\);(?={GAP}{before})", ""
@@ -317,10 +326,4 @@ def test_the_scenarios_pass_with_nothing_planted(compiler, scenario):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(compiler, name):
-    scenario, symptom, edits = FAULTS[name]
-    for edit in edits:
-        compiler = compiler.patched(*edit)
-    with pytest.raises((ModelError, AssertionError, MismatchError, PeerTimeoutError)) as caught:
-        for seed in SEEDS:
-            scenario(compiler, seed)
-    assert re.search(symptom, str(caught.value), re.DOTALL), caught.value
+    check_fault(compiler, FAULTS[name])

@@ -1,13 +1,10 @@
 """As test_planted_faults.py, for Blackwell's mainloop."""
 
-import re
-
 import pytest
 
 from distmm.kernels.arch.sm100 import BLACKWELL
 
-from .machine import ModelError
-from .test_planted_faults import SEEDS, WRONG_RESULT, fault, race, without
+from .test_planted_faults import SEEDS, WRONG_RESULT, check_fault, fault, race, without
 from .workloads import SMALL, Product, Tile, check_matmul
 
 pytestmark = pytest.mark.parametrize("compiler", [BLACKWELL], ids=["sm_100a"], indirect=True)
@@ -82,9 +79,4 @@ def test_the_scenarios_pass_with_nothing_planted(compiler, scenario):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(compiler, name):
-    scenario, symptom, (change,) = FAULTS[name]
-    compiler = compiler.patched(*change)
-    with pytest.raises((ModelError, AssertionError)) as caught:
-        for seed in SEEDS:
-            scenario(compiler, seed)
-    assert re.search(symptom, str(caught.value), re.DOTALL), caught.value
+    check_fault(compiler, FAULTS[name])

@@ -64,7 +64,8 @@ class Output:
     def __init__(self, expected: Tensor, dtype: torch.dtype, aligned: bool = True) -> None:
         batch, m, n = expected.shape
         pitch = round_up(n + 1, 8) if aligned else n + 3
-        self._whole = torch.full((batch, m + 1, pitch), _UNTOUCHED, dtype=dtype)
+        untouched = min(_UNTOUCHED, torch.finfo(dtype).max)
+        self._whole = torch.full((batch, m + 1, pitch), untouched, dtype=dtype)
         self._place = (slice(None), slice(m), slice(n) if aligned else slice(1, n + 1))
         self._expected = self._whole.clone()
         self._expected[self._place] = expected.to(dtype)

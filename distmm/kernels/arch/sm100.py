@@ -28,7 +28,13 @@ class Blackwell(GatedArchitecture):
         return tiles.TILES
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
-        return tiles.choose(*call.shape, stored.itemsize, sms)
+        offered = [tile for tile in tiles.TILES if tile.halves or not call.gated]
+        return tiles.choose(*call.shape, stored.itemsize, sms, offered)
+
+    def declines(self, call: MatmulCall) -> str | None:
+        if call.block_scales:
+            return "its sums stay in tensor memory, where block scales can't reach each 128 of K"
+        return super().declines(call)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         k_blocks = ceil_div(call.k * call.dtype.itemsize, tiles.K_BLOCK_BYTES)

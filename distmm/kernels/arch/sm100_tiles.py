@@ -3,6 +3,8 @@
 Nothing here has been measured. The rates are NVIDIA's peak figure and a guess from Hopper.
 """
 
+from collections.abc import Sequence
+
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
 
@@ -29,7 +31,9 @@ def k_block_cycles(tile: Tile) -> int:
     return tile.rows * tile.cols * (K_BLOCK_BYTES // 2) // _MULTIPLY_ADDS_PER_CYCLE
 
 
-def choose(batch: int, m: int, n: int, stored_itemsize: int, sms: int) -> Tile:
+def choose(
+    batch: int, m: int, n: int, stored_itemsize: int, sms: int, offered: Sequence[Tile] = TILES
+) -> Tile:
     """The tile whose busiest SM finishes first, and of those the one that wastes the fewest rows.
 
     K scales every tile's time alike, so it is left out: ranks that differ in K take one kernel.
@@ -44,7 +48,7 @@ def choose(batch: int, m: int, n: int, stored_itemsize: int, sms: int) -> Tile:
 
     fitting = [
         tile
-        for tile in TILES
+        for tile in offered
         if tile.rows * tile.cols * stored_itemsize <= LARGEST_BYTES
         and tile.cluster <= min(sms, ceil_div(m, tile.rows))
     ]

@@ -1,5 +1,6 @@
 """Hopper's mainloop and tiles, and its registration."""
 
+import copy
 from functools import cache, lru_cache, partial
 
 import torch
@@ -10,7 +11,7 @@ from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.arch.sm90_cycles import estimate
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import MatmulCall
+from distmm.kernels.call import BlockScales, MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
@@ -36,6 +37,10 @@ class Hopper(Architecture):
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
     largest_bytes = tiles.LARGEST_BYTES
     sends_packets = True
+    _scaling = ""  # the mainloop's further template argument
+
+    def for_call(self, call: MatmulCall) -> Architecture:
+        return _with_scales(self, call.block_scales) if call.block_scales else self
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
@@ -44,7 +49,8 @@ class Hopper(Architecture):
             shape = f"TileShape<{cols}, {rows}, 1, {splits_k}, true>"
             return f"TrimmedMainloopSm90<{element}, {shape}>"
         splits_k = str(tiles.most_splits(tile) > 1).lower()
-        return f"MainloopSm90<{element}, TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>>"
+        shape = f"TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>"
+        return f"MainloopSm90<{element}, {shape}{self._scaling}>"
 
     def tiles(self, dtype: torch.dtype, use: str) -> tuple[Tile, ...]:
         trims = use == "matmul" and dtype.itemsize == 2
@@ -60,21 +66,37 @@ class Hopper(Architecture):
         if use == "matmul" and m % 64 == 0 and m > call.m:
             m -= 1  # the choice of a trimmed tile asks whether M is a multiple of 64
         sizes = call.batch, m, call.n, call.k, call.dtype.itemsize, stored.itemsize, sms
-        return _choose(use, limit, sizes)
+        by_column = call.block_scales is not None and call.block_scales.cols == 1
+        trims = use == "matmul" and not (call.keeps_input or call.accumulate)
+        return _choose(use, limit, sizes, call.gated, by_column, trims)
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         k_blocks = ceil_div(call.k * call.dtype.itemsize, tiles.K_BLOCK_BYTES)
         return k_blocks // tile.splits * tiles.k_block_cycles(tile)
 
 
+@cache
+def _with_scales(hopper: Hopper, scales: BlockScales) -> Hopper:
+    scaled = copy.copy(hopper)
+    scaled._scaling = f", BlockScales<{scales.cols}, {CPP_TYPES[scales.dtype]}>"
+    return scaled
+
+
 @lru_cache(4096)
-def _choose(use: str, split_limit: int, sizes: tuple[int, ...]) -> Tile:
+def _choose(
+    use: str, split_limit: int, sizes: tuple[int, ...], gated: bool, by_column: bool, trims: bool
+) -> Tile:
     work = tiles.Work(*sizes)
     offered = _tiles(work.itemsize, use)
+    if gated:
+        offered = tuple(tile for tile in offered if tile.halves)
+    if by_column:  # a scale for each column takes more registers
+        offered = tuple(tile for tile in offered if tile.cols <= 128)
     if use in ("matmul", "all_gather_matmul"):
         if work.itemsize == work.stored_itemsize == 2 and work.m > 64:
             found = list(tiles.candidates(work, offered, split_limit))
-            found += trimmed.candidates(work, split_limit) if use == "matmul" else ()
+            others = trimmed.GATED_TILES if gated else trimmed.TILES
+            found += trimmed.candidates(work, split_limit, others * trims)
             return min(found, key=partial(estimate, work))
     else:
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)

@@ -1,6 +1,6 @@
 """The trimmed tiles of csrc/gemm/trimmed_sm90.cuh, and how they can cover a product."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from distmm.kernels.arch.sm90_tiles import Work, clusters_on, splits_in_k
 from distmm.kernels.tile import ROW_STEP, Tile
@@ -8,6 +8,7 @@ from distmm.splits import ceil_div
 
 # Each kernel serves the eight heights up to its `rows`.
 TILES = (Tile(256, 128, 1, down=1), Tile(192, 256, 1, down=1), Tile(192, 128, 1, down=1))
+GATED_TILES = (Tile(192, 256, 1, down=1), Tile(128, 256, 1, down=1))
 HEIGHTS = 8
 # Up to here whole tiles were as fast, since reading the weights is nearly all the work.
 _FEWEST_ROWS = 128
@@ -17,13 +18,13 @@ STAGES_BYTES = 160 * 1024
 _WAVES = 3
 
 
-def candidates(work: Work, split_limit: int) -> Iterator[Tile]:
+def candidates(work: Work, split_limit: int, offered: Sequence[Tile] = TILES) -> Iterator[Tile]:
     batch, m, n, *_, sms = work
     if m <= _FEWEST_ROWS:
         return
     steps = ceil_div(m, ROW_STEP)
     split_limit = min(split_limit, splits_in_k(work))
-    for tile in TILES:
+    for tile in offered:
         rows, cols = tile[:2]
         across, fewest = batch * ceil_div(n, cols), ceil_div(m, rows)
         # With more tiles than this, a lower kernel serves.

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distmm.kernels.call import Bias, ReduceScatterCall, accumulator, changed, with_batch
+from distmm.kernels.call import (
+    SCALE_BLOCK,
+    Bias,
+    ReduceScatterCall,
+    accumulator,
+    changed,
+    with_batch,
+)
 
 # BLAS picks its algorithm from the shape, so batch-invariant products all have this many rows.
 _INVARIANT_ROWS = 64
@@ -21,7 +28,12 @@ _AMX_K = 32
 
 def multiply(call: Any, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
     """`out = alpha * a @ b + bias`, accumulated in fp32 or wider and rounded once."""
-    if scales:
+    if scales and call.block_scales:
+        scale_b = scales["scale_b"].float()
+        scale_b = scale_b if call.block_scales.cols == 1 else spread(scale_b, -1, b.shape[-1])
+        a = a.float() * spread(scales["scale_a"], -1, call.k)
+        b = b.float() * spread(scale_b, -2, call.k)
+    elif scales:
         product = torch.empty(out.shape, dtype=torch.float32, device=out.device)
         multiply(changed(call, alpha=1.0), a.bfloat16(), b.bfloat16(), None, product)  # exact
         product.mul_(scales["scale_a"]).mul_(scales["scale_b"]).mul_(call.alpha)
@@ -36,6 +48,11 @@ def multiply(call: Any, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales:
         weight = b if b.ndim == 2 else b[batch]
         for block, result in _equal_blocks(rows, results):
             _multiply(block, weight, call.alpha, bias, result)
+
+
+def spread(scales: Tensor, dim: int, length: int) -> Tensor:
+    """One for each element along that dimension, from one for each block."""
+    return scales.repeat_interleave(SCALE_BLOCK, dim).narrow(dim, 0, length)
 
 
 def normalise(call: ReduceScatterCall, h: Tensor, weight: Tensor, bias: Bias, out: Tensor) -> None:

@@ -25,6 +25,7 @@ from distmm.kernels.fallback.arithmetic import normalise
 from distmm.kernels.fallback.gather_in_steps import GatherInSteps
 from distmm.kernels.fallback.join import Join
 from distmm.kernels.norm import KEYWORDS
+from distmm.kernels.quantize import BY_ROWS, quantize_by_torch
 from distmm.kernels.select import Explanation
 from distmm.kernels.spec import Collective, KernelSpec
 from distmm.registry import register_builtin
@@ -74,16 +75,28 @@ class ReductionThenNorm(Collective):
         self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, *of_norm: Any, **named: Any
     ) -> None:
         normed, residual, weight, shift = *of_norm, *map(named.pop, KEYWORDS[len(of_norm) :])
+        scales = named.pop("normed_scales", None)
         # `out` may be the residual, which a call that is made again must find unchanged.
         total = out if residual is None else out.new_empty(out.shape)
         self._parts[0](a, b, bias, total, **named)
         if residual is not None:
             torch.add(total, residual, out=out)
-        normalise(self._call, out, weight, shift, normed)
+        whole = normed if scales is None else torch.empty_like(out)
+        normalise(self._call, out, weight, shift, whole)
+        if scales is not None:
+            quantize_by_torch(whole, BY_ROWS, normed, scales)
 
 
 @register_builtin("all_gather_matmul")
 class GatherThenMatmul(Collective):
+    takes_writer = True
+
+    @classmethod
+    def declines(cls, call: AllGatherCall) -> str | None:
+        if call.writer and select.explain(changed(call, MatmulCall)).kernel is None:
+            return "no kernel takes a matmul with that writer"
+        return None
+
     @classmethod
     def amend(cls, choice: Explanation, call: AllGatherCall) -> Explanation:
         comm, local = call.comm, select.explain(changed(call, MatmulCall))
@@ -112,10 +125,10 @@ class GatherThenMatmul(Collective):
         return [gather_build(ranks)]
 
     def __call__(
-        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, gathered: Any, **scales: Tensor
+        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, gathered: Any, **named: Any
     ) -> None:
         join, multiply = self._parts
         if gathered is None:
             gathered = a.new_empty(*a.shape[:-2], self._call.m, self._call.k)
         join(a, gathered)
-        multiply(gathered, b, bias, out, **scales)
+        multiply(gathered, b, bias, out, **named)

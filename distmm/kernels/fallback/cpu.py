@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,14 +12,17 @@ from distmm.comm.host_link import Flags, HostLink
 from distmm.comm.memory import Mapping
 from distmm.comm.workspace import Need, Workspace
 from distmm.kernels.call import Bias, ReduceScatterCall
+from distmm.kernels.fallback.activations import multiply_and_finish
 from distmm.kernels.fallback.arithmetic import multiply, sum_partials
 from distmm.kernels.spec import Kernel, KernelSpec, LinkKernel
 from distmm.registry import register_builtin
 
 
 class TorchMatmul(Kernel):
-    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
-        multiply(self._call, a, b, bias, out, **scales)
+    def __call__(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **named: Any) -> None:
+        call = self._call
+        compute = multiply_and_finish if call.activation or call.accumulate else multiply
+        compute(call, a, b, bias, out, **named)
 
 
 @register_builtin("matmul", type="cpu")

@@ -45,6 +45,8 @@ class PortableMatmul(TorchMatmul):
 
 @register_builtin("matmul_reduce_scatter", type="gpu", api="cuda")
 class PortableReduceScatter(ExchangeKernel):
+    takes_quantize = False  # older GPUs can't round to FP8
+
     @classmethod
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
         layout = SlotLayout.for_call(call, cls.steps(call))

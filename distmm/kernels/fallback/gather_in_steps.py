@@ -64,6 +64,7 @@ class GatherInSteps(Collective):
         """The same on all ranks. A gather along K comes as rows of one element."""
         steps = len(_nodes(call.comm))
         apart = call.comm.unlinked is not None and steps > 1
+        apart &= call.writer is None  # which would take each step's rows for the first
         return apart and call.k > 1 and stretches.worth_steps(call.batch * call.m, steps)
 
     @classmethod
@@ -74,7 +75,7 @@ class GatherInSteps(Collective):
     def _steps_of(call: AllGatherCall) -> list[tuple[Step, Any]]:
         comm, steps = call.comm, []
         for index, step in enumerate(plan(_nodes(comm), call.counts, comm.rank)):
-            inner = changed(call, m=sum(step.counts), counts=step.counts)
+            inner = changed(call, m=sum(step.counts), counts=step.counts, _scales_travel=False)
             if comm.node_by_node:
                 signature = faults.extend(call.signature, step=index)
                 steps.append((step, changed(inner, group=comm.node_group, signature=signature)))
@@ -88,7 +89,7 @@ class GatherInSteps(Collective):
             super()._bind(spec)
 
     def __call__(
-        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, gathered: Any, **scales: Tensor
+        self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, gathered: Any, **named: Any
     ) -> None:
         call, comm = self._call, self._call.comm
         results = [out] if gathered is None else [out, gathered]
@@ -97,7 +98,7 @@ class GatherInSteps(Collective):
             for index in range(len(self._steps)):
                 last = index + 1 == len(self._steps)
                 arrival = None if last else self._fetch(self._steps[index + 1][0], a)
-                self._multiply(index, share, b, bias, out, gathered, scales)
+                self._multiply(index, share, b, bias, out, gathered, named)
                 if arrival is not None:
                     share = arrival()
 
@@ -116,22 +117,27 @@ class GatherInSteps(Collective):
         return arrival
 
     def _multiply(
-        self, index: int, share: Tensor, b: Any, bias: Bias, out: Tensor, gathered: Any, scales: Any
+        self, index: int, share: Tensor, b: Any, bias: Bias, out: Tensor, gathered: Any, named: Any
     ) -> None:
         step, inner = self._steps[index]
         if not step.rows:
             return
-        if scales:
-            scales = scales | {"scale_a": _rows_of(scales["scale_a"], step.rows)}
+        own = dict(named)
+        if "scale_a" in named:
+            own["scale_a"] = _rows_of(named["scale_a"], step.rows)
+        if "kept" in named:
+            own["kept"] = _place_for(named["kept"], step.rows)
         product = _place_for(out, step.rows)
         if self._by_node:
             rows = None if gathered is None else _place_for(gathered, step.rows, contiguous=True)
-            tensors = share, b, bias, product, rows, scales
+            tensors = share, b, bias, product, rows, own
             self._call.comm.run_on_node(inner, partial(_bind_on_node, inner), *tensors)
         else:
             rows = share
-            self._parts[index](share, b, bias, product, **scales)
+            self._parts[index](share, b, bias, product, **own)
         _put(out, step.rows, product)
+        if "kept" in named:
+            _put(named["kept"], step.rows, own["kept"])
         if gathered is not None:
             _put(gathered, step.rows, rows)
 

@@ -30,7 +30,7 @@ class Join(Kernel):
         self._gather, self._padded = spec.parts[0].bind(), spec.parts[0].call.sizes
 
     def __call__(self, own: Tensor, gathered: Tensor) -> None:
-        comm, _, sizes, batches, _ = self._call
+        comm, _, sizes, batches, *_ = self._call
         sent = bytes_of(own.resolve_conj().resolve_neg().contiguous())
         if len(sent) != self._padded[comm.rank] or sent.data_ptr() % VECTOR_BYTES:
             padded = sent.new_empty(self._padded[comm.rank])

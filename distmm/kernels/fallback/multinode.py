@@ -11,9 +11,9 @@ from distmm.comm import faults
 from distmm.comm.network import Network
 from distmm.comm.topology import node_of
 from distmm.kernels import select
-from distmm.kernels.call import COLS, Bias, ReduceScatterCall, changed
+from distmm.kernels.call import COLS, Bias, BlockScales, ReduceScatterCall, changed
 from distmm.kernels.fallback import stretches
-from distmm.kernels.fallback.arithmetic import multiply, sum_partials
+from distmm.kernels.fallback.arithmetic import multiply, spread, sum_partials
 from distmm.kernels.spec import Bound, Collective, KernelSpec
 from distmm.kernels.windows import window_of
 from distmm.registry import register_builtin
@@ -54,6 +54,11 @@ def _steps(call: ReduceScatterCall) -> list[list[range]]:
     return stretches.steps(nodes, call.counts, pipelined)
 
 
+def _cuts_blocks(call: ReduceScatterCall) -> bool:
+    """A stretch of columns may start anywhere, so each column then gets its own scales."""
+    return call.axis == COLS and call.block_scales is not None and call.block_scales.cols > 1
+
+
 def _bind_on_node(call: ReduceScatterCall) -> Bound:
     kernel = select.specify(call).bind()
     return lambda a, b, scales, out: kernel(a, b, None, out, **scales)
@@ -71,6 +76,8 @@ class AcrossNodes(Collective):
         comm, calls = call.comm, []
         plain = {"out_dtype": call.network_dtype, "average": False, "has_bias": False}
         summed = changed(call, group=comm.node_group, **plain)
+        if _cuts_blocks(call):
+            summed = changed(summed, block_scales=BlockScales(1))
         for step, shares in enumerate(_steps(call)):
             counts = tuple(len(shares[rank]) for rank in node_of(comm.nodes, comm.rank))
             side = {("batch", "m", "n")[call.axis]: sum(counts)}
@@ -89,6 +96,8 @@ class AcrossNodes(Collective):
         call, comm, members = self._call, self._call.comm, self._members
         shape = (len(comm.nodes), *call.shard_shape(self._rank))
         node_sums = torch.empty(shape, dtype=call.network_dtype, device=call.device)
+        if _cuts_blocks(call):
+            scales["scale_b"] = spread(scales["scale_b"].float(), -1, call.n)
         with comm.network.call(call.signature, call.device, [out]):
             arrivals = []
             for shares, inner in self._steps:

@@ -15,6 +15,10 @@ DISTMM_DEVICE void tma_prefetch(const TensorMap& map, int, int, int) { tma_prefe
 DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z) {
   model::tensor_load(to, &map, &landed, {3, {x, y, z}});
 }
+DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z,
+                            int w) {
+  model::tensor_load(to, &map, &landed, {4, {x, y, z, w}});
+}
 DISTMM_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Mbarrier& landed, int x,
                                       int y, int z, u16 blocks) {
   model::tensor_multicast(to, &map, &landed, {3, {x, y, z}}, blocks);

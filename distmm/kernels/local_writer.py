@@ -1,0 +1,114 @@
+"""The writers that store one weight's product on this GPU, for `matmul` and the all-gather."""
+
+from ctypes import c_uint64
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distmm.jit.build import Struct
+from distmm.kernels.call import GATED, MatmulCall
+from distmm.kernels.exchange import CPP_TYPES
+from distmm.kernels.slots import CELL_ROWS
+from distmm.kernels.tensors import describe_output, describe_target
+from distmm.kernels.tile import ROW_STEP, Tile
+from distmm.kernels.user_writer import UserWriter
+
+# csrc/writers/transposed_store.cuh stores boxes of so many rows, and boxes of one step.
+_PIECE_ROWS = 32
+_FUNCTIONS = {
+    None: "Identity",
+    "relu": "Relu",
+    "gelu": "Gelu",
+    "gelu_tanh": "GeluTanh",
+    "silu": "Silu",
+}
+
+# Each tensor that TMA can't address, with the one that the kernel fills in its place.
+StandIns = list[tuple[Tensor, Tensor]]
+
+
+class LocalStoreParams(Struct):
+    _fields_ = (("bias", c_uint64),)
+
+
+class ActivatedParams(Struct):
+    _fields_ = (("bias", c_uint64), ("up_bias", c_uint64))
+
+
+class LocalWriter(NamedTuple):
+    header: str
+    cpp: str
+    params: type[Struct]
+    maps: int = 1
+    gated: bool = False
+    inlined: str = ""  # the text of a user's writer
+
+    @classmethod
+    def of(cls, call: MatmulCall, tile: Tile) -> "LocalWriter":
+        options = call.activation, call.keeps_input, call.accumulate
+        return built_in(call.out_dtype, bool(tile.down), *options)
+
+    @classmethod
+    def of_user(cls, user: UserWriter) -> "LocalWriter":
+        return cls("", user.cpp, user.params_type, inlined=user.inlined)
+
+
+@cache
+def built_in(
+    out: torch.dtype,
+    trimmed: bool,
+    activation: Any = None,
+    keeps: bool = False,
+    accumulates: bool = False,
+) -> LocalWriter:
+    if not (trimmed or activation or accumulates):
+        return LocalWriter(
+            "writers/local_store.cuh", f"LocalStore<{CPP_TYPES[out]}>", LocalStoreParams
+        )
+    gated = activation in GATED
+    function = f"Gated<{_FUNCTIONS[GATED[activation]]}>" if gated else _FUNCTIONS[activation]
+    if accumulates:
+        header, name, maps = "accumulating", "Accumulating", 1
+    elif keeps:
+        header, name, maps = "activated", "Keeping", 2 + gated
+    elif trimmed:
+        header, name, maps = "transposed", "Transposed", 2
+    else:
+        header, name, maps = "activated", "Activated", 1
+    cpp = f"{name}Store<{CPP_TYPES[out]}, {function}>"
+    return LocalWriter(f"writers/{header}_store.cuh", cpp, ActivatedParams, maps, gated)
+
+
+class StoreBinding:
+    """Keeps such a writer's descriptors and `params`, or a user's, aimed at a call's tensors."""
+
+    def __init__(
+        self, call: MatmulCall, tile: Tile, maps: Any, params: Any, user: UserWriter | None
+    ) -> None:
+        self._maps, self._params, self._user = maps, params, user
+        self._trimmed, self._accumulates = bool(tile.down), call.accumulate
+        self._aim: object = None
+
+    def aim(self, bias: Any, out: Tensor, kept: Tensor | None, values: Any) -> StandIns:
+        """The caller copies the stand-ins back afterwards. That of `out` comes first."""
+        if self._user:
+            self._user.fill(self._params, bias, values)
+        elif type(bias) is tuple:
+            self._params.bias, self._params.up_bias = map(Tensor.data_ptr, bias)
+        else:
+            self._params.bias = 0 if bias is None else bias.data_ptr()
+        aim = out.data_ptr(), out.stride(), kept is None or (kept.data_ptr(), kept.stride())
+        if aim == self._aim:
+            return []
+        self._aim, maps, stand_ins = None, self._maps, []
+        parts = () if kept is None else kept.tensor_split(len(maps) - 1, -1)
+        for i, tensor in enumerate((out, *parts)):
+            maps[i], target = describe_output(tensor, _PIECE_ROWS if self._trimmed else CELL_ROWS)
+            if self._trimmed:
+                maps[1] = describe_target(target, ROW_STEP)
+            if target is not tensor:
+                stand_ins.append((tensor, target.copy_(tensor) if self._accumulates else target))
+        self._aim = None if stand_ins else aim
+        return stand_ins
