@@ -74,31 +74,39 @@ class Promotion {
       issue<Reader>(partial, from, 0, 0);
       return from;
     };
-    // Adds the stage's last partial, behind the next stage's first if there is one.
-    const auto end_stage = [&](Partial& last, Partial& next) {
-      const auto factors = reader.factors(Reader::k_blocks - 1, (kParts - 1) * kPartCols);
+    constexpr int last_k_block = Reader::k_blocks - 1, last_col = (kParts - 1) * kPartCols;
+    // Adds the stage's last partial, behind the next stage's first.
+    const auto next_stage = [&](Partial& last, Partial& next) {
+      const auto factors = reader.factors(last_k_block, last_col);
       const int stage = reader.advance();
-      if (--stages == 0) {
-        ptx::wgmma_wait<0>();
-        reader.free(stage);
-        add(sums, last, kParts - 1, factors);
-        return false;
-      }
       const auto from = begin_stage(next);
       ptx::wgmma_wait<1>();
       reader.free(stage);
       add(sums, last, kParts - 1, factors);
       if constexpr (per_stage == 2) end_first(sums, reader, from, next, last);
-      return true;
+    };
+    const auto finish = [&](Partial& last) {
+      const auto factors = reader.factors(last_k_block, last_col);
+      const int stage = reader.advance();
+      ptx::wgmma_wait<0>();
+      reader.free(stage);
+      add(sums, last, kParts - 1, factors);
     };
     const auto from = begin_stage(even);
     if constexpr (per_stage == 2) {
       end_first(sums, reader, from, even, odd);
       DISTMM_NO_UNROLL
-      while (end_stage(odd, even)) continue;
+      for (; stages > 1; --stages) next_stage(odd, even);
+      finish(odd);
     } else {
       DISTMM_NO_UNROLL
-      while (end_stage(even, odd) && end_stage(odd, even)) continue;
+      for (; stages > 2; stages -= 2) {
+        next_stage(even, odd);
+        next_stage(odd, even);
+      }
+      if (stages == 1) return finish(even);
+      next_stage(even, odd);
+      finish(odd);
     }
   }
 

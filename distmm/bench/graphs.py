@@ -32,10 +32,15 @@ def nans(device: torch.device, rows: int, cols: int) -> Tensor:
     return torch.full((rows, cols), torch.nan, dtype=DTYPE, device=device)
 
 
-def rotation(device: torch.device, shape: Shape, by_columns: bool = True) -> list[Tensor]:
-    """The `b` of each call of a graph. One comes round again only after others have filled L2."""
+def rotation(
+    device: torch.device, shape: Shape, by_columns: bool = True, itemsize: int = DTYPE.itemsize
+) -> list[Tensor]:
+    """The `b` of each call of a graph. One comes round again only after others have filled L2.
+
+    `itemsize` is theirs once the caller has converted them.
+    """
     m, n, k = shape
-    nbytes, l2 = n * k * DTYPE.itemsize, torch.cuda.get_device_properties(device).L2_cache_size
+    nbytes, l2 = n * k * itemsize, torch.cuda.get_device_properties(device).L2_cache_size
     distinct = min(max(2, ceil_div(_L2_FILLS * l2, nbytes)), _MOST_CALLS)
     seconds = max(2 * m * n * k / _FLOPS, nbytes / _BYTES_PER_SECOND)
     calls = min(max(_FEWEST_CALLS, distinct, round(_GRAPH_SECONDS / seconds)), _MOST_CALLS)
