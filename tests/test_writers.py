@@ -7,16 +7,17 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import data, downloads, writers
+from support import data, writers
 from support.launching import ROOT, environment, run
 from support.machine import DEVICE, HOPPER
 
 import distmm
+from distmm.cli.main import main
 from distmm.core.writer import code_of
 from distmm.jit import cache, nvrtc
 from distmm.kernels.arch import ARCHITECTURES
-from distmm.kernels.call import FP8
-from distmm.kernels.user_writer import UserWriter
+from distmm.kernels.call import FP8, MatmulCall
+from distmm.kernels.user_writer import UserWriter, no_tile_for
 
 BF16 = torch.bfloat16
 every_architecture = pytest.mark.parametrize(
@@ -44,13 +45,17 @@ def test_the_example_compiles(architecture):
         )
 
 
-def test_the_guides_writer_compiles(tmp_path):
+@pytest.mark.parametrize(
+    ("place", "name", "params", "narrowing"),
+    [(0, "mine::Leaky", {"slope": 0.01}, 1), (1, "mine::Gated", {}, 2)],
+)
+def test_the_guides_writers_compile(tmp_path, place, name, params, narrowing):
     guide, architecture = (ROOT / "docs" / "writers.md").read_text(), ARCHITECTURES["sm_90a"]
-    (tmp_path / "leaky.cuh").write_text(re.search(r"```cpp\n(.*?)```", guide, re.DOTALL)[1])
-    writer = laid_out(distmm.Writer(tmp_path / "leaky.cuh", "mine::Leaky", {"slope": 0.01}))
-    cache.compiled(
-        writer.build(architecture, BF16, min(architecture.tiles(BF16, "writer"))), architecture.arch
-    )
+    (tmp_path / "own.cuh").write_text(re.findall(r"```cpp\n(.*?)```", guide, re.DOTALL)[place])
+    writer = laid_out(distmm.Writer(tmp_path / "own.cuh", name, params, narrowing=narrowing))
+    tile = min(writer.among(architecture.tiles(BF16, "writer")))
+    log = cache.compiled(writer.build(architecture, BF16, tile), architecture.arch).log
+    assert " 0 bytes stack frame" in log
 
 
 @every_architecture
@@ -209,8 +214,7 @@ def test_a_users_kernel_gets_writers_only_if_it_says_so(registry):
 
 
 def test_the_example_package_registers_through_its_entry_point(tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet", "install", "--target", tmp_path]
-    run([*pip, *downloads.build_options(tmp_path / "backend"), writers.AMAX_PACKAGE])
+    writers.install(writers.AMAX_PACKAGE, tmp_path)
     program = f"""
 import torch, distmm, distmm_amax
 from support import data, writers
@@ -224,6 +228,49 @@ for dtype in (torch.bfloat16, torch.float32):
     path = os.pathsep.join([str(tmp_path), environment()["PYTHONPATH"]])
     _, output = run([sys.executable, "-c", program], PYTHONPATH=path)
     assert output.split()[-2:] == ["HopperMatmul" if HOPPER else "AmaxByTorch", "AmaxByTorch"]
+
+
+def test_a_narrowing_shapes_the_result(registry, tmp_path):
+    @distmm.register("matmul")
+    class Weighted:
+        takes_writer = True
+
+        def __init__(self, call):
+            self.factor = call.writer.narrowing
+
+        def __call__(self, a, b, bias, out, params):
+            out.copy_(writers.narrowed(a @ b + bias, self.factor))
+
+    a, b, bias = (data.integers(s, torch.float32, 0) for s in ((2, 3, 5), (2, 5, 8), (8,)))
+    for factor in (2, 4):
+        out = distmm.matmul(a, b, bias=bias, writer=writers.narrow_writer(tmp_path, factor))
+        data.assert_same(out, writers.narrowed(a @ b + bias, factor))
+    with pytest.raises(ValueError, match=r"b has 6 columns.*groups of 4"):
+        distmm.matmul(a, b[..., :6], writer=writers.narrow_writer(tmp_path, 4))
+    with pytest.raises(ValueError, match="narrowing must be 1, 2 or 4, not 3"):
+        writers.narrow_writer(tmp_path, 3)
+    with pytest.raises(TypeError, match="needs narrowing=2, but its Writer has 1"):
+        laid_out(distmm.Writer(tmp_path / "narrow.cuh", "mine::By2"))
+
+
+def test_a_narrowing_that_no_tile_suits_is_declined(tmp_path):
+    sizes = {"batch": 1, "m": 8, "n": 8, "k": 8, "alpha": 1, "device": None, "has_bias": False}
+    code = code_of(writers.narrow_writer(tmp_path, 4))
+    call = MatmulCall(**sizes, dtype=FP8, out_dtype=BF16, batch_invariant=False, writer=code)
+    tiles = ARCHITECTURES["sm_90a"].tiles(FP8, "writer")
+    assert "needs a tile 256 columns wide" in no_tile_for(call, tiles)
+
+
+def test_the_command_checks_a_writer(tmp_path, capsys):
+    command = ["compile", "--arch", "sm_90a", "--out", str(tmp_path / "out"), "--writer"]
+    header = str(code_of(writers.narrow_writer(tmp_path, 4)).header)
+    assert main([*command, header, "mine::By4", "--operation", "matmul"]) == 0
+    assert [x.stem for x in tmp_path.glob("out/*.cubin")] == ["writer-bfloat16-128x256x1"]
+    assert main([*command, header, "mine::By4", "--dtype", "float32"]) == 1
+    assert "no kernel takes that --writer" in capsys.readouterr().err
+    broken = writers.plain_header(tmp_path, text=writers.PLAIN.replace("num_peers", "peers"))
+    assert main([*command, str(broken), "mine::Plain"]) == 1
+    assert "lacks static constexpr int num_peers" in capsys.readouterr().err
 
 
 SM90 = ARCHITECTURES["sm_90a"]
@@ -263,3 +310,18 @@ def test_new_values_compile_nothing_and_an_edit_takes_effect(device, tmp_path, m
         changed = multiply(0, shifts=shifts, factor=0.5, negate=True)
         data.assert_same(changed, -(product / 2 + shifts[:, None]))
     data.assert_same(multiply(7), product + 7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("factor", "dtype", "out_dtype", "m"),
+    [(2, BF16, BF16, 1450), (2, FP8, BF16, 70), (2, BF16, torch.float32, 3), (4, BF16, BF16, 300)],
+    ids=str,
+)
+def test_a_narrow_writer(device, tmp_path, factor, dtype, out_dtype, m):
+    a, b = (data.integers(s, dtype, 1).to(device) for s in ((2, m, 80), (2, 80, 2188)))
+    bias = data.integers((2188,), BF16, 2).to(device)
+    writer = writers.narrow_writer(tmp_path, factor)
+    out = distmm.matmul(a, b, alpha=2, bias=bias, out_dtype=out_dtype, writer=writer, strict=True)
+    exact = writers.narrowed(2 * (a.double() @ b.double()) + bias, factor)
+    data.assert_same(out, exact.to(out_dtype))

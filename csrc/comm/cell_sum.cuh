@@ -13,7 +13,8 @@ struct CellSum {
   struct Scratch {};
 
   // The block's warps share its cells out in strips of rows, or whole. If there is an `add`, then
-  // `add(buffer, cell, at, slots)` replaces the sum of the slots' vectors at that place in the shard.
+  // `add(buffer, cell, at, slots)` replaces the sum of the slots' vectors at that place in the
+  // shard.
   template <class... Add>
   DISTMM_DEVICE static bool collect(const Exchange& exchange, BlockState& state,
                                     const Add&... add) {
@@ -137,9 +138,9 @@ struct CellSum {
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass >= count) break;
         const Bytes16* const slots = values + pass * Source::slots;
-        const auto words = finish(
-            slots,
-            add(buffer, cell.index, Coord{at.batch, at.row + pass * kRowsPerPass, at.col}, slots)...);
+        const auto words =
+            finish(slots, add(buffer, cell.index,
+                              Coord{at.batch, at.row + pass * kRowsPerPass, at.col}, slots)...);
         if constexpr (To != SumsTo::sink) broadcast(exchange, offset + pass * stride, words);
         store(first + pass * kRowsPerPass * sink.row_stride, words);
       }

@@ -1,5 +1,6 @@
 // The writer of every large reduction. It sends alpha * tile to the owners, and sums what the other
-// ranks send here. It uses only what is public, so a copy of it is a start for a writer of your own.
+// ranks send here. It uses only what is public, so a copy of it is a start for a writer of your
+// own.
 #pragma once
 
 #include "comm/peers.cuh"

@@ -1,5 +1,7 @@
 """How much of a slow link the fused kernel hides. Slots in pinned host memory put PCIe there."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import sizeof
 from functools import cache, partial
 from typing import Any
@@ -72,7 +74,7 @@ def _k_of_equal_times(device: torch.device) -> float:
     return probe.k * times["wire"].median / times["matmul"].median
 
 
-class _LoneRank:
+class LoneRank:
     """Rank 0 of 8 on the whole GPU. What it awaits of its peers is put there beforehand."""
 
     def __init__(self, setup: Setup, need: Need) -> None:
@@ -95,14 +97,20 @@ class _LoneRank:
         start = self._capacity.flag_bytes + buffer * self._capacity.buffer_bytes
         return self._memories[rank][start:].view(DTYPE)[: SIDE * SIDE]
 
-    def measure(self, shape: Shape, fused: Any, multiply: Contender, check: Contender) -> Row:
-        """`fused` is an operation with all its arguments but the group."""
-        sent = torch.empty(SIDE - ROWS_EACH, SIDE, dtype=DTYPE, device=self._setup.group.device)
-        landed = torch.empty(sent.shape, dtype=DTYPE, pin_memory=True)
+    @contextmanager
+    def group(self) -> Iterator[SplitGroup]:
+        """With its stream current."""
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         group = SplitGroup(self._pool, self._link, Settings(), stream)
         with group, torch.cuda.stream(stream):
+            yield group
+
+    def measure(self, shape: Shape, fused: Any, multiply: Contender, check: Contender) -> Row:
+        """`fused` is an operation with all its arguments but the group."""
+        sent = torch.empty(SIDE - ROWS_EACH, SIDE, dtype=DTYPE, device=self._setup.group.device)
+        landed = torch.empty(sent.shape, dtype=DTYPE, pin_memory=True)
+        with self.group() as group:
             contenders: dict[str, Contender] = {
                 "distmm": partial(fused, group),
                 "cuBLAS": multiply,
@@ -125,7 +133,7 @@ class _LoneRank:
 def _scatter_alone(setup: Setup, share: float) -> Row:
     device = setup.group.device
     shape = Shape(SIDE, SIDE, round_up(int(_k_of_equal_times(device) / share), 64))
-    rig = _LoneRank(setup, SlotLayout.of((1, SIDE, SIDE), ROWS, [ROWS_EACH] * RANKS, 2).need)
+    rig = LoneRank(setup, SlotLayout.of((1, SIDE, SIDE), ROWS, [ROWS_EACH] * RANKS, 2).need)
 
     def slots(rank: int, buffer: int) -> Tensor:
         return rig.buffer(rank, buffer).view(RANKS, -1, ROWS_EACH, _CELL_COLS).transpose(1, 2)
@@ -152,7 +160,7 @@ def _scatter_alone(setup: Setup, share: float) -> Row:
 def _gather_alone(setup: Setup, share: float) -> Row:
     device = setup.group.device
     shape = Shape(SIDE, round_up(int(_k_of_equal_times(device) / share), 256), SIDE)
-    rig = _LoneRank(setup, gather_need(1, [ROWS_EACH * SIDE * DTYPE.itemsize] * RANKS))
+    rig = LoneRank(setup, gather_need(1, [ROWS_EACH * SIDE * DTYPE.itemsize] * RANKS))
     a, b = shape.operands(device, DTYPE)
     for buffer in range(2):
         rig.buffer(0, buffer).view_as(a)[ROWS_EACH:] = a[ROWS_EACH:]

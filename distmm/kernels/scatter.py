@@ -104,7 +104,9 @@ class FusedReduction(ExchangeKernel):
 
     @classmethod
     def _writer_of(cls, call: ReduceScatterCall) -> UserWriter:
-        protocol = Protocol(False, 1, (call.dtype, call.wire_dtype, call.out_dtype), len(call.counts))
+        protocol = Protocol(
+            False, 1, (call.dtype, call.wire_dtype, call.out_dtype), len(call.counts)
+        )
         return user_writer(call.writer, protocol, cls.architecture.arch)
 
     @classmethod

@@ -1,30 +1,23 @@
 """Writers from outside the tree, in the stock kernel."""
 
 import random
-import shutil
-from dataclasses import replace
+from ctypes import c_uint64
 
 import pytest
 import torch
 from support import writers
+from support.machine import FULL
 
 import distmm
 from distmm.core.writer import code_of
-from distmm.kernels import scatter
-from distmm.kernels.call import FP8, ROWS, MatmulCall
+from distmm.jit import nvrtc
+from distmm.jit.build import Build, Struct
+from distmm.kernels.arch.sm90 import HOPPER
+from distmm.kernels.arch.sm100 import BLACKWELL
+from distmm.kernels.call import FP8, MatmulCall
 
 from .machine import Machine
-from .workloads import (
-    PAIRED,
-    SMALL,
-    Output,
-    Product,
-    Ranks,
-    Scatter,
-    integers,
-    kernel_class,
-    stored,
-)
+from .workloads import PAIRED, SMALL, Output, Product, integers, kernel_class, stored
 
 
 def multiply(compiler, tile, product, writer, a, b, out, bias=None, **scales):
@@ -83,17 +76,60 @@ def test_new_values_compile_nothing_and_an_edit_takes_effect(compiler, tmp_path)
     assert torch.equal(run(7), a @ b + 7)
 
 
-def test_the_reduce_scatter_writer_works_from_outside_the_tree(compiler, tmp_path, monkeypatch):
-    headers = shutil.copytree(compiler.headers, tmp_path / "csrc")
-    (tmp_path / "private").mkdir()
-    moved = shutil.move(headers / "writers" / "reduce_scatter.cuh", tmp_path / "private")
-    text, stock = code_of(distmm.Writer(moved, "ReduceScatter")).text, scatter.reduction_build
+@pytest.mark.parametrize(
+    ("compiler", "tile", "factor"),
+    [(HOPPER, SMALL, 2), (BLACKWELL, PAIRED, 4)]
+    + [(HOPPER, PAIRED, 4), (BLACKWELL, SMALL, 2)] * FULL,
+    indirect=["compiler"],
+    ids=lambda x: getattr(x, "name", x),
+)
+def test_a_writer_narrows_the_result(compiler, tmp_path, tile, factor):
+    product, rng = Product(2, 140, 300, 24, alpha=-2), random.Random(3)
+    a, b = product.operands(rng, product.k)
+    writer = writers.narrow_writer(tmp_path, factor)
+    for bias in (None, integers(rng, product.n).bfloat16()):
+        exact = product.alpha * (a @ b) + (0 if bias is None else bias)
+        out = Output(writers.narrowed(exact, factor), torch.bfloat16)
+        multiply(compiler, tile, product, writer, a, b, out.tensor, bias)
+        out.check()
 
-    def from_outside(*arguments):
-        build = stock(*arguments)
-        kept = tuple(name for name in build.includes if name != "writers/reduce_scatter.cuh")
-        return replace(build, includes=kept, inlined=text)
 
-    monkeypatch.setattr(scatter, "reduction_build", from_outside)
-    with Ranks(replace(compiler, headers=headers), 0, [SMALL] * 2, [2, 2]) as ranks:
-        ranks.check(Scatter(Product(1, 150, 72, 40, bias=True), ROWS))
+_SAME_NAMES = "exp exp2 expm1 log log2 log1p sin cos tanh erf erfc sqrt rsqrt floor ceil"
+MATHS = {
+    **{f"{name}f(x)": getattr(torch, name) for name in _SAME_NAMES.split()},
+    **{f"__{name}f(x)": getattr(torch, name) for name in ("exp", "log", "log2", "sin", "cos")},
+    "fabsf(-x)": torch.abs,
+    "abs(-x)": torch.abs,
+    "exp(x)": torch.exp,
+    "rintf(x)": torch.round,
+    "normcdff(x)": torch.special.ndtr,
+    "fmaxf(x, 1)": lambda x: x.clamp(min=1),
+    "min(x, 1.0f)": lambda x: x.clamp(max=1),
+    "__saturatef(x - 1)": lambda x: (x - 1).clamp(0, 1),
+    "powf(x, 3)": lambda x: x**3,
+    "fmaf(x, 2, 3)": lambda x: 2 * x + 3,
+    "__fdividef(3, x)": lambda x: 3 / x,
+    "copysignf(x, -1)": torch.neg,
+    "__float2int_rn(x)": torch.round,
+    "__uint_as_float(__float_as_uint(x) + (1 << 23))": lambda x: 2 * x,
+}
+
+
+def test_cudas_maths_functions_are_there(compiler):
+    class Table(Struct):
+        _fields_ = (("rows", c_uint64),)
+
+    prelude = f"""
+    struct Table {{ float* rows; }};
+    DISTMM_DEVICE void fill(const Table& table) {{
+      float* const row = table.rows + ptx::thread_index() * {len(MATHS) + 1};
+      const float x = row[0];
+      {"".join(f"row[{i + 1}] = {call};" for i, call in enumerate(MATHS))}
+    }}"""
+    build = Build("maths", ("ptx/base.cuh",), "fill", (Table,), "4", prelude=prelude)
+    nvrtc.compile_source(build.name, build.source(), "sm_90a")  # they are CUDA's own names
+    x = torch.tensor([0.25, 0.75, 1.5, 2.5])
+    table = x[:, None].repeat(1, len(MATHS) + 1)
+    with Machine(compiler, 0) as machine:
+        machine.run(build, 1, Table(table.data_ptr()))
+    torch.testing.assert_close(table[:, 1:], torch.stack([f(x) for f in MATHS.values()], 1))

@@ -1,12 +1,20 @@
-"""The example's writer, and small writers made up on the spot."""
+"""The examples' writers, and small writers made up on the spot."""
+
+import runpy
+import shutil
+import sys
+from types import SimpleNamespace
 
 import torch
 
 import distmm
-from support.launching import ROOT
+from support import downloads
+from support.launching import ROOT, run
 
 AMAX_PACKAGE = ROOT / "examples" / "amax_writer"
 AMAX_HEADER = AMAX_PACKAGE / "distmm_amax" / "amax_store.cuh"
+FP8_PACKAGE = ROOT / "examples" / "fp8_partials"
+BUILT_IN = ROOT / "csrc" / "writers" / "reduce_scatter.cuh"
 
 # A writer with nothing of LocalStore's: it stores by itself, and has every kind of parameter.
 PLAIN = """
@@ -48,6 +56,130 @@ struct Plain {
 };
 }
 """
+
+# Each place in a group has its own weight, and the group's place in the product counts too.
+NARROW = """
+#include "writers/narrow_store.cuh"
+namespace mine {
+using namespace distmm;
+template <class Element, int Factor>
+struct Weighted : NarrowStore<Element, Factor> {
+  using Base = NarrowStore<Element, Factor>;
+  template <class Stage>
+  DISTMM_DEVICE static void write_batched(const ptx::TensorMap*,
+                                          typename Base::template CTiles<Stage>& c_tiles,
+                                          Stage& stage, Coord tile, const Shape&, float alpha,
+                                          const typename Base::Params& params) {
+    Base::write_narrowed(c_tiles, stage, alpha, params, [&](int row, int col, auto group) {
+      float sum = (tile.row + row + 2 * (tile.col + col)) % 7;
+      for (int i = 0; i < Factor; ++i) sum += group[i] * (i + 1);
+      return sum;
+    });
+  }
+};
+template <class Element> using By2 = Weighted<Element, 2>;
+template <class Element> using By4 = Weighted<Element, 4>;
+}
+"""
+
+# Sends float32 less the sender's rank, and keeps the largest of the ranks' values, less its row.
+# Each cell's extra is the sender's `tag`, which the owner notes for every vector.
+LARGEST = """
+#include "comm/peers.cuh"
+namespace mine {
+using namespace distmm;
+template <class Reduction>
+struct Largest : PeerWriter<Reduction, float, int> {
+  using Base = PeerWriter<Reduction, float, int>;
+  struct Params : Base::Params {
+    int tag;
+    int* tags;  // [m, n]
+    int n;
+  };
+  template <class Stage>
+  using CTiles = typename Base::template CTiles<Stage>;
+  template <class Stage>
+  DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
+                                          Stage& stage, Coord, const Shape&, float,
+                                          const Params& params) {
+    Base::put(c_tiles, stage, [&](int, int, auto fragment) {
+      for (int i = 0; i < fragment.size; ++i) fragment[i] -= Base::rank(params);
+      return fragment;
+    });
+  }
+  template <class Stage>
+  DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
+                                 Coord tile, const Shape&, bool last, const Params& params) {
+    typename Base::template Sender<Stage> sender(c_tiles, tile, last, params);
+    sender.store(c_tma_ops, [&](int, int, int& extra) {
+      if (ptx::thread_index() % kWarpSize == 5) extra = params.tag;
+    });
+    sender.flag();
+  }
+  template <class Stage>
+  DISTMM_DEVICE static void collect(CTiles<Stage>& c_tiles, const Params& params) {
+    Base::receive(c_tiles, params, [&](const auto& arrival) {
+      auto most = arrival.values(0);
+      int tags = 0;
+      for (int rank = 0; rank < Base::num_peers; ++rank) {
+        tags += arrival.extra(rank);
+        for (int i = 0; i < most.size; ++i) most[i] = fmaxf(most[i], arrival.values(rank)[i]);
+      }
+      for (int i = 0; i < most.size; ++i) {
+        most[i] -= arrival.at.row;
+        const int col = arrival.at.col + i;
+        if (col < params.n) params.tags[arrival.at.row * params.n + col] = tags;
+      }
+      return most;
+    });
+  }
+};
+}
+"""
+
+
+def install(package, folder):
+    pip = [sys.executable, "-m", "pip", "--quiet", "install", "--target", folder]
+    run([*pip, *downloads.build_options(folder / "backend"), package])
+    return folder
+
+
+def fp8_partials(folder=FP8_PACKAGE):
+    """The example's module, from the checkout or from where it is installed."""
+    return SimpleNamespace(**runpy.run_path(str(folder / "distmm_fp8_partials" / "__init__.py")))
+
+
+def with_varied_scales(a, b):
+    """Each row, and each 128 columns, times its own power of two. Sums stay exact."""
+    rows, cols = (torch.arange(size, device=a.device) for size in (a.shape[-2], b.shape[-1]))
+    return a * 2.0 ** (rows[:, None] % 13 - 6).to(a), b * 2.0 ** (cols // 128 % 3).to(b)
+
+
+def built_in_copy(folder):
+    return distmm.Writer(shutil.copy(BUILT_IN, folder), "ReduceScatter")
+
+
+def largest_writer(folder, text=LARGEST, **params):
+    (folder / "largest.cuh").write_text(text)
+    params = {"tag": 0, "tags": None, "n": 0} | params
+    return distmm.Writer(folder / "largest.cuh", "mine::Largest", params)
+
+
+def largest_of(partials):
+    most = torch.stack([x - rank for rank, x in enumerate(partials)]).amax(0)
+    return most - torch.arange(most.shape[-2], device=most.device)[:, None]
+
+
+def narrow_writer(folder, factor):
+    (folder / "narrow.cuh").write_text(NARROW)
+    return distmm.Writer(folder / "narrow.cuh", f"mine::By{factor}", narrowing=factor)
+
+
+def narrowed(product, factor):
+    """Of `[..., m, n]`, as the kernel sees it."""
+    rows, cols = (torch.arange(size, device=product.device) for size in product.shape[-2:])
+    groups = (product * (cols % factor + 1)).unflatten(-1, (-1, factor))
+    return groups.sum(-1) + (rows[:, None] + 2 * cols[::factor]) % 7
 
 
 def amax_writer(amax):
