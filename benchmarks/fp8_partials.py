@@ -65,7 +65,7 @@ def check_sent(rig: LoneRank, product: Tensor) -> None:
         slot = rig.buffer(peer, 1).view(torch.uint8)[: layout.slot_bytes].to(product.device)
         values, exponents = slot[: expected.numel()], slot[expected.numel() :]
         panels = values.view(torch.float8_e4m3fn).float().view(-1, ROWS_EACH, BLOCK)
-        scales = (2 ** (exponents.float() - 127)).view(-1, SIDE // BLOCK, CELL_ROWS).mT
+        scales = (exponents.int() << 23).view(torch.float32).view(-1, SIDE // BLOCK, CELL_ROWS).mT
         sent = panels.transpose(0, 1) * scales.reshape(ROWS_EACH, -1, 1)
         require_close(sent.flatten(1), expected, f"what was sent to rank {peer}")
 

@@ -3,6 +3,7 @@
 tests/ranks/test_ranks_writers.py and tests/simulator/test_peer_writers.py have several ranks.
 """
 
+import itertools
 import os
 import re
 import sys
@@ -15,9 +16,10 @@ from support.machine import HOPPER
 
 import distmm
 from distmm.core.writer import code_of, identity_of
-from distmm.jit import cache
-from distmm.kernels.call import ROWS
-from distmm.kernels.exchange import Protocol
+from distmm.jit import cache, nvrtc
+from distmm.kernels.arch import ARCHITECTURES
+from distmm.kernels.call import FP8, ROWS
+from distmm.kernels.exchange import CPP_TYPES, Protocol
 from distmm.kernels.slots import SlotLayout
 from distmm.kernels.user_writer import UserWriter
 from distmm.registry import Device, select
@@ -59,6 +61,23 @@ def test_a_broken_contract_is_named(tmp_path, old, new, message):
     writer = writers.largest_writer(tmp_path, writers.LARGEST.replace(old, new))
     with pytest.raises(TypeError, match=re.escape(message)):
         UserWriter(code_of(writer), REDUCTION, "sm_90a")
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES.values(), ids=lambda x: x.arch)
+def test_every_tile_leaves_a_writer_its_16_kib(arch):
+    lines = [f'#include "{x}"' for x in ("gemm/kernel.cuh", arch.header, "comm/peers.cuh")]
+    lines.append("""using namespace distmm;
+    template <class Base> struct Roomy : Base {
+      template <class S> struct CTiles : Base::template CTiles<S> { u8 x[16384]; };
+    };""")
+    for dtype, wire in itertools.product((BF16, FP8), (FP8, BF16, torch.float32)):
+        writer = f"Roomy<PeerWriter<{REDUCTION.cpp}, {CPP_TYPES[wire]}>>"
+        for tile in arch.tiles(dtype, "matmul_reduce_scatter"):
+            row_bytes = tile.cols * wire.itemsize
+            if row_bytes % 128 == 0 and tile.rows * row_bytes <= arch.largest_bytes:
+                config = f"Config<{arch.mainloop(dtype, tile)}, {writer}>"
+                lines.append(f"static_assert(sizeof({config}::Shared) > 16384);")
+    nvrtc.compile_source("roomy", "\n".join(lines), arch.arch)
 
 
 def test_a_writer_of_the_other_kind_is_named():

@@ -1,7 +1,6 @@
 """Each operation as `torch.ops.distmm.<name>`: its schema, kernel, fake kernel and FLOP count."""
 
 import json
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from distmm.core.operation import Given, Operation
 from distmm.core.plan import run
 from distmm.torch_ops import autograd, ordering
 
+_names: dict[type[Operation], list[str]] = {}  # of each operator's parameters
+
 
 def call(operation: type[Operation], given: Given) -> list[Tensor]:
     """`given` is in the operator's form."""
@@ -26,18 +27,13 @@ def _parameters(operation: type[Operation]) -> list[tuple[str, Any]]:
     return [(name, kind) for name, kind in operation.arguments.items() if not kind or kind.schema]
 
 
-@cache
-def _names(operation: type[Operation]) -> list[str]:
-    return [name for name, _ in _parameters(operation)]
-
-
 def values_of(operation: type[Operation], given: Given) -> list[Any]:
     return [given[name] if kind else given[name].name for name, kind in _parameters(operation)]
 
 
 def by_name(operation: type[Operation], values: Any) -> Given:
     # The dispatcher leaves out trailing arguments that equal their defaults.
-    return operation.defaults | dict(zip(_names(operation), values, strict=False))
+    return operation.defaults | dict(zip(_names[operation], values, strict=False))
 
 
 def parameters_of(operation: type[Operation]) -> str:
@@ -77,6 +73,8 @@ def _checked(operation: type[Operation], given: Given) -> Operation:
 
 
 def define(operation: type[Operation]) -> None:
+    _names[operation] = [name for name, _ in _parameters(operation)]
+
     def returned(results: list[Tensor]) -> Any:
         return results if operation.returns == "Tensor[]" else operation.pack({}, results)
 
@@ -96,6 +94,6 @@ def define(operation: type[Operation]) -> None:
     operator = torch.library.custom_op(name, kernel, mutates_args=(), schema=schema)
     operator.register_fake(fake)
     register_flop_formula(getattr(torch.ops.distmm, operation.name), get_raw=True)(flops)
-    autograd.register(operator, operation, _names(operation))
+    autograd.register(operator, operation, _names[operation])
     if operation.collective:
         ordering.keep_in_order(name, operator)

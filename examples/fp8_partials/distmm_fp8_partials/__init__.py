@@ -21,4 +21,5 @@ def as_sent(partial: torch.Tensor) -> torch.Tensor:
     blocks = torch.nn.functional.pad(partial.float(), (0, -cols % BLOCK)).unflatten(-1, (-1, BLOCK))
     exponent = blocks.abs().amax(-1, keepdim=True).view(torch.int32) >> 23
     scale = ((exponent - 7).clamp(min=1) << 23).view(torch.float32)
-    return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)[..., :cols]
+    sent: torch.Tensor = (blocks / scale).to(torch.float8_e4m3fn).float() * scale
+    return sent.flatten(-2)[..., :cols]
