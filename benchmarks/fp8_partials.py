@@ -1,4 +1,6 @@
-"""The error and the speed of examples/fp8_partials, beside the built-in writer's. Needs one GPU.
+"""The error and the speed of examples/fp8_partials, beside the built-in writer's.
+
+The speed needs one Hopper GPU. Without any, torch makes the writers' roundings to give the error.
 
 pip install examples/fp8_partials && python benchmarks/fp8_partials.py
 """
@@ -25,15 +27,9 @@ DEPTHS = (1024, 4096, 8192, 16384, 32768)
 ROUNDS = 15
 
 
-def errors(ranks: int, uneven_rows: bool) -> Iterator[str]:
-    """Of a sum of normal operands, against float64: in all, and in the worst row."""
-    operands = [Shape(4096, 4096, 1024).operands(torch.device("cuda"), DTYPE) for _ in range(ranks)]
-    if uneven_rows:
-        sizes = torch.logspace(-3, 3, 4096, device="cuda")[torch.randperm(4096), None]
-        operands = [((a * sizes).to(DTYPE), b) for a, b in operands]
-    exact = sum(a.double() @ b.double() for a, b in operands)
+def sums_on_gpu(operands: list[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
     with ExitStack() as stack:
-        groups = distmm.testing.split_gpu(ranks)
+        groups = distmm.testing.split_gpu(len(operands))
         for group in groups:
             stack.enter_context(group)
         for writer in WRITERS.values():
@@ -43,10 +39,26 @@ def errors(ranks: int, uneven_rows: bool) -> Iterator[str]:
                 with torch.cuda.stream(group.stream):
                     shards.append(distmm.matmul_reduce_scatter(a, b, group, writer=writer))
             torch.cuda.synchronize()
-            wrong, sizes = (
-                (x**2).sum(1) for x in (torch.cat(shards) - exact, torch.as_tensor(exact))
-            )
-            yield f"{(wrong.sum() / sizes.sum()).sqrt():.2%} ({(wrong / sizes).max().sqrt():.2%})"
+            yield torch.cat(shards)
+
+
+def sums_by_torch(operands: list[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
+    """With the same roundings as the writers make."""
+    partials = [a.float() @ b.float() for a, b in operands]
+    for sent in (lambda x: x.to(DTYPE).float(), as_sent):
+        yield torch.stack([*map(sent, partials)]).sum(0).to(DTYPE)
+
+
+def errors(ranks: int, uneven_rows: bool, device: torch.device) -> Iterator[str]:
+    """Of a sum of normal operands, against float64: in all, and in the worst row."""
+    operands = [Shape(1024, 4096, 256).operands(device, DTYPE) for _ in range(ranks)]
+    if uneven_rows:
+        sizes = torch.logspace(-3, 3, 1024)[torch.randperm(1024), None].to(device)
+        operands = [((a * sizes).to(DTYPE), b) for a, b in operands]
+    exact = torch.stack([a.double() @ b.double() for a, b in operands]).sum(0)
+    for total in (sums_on_gpu if device.type == "cuda" else sums_by_torch)(operands):
+        wrong, sizes = (x.square().sum(1) for x in (total - exact, exact))
+        yield f"{(wrong.sum() / sizes.sum()).sqrt():.2%} ({(wrong / sizes).max().sqrt():.2%})"
 
 
 def contenders(a: Tensor, b: Tensor, group: distmm.Group) -> dict[str, Contender]:
@@ -103,15 +115,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("error", "speed"))
     only = parser.parse_args().only
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a GPU")
+    gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if gpu else "cpu")
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(torch.cuda.get_device_name() if gpu else "No GPU", "with torch", torch.__version__)
     if only != "speed":
         print("ranks | rows | RMS error (in the worst row): built-in | FP8")
         for ranks, uneven in ((2, False), (8, False), (8, True)):
-            print(ranks, "uneven" if uneven else "alike", *errors(ranks, uneven), sep=" | ")
+            print(ranks, "uneven" if uneven else "alike", *errors(ranks, uneven, device), sep=" | ")
     if only != "error":
+        if not gpu:
+            raise SystemExit("the speed needs a GPU")
         with distmm.init(device="cuda") as group:
             slow = list(over_pcie(Setup(group, (), ROUNDS)))
         print("K | cuBLAS, µs | PCIe: built-in | FP8 | gain | free link: built-in | FP8 | gain")

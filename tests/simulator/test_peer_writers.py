@@ -119,6 +119,16 @@ def test_a_missing_rank_is_named_and_the_results_are_nan(compiler, example, held
         expect(group, [0], outputs, PeerTimeoutError, "^rank 1 didn't join")
 
 
+def test_a_writer_that_needs_more_than_the_limit_is_declined(compiler, example):
+    with Writing(compiler, 0, [SMALL] * 2, [2, 2]) as group:
+        call = group.call(in_fp8(example, SCATTER), 0)
+        kernel, fabric = group.kernel(call), group.links[0].fabric
+        fabric.limit = needed = kernel.specify(call).need.total(group.granule)
+        assert kernel.declines(call) is None
+        fabric.limit -= 1
+        assert f"is {needed - 1}, but with a writer it takes {needed}" in kernel.declines(call)
+
+
 @pytest.mark.skipif(not FULL, reason="by default only a GPU runs this writer")
 def test_a_writer_with_params_and_its_own_way_to_combine(compiler, tmp_path):
     scatter = Scatter(Product(1, 70, 50, 8, out_dtype=torch.float32), ROWS)
