@@ -1,7 +1,7 @@
 """Matmul across GPUs, with the transfer hidden behind the arithmetic.
 
-The names here and in `distmm.nn`, `distmm.symm_mem` and `distmm.testing` are the public interface;
-all other modules are private.
+The names here and in `distmm.nn`, `distmm.symm_mem`, `distmm.transformers` and `distmm.testing` are
+the public interface; all other modules are private.
 """
 
 import importlib
@@ -12,6 +12,7 @@ from distmm import testing
 from distmm.comm.group import Group
 from distmm.comm.start import init
 from distmm.core.prepare import explain
+from distmm.core.recording import record
 from distmm.core.writer import Writer
 from distmm.errors import (
     DistmmError,
@@ -31,6 +32,7 @@ from distmm.registry import Device, register, select
 if TYPE_CHECKING:
     from distmm import nn as nn
     from distmm import symm_mem as symm_mem
+    from distmm import transformers as transformers
 
 __version__ = "0.1.0"
 
@@ -56,6 +58,7 @@ __all__ = [
     "matmul_all_reduce_norm",
     "matmul_reduce_scatter",
     "matmul_reduce_scatter_norm",
+    "record",
     "register",
     "select",
     "testing",
@@ -63,7 +66,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These two load on first use, since they import much of torch that it leaves unloaded."""
-    if name in ("nn", "symm_mem"):
+    """These load on first use, since they import much of torch that it leaves unloaded."""
+    if name in ("nn", "symm_mem", "transformers"):
         return importlib.import_module(f"distmm.{name}")
     raise AttributeError(f"module 'distmm' has no attribute {name!r}")

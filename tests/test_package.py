@@ -11,6 +11,8 @@ from support import downloads
 from support.launching import ROOT, environment, launch, run
 from support.machine import DEVICE, HOPPER
 
+from distmm.registry import OPERATIONS
+
 KERNEL = {"cpu": "Cpu", "cuda": "Hopper" if HOPPER else "Portable"}[DEVICE] + "ReduceScatter"
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
@@ -63,7 +65,8 @@ def test_import_touches_neither_cuda_nor_mpi():
 
 def test_imports_run_one_way():
     layers = [{"errors", "splits"}, {"registry", "jit"}, {"comm"}, {"kernels", "testing"}]
-    layers += [{"core"}, {"torch_ops"}, {"ops"}, {"bench", "nn", "symm_mem"}, {"cli"}]
+    layers += [{"core"}, {"torch_ops"}, {"ops"}, {"bench", "nn", "symm_mem"}]
+    layers += [{"transformers"}, {"cli"}]
     height = {name: level for level, names in enumerate(layers) for name in names}
     for path in (ROOT / "distmm").rglob("*.py"):
         own = path.relative_to(ROOT / "distmm").parts[0].removesuffix(".py")
@@ -92,6 +95,7 @@ def test_info_names_the_ranks_and_the_kernels():
     _, output = launch("torchrun", 2, "-m", "distmm", "info", "--device", DEVICE)
     transport = "CUDA IPC" if DEVICE == "cuda" else "shared memory"
     assert KERNEL in output and transport in output and re.search(r"NVRTC: 1\d\.\d", output)
+    assert all(f" {operation.name} " in output for operation in OPERATIONS.values())
 
 
 def test_a_bad_option_is_one_line():

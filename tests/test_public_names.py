@@ -42,6 +42,7 @@ def lines_of(name, thing):
 
 def public_lines():
     modules = {"distmm": distmm, "distmm.nn": distmm.nn, "distmm.symm_mem": distmm.symm_mem}
+    modules["distmm.transformers"] = distmm.transformers
     lines = (line for name, module in modules.items() for line in lines_of(name, module))
     return [line for line in lines if not UNDOCUMENTED.search(line)]
 

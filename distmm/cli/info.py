@@ -2,6 +2,7 @@
 
 import argparse
 import socket
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from distmm.comm.devices import describe
 from distmm.comm.group import communicator
 from distmm.comm.topology import node_of
 from distmm.jit import cache, driver
+from distmm.kernels.call import FP8, default_out_dtype, dtype_name
+from distmm.registry import OPERATIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,13 +68,25 @@ def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
 
 
 def _kernels(group: distmm.Group) -> Table:
+    """Dtypes that an operation treats alike share a row."""
     table = Table(title="Kernels")
-    for column in ("dtype", "matmul", "matmul_reduce_scatter"):
-        table.add_column(column, no_wrap=True)
-    table.add_column("transport")
-    for name, dtype in DTYPES.items():
-        x = torch.empty(64, 64, dtype=dtype, device=group.device)
-        local = distmm.explain(distmm.matmul, x, x)
-        fused = distmm.explain(distmm.matmul_reduce_scatter, x, x, group)
-        table.add_row(name, local.kernel.__name__, fused.kernel.__name__, fused.transport)
+    for column in ("operation", "dtypes", "kernel", "transport"):
+        table.add_column(column, no_wrap=column in ("operation", "kernel"), overflow="fold")
+    for function, operation in sorted(OPERATIONS.items(), key=lambda item: item[1].name):
+        rows = defaultdict(list)
+        for dtype in (*DTYPES.values(), FP8):
+            choice = distmm.explain(function, **_sample(operation, dtype, group))
+            kernel = choice.kernel.__name__ + "\n(a fallback)" * choice.fallback
+            rows[kernel, choice.transport].append(dtype_name(dtype))
+        for (kernel, transport), dtypes in rows.items():
+            table.add_row(operation.name, ", ".join(dtypes), kernel, transport)
     return table
+
+
+def _sample(operation: Any, dtype: torch.dtype, group: distmm.Group) -> dict[str, Any]:
+    """A value for each argument that the operation requires."""
+    square = torch.empty(64, 64, dtype=dtype, device=group.device)
+    values = {"a": square, "b": square, "group": group}
+    values["weight"] = square.new_empty(64, dtype=default_out_dtype(dtype))
+    required = operation.signature.parameters.keys() - operation.defaults.keys()
+    return {name: values[name] for name in required}

@@ -1,5 +1,6 @@
 """The one loop that runs every call: find its plan, allocate its results, launch."""
 
+import copy
 import math
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -15,8 +16,9 @@ from distmm.comm import faults
 from distmm.comm.communicator import keep
 from distmm.comm.group import communicator, dry
 from distmm.comm.memory import SharingError
-from distmm.core import arrays, checks, overlap
+from distmm.core import arrays, checks, choice, overlap, recording
 from distmm.core.arrays import PLAIN, map_leaves
+from distmm.core.recording import OPEN as OPEN_RECORDS
 from distmm.jit.streams import capturing
 from distmm.registry import REGISTRY
 
@@ -33,6 +35,8 @@ _apart: dict[Hashable, Any] = OrderedDict()
 
 class Plan:
     """A checked call with its kernels loaded. A call with the same key skips all that."""
+
+    _entry: recording.Entry | None = None
 
     def __init__(self, checked: "Operation", given: "Given") -> None:
         self.checked = checked
@@ -52,6 +56,27 @@ class Plan:
             return results
         torch._C._increment_version(arrays.leaves(results))
         return [new() if x is None else x for new, x in zip_longest(self.allocators, results)]
+
+    def entry(self, given: "Given") -> recording.Entry:
+        """What a record says of the call that has just run."""
+        group = given.get("group")
+        link = group and communicator(group).node_link
+        # Once the workspace has failed to grow, the same plan may run in another way each time.
+        settled = link is None or link.fabric.refusal is None
+        if settled and self._entry is not None:
+            return self._entry
+        checked = copy.copy(self.checked)  # `call` writes to it, and threads share the plan
+        taken = choice.of_call(checked.call(group))
+        operands = arrays.leaves([given[name] for name, x in checked.arrays.items() if x.required])
+        entry = recording.Entry(
+            checked.name,
+            tuple([tuple(operand.shape) for operand in operands]),
+            operands[0].dtype,
+            taken.kernel,
+            choice.why_it_falls_back(taken),
+        )
+        self._entry = entry if settled else None
+        return entry
 
 
 def key_of(operation: "type[Operation]", given: "Given") -> Any:
@@ -106,7 +131,9 @@ def _find(plans: dict[Hashable, Plan], key: Any) -> Plan | None:
         return None
 
 
-def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[Tensor]:
+def run(
+    operation: "type[Operation]", given: "Given", key: Any = None, recorded: bool = True
+) -> list[Tensor]:
     """The call's results. With no `key`, this first makes the tensors plain."""
     if key is None and (key := key_of(operation, given)) is None:
         given = operation.converted(given) | arrays.made_plain(operation.arrays, given)
@@ -127,6 +154,8 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
         results = [new[0]()] if len(new) == 1 else [each() for each in new]
     if comm is None:
         plan.launch(given, results)
+        if OPEN_RECORDS and recorded:
+            recording.note(plan.entry(given))
         return results
     try:
         if shared is None:
@@ -142,11 +171,13 @@ def run(operation: "type[Operation]", given: "Given", key: Any = None) -> list[T
     except SharingError as error:  # the workspace can't grow, and all ranks make the call again
         comm.warn_of_fallback(f"for this call, {error}")
         with comm.falling_back(str(error)):
-            return run(operation, given, key)
+            return run(operation, given, key, recorded)
     except faults.FAULTS:
         for result in results:
             result.fill_(math.nan)
         raise
+    if OPEN_RECORDS and recorded:
+        recording.note(plan.entry(given))
     return results
 
 

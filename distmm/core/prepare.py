@@ -9,7 +9,7 @@ from distmm.comm import faults
 from distmm.comm.communicator import keep
 from distmm.comm.group import Group, communicator, dry
 from distmm.comm.workspace import Need
-from distmm.core import arrays, plan, shapes
+from distmm.core import arrays, choice, plan, shapes
 from distmm.jit import cache, driver, launch, streams
 from distmm.jit.build import Build
 from distmm.kernels import select
@@ -34,22 +34,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> selec
     """
     operation = operation_of(function)
     given = _as_run(operation, operation.bound(args, kwargs))
-    call = operation.check(given).call(given.get("group"))
-    choice = select.explain(call)
-    if isinstance(call, GroupCall) and choice.kernel and (reason := _lacks_room(call)):
-        with (call.comm.node or call.comm).falling_back(reason):
-            return select.explain(call)
-    return choice
-
-
-def _lacks_room(call: GroupCall) -> str | None:
-    """Why the workspace failed to grow for a call as large, unless it has grown since."""
-    link = call.comm.node_link
-    if link is None or link.fabric.refusal is None:
-        return None
-    (refused, reason), capacity = link.fabric.refusal, link.fabric.workspace.capacity
-    needs = (part.need for part in select.specify(call).with_parts())
-    return reason if any(x.covers(refused) and not capacity.covers(x) for x in needs) else None
+    return choice.of_call(operation.check(given).call(given.get("group")))
 
 
 def _as_run(operation: "type[Operation]", given: "Given") -> "Given":
@@ -117,7 +102,7 @@ class Preparation:
             comm.make_room(signature, self._need)
             if self._call.writer is None:  # it would write to the caller's params
                 for call in (given, *self._checked.smaller(given)):  # for what cuBLAS and NCCL load
-                    plan.run(self._operation, call)
+                    plan.run(self._operation, call, recorded=False)
                 comm.make_room(signature, self._need)  # under a limit, those may have remade it
             if comm.dry is None:
                 self._group.synchronize()

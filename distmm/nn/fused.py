@@ -40,12 +40,11 @@ def is_columnwise(weight: Tensor, bias: Tensor | None, mesh: DeviceMesh) -> bool
 
 
 def is_rowwise(x: Tensor, weight: Tensor, bias: Tensor | None, mesh: DeviceMesh) -> bool:
-    return (
-        x.ndim >= 2
-        and _is(x, mesh, Shard(-1))
-        and _is(weight, mesh, Shard(1))
-        and (bias is None or _is(bias, mesh, Replicate()))
-    )
+    return x.ndim >= 2 and _is(x, mesh, Shard(-1)) and has_rowwise_parameters(weight, bias, mesh)
+
+
+def has_rowwise_parameters(weight: Tensor, bias: Tensor | None, mesh: DeviceMesh) -> bool:
+    return _is(weight, mesh, Shard(1)) and (bias is None or _is(bias, mesh, Replicate()))
 
 
 def gather_and_multiply(
@@ -58,12 +57,12 @@ def gather_and_multiply(
     counts = chunk_counts(x.shape[dim], mesh.size())
     results = all_gather_matmul(
         own,
-        [_local(weight).T for weight, _ in parameters],
+        [local(weight).T for weight, _ in parameters],
         cast(Any, names.Named(group_name)),
         gather_dim=dim,
         counts=counts,
         return_gathered=keep_whole,
-        bias=[_local(bias) for _, bias in parameters],
+        bias=[local(bias) for _, bias in parameters],
     )
     whole = None
     if keep_whole:
@@ -92,12 +91,16 @@ def multiply_and_reduce(
     x: DTensor, weight: Tensor, bias: Tensor | None, group_name: str, dim: int | None
 ) -> DTensor:
     """A rowwise layer's output, sharded along `dim`, or replicated if that is None."""
-    operands: Any = x.to_local(), _local(weight).T, names.Named(group_name)
+    operands: Any = x.to_local(), local(weight).T, names.Named(group_name)
     if dim is None:
-        result = matmul_all_reduce(*operands, bias=_local(bias))
+        result = matmul_all_reduce(*operands, bias=local(bias))
         return DTensor.from_local(result, x.device_mesh, (Replicate(),), run_check=False)
-    result = matmul_reduce_scatter(*operands, scatter_dim=dim, bias=_local(bias))
+    result = matmul_reduce_scatter(*operands, scatter_dim=dim, bias=local(bias))
     return _from_local(result, x.device_mesh, Shard(dim), (*x.shape[:-1], weight.shape[0]))
+
+
+def local(parameter: Any) -> Any:
+    return None if parameter is None else parameter.to_local()
 
 
 class _Replicated(torch.autograd.Function):
@@ -138,10 +141,6 @@ def _is(x: Any, mesh: DeviceMesh, layout: Placement) -> bool:
         return False
     dim = sharded_dim(layout, x.ndim)
     return x.placements[0] == layout if dim is None else sharded_dim(x.placements[0], x.ndim) == dim
-
-
-def _local(parameter: Any) -> Any:
-    return None if parameter is None else parameter.to_local()
 
 
 def _from_local(own: Tensor, mesh: DeviceMesh, layout: Shard, shape: tuple[int, ...]) -> DTensor:

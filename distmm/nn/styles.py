@@ -1,7 +1,6 @@
 """torch's styles, which still shard the parameters and take every call that isn't fused."""
 
 import traceback
-import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, parallel
 from torch.nn.modules import module as everywhere
 
 from distmm.comm import names
-from distmm.comm.group import Group, communicator
+from distmm.core import fallbacks
 from distmm.nn import fused
 
 Layouts = tuple[Placement, ...]
@@ -33,7 +32,7 @@ _WASTED = (
 class _Role(NamedTuple):
     mesh: DeviceMesh
     group_name: str
-    fall_back: Callable[[str], None]
+    fall_back: fallbacks.FallBack
     layouts: Layouts = ()
     forward: Callable[..., Any] | None = None
     hooks: tuple[Any, ...] = ()  # the style's own, before and after the forward pass
@@ -46,7 +45,7 @@ class ColwiseParallel(parallel.ColwiseParallel):
     def _prepare_input_fn(
         input_layouts: Layouts, desired: Layouts, mod: nn.Module, inputs: Any, mesh: DeviceMesh
     ) -> Any:
-        if _runs_ours(mod):
+        if _will_run_ours(mod):
             role, x = getattr(mod, _ROLE), _as_dtensor(inputs[0], mesh, input_layouts)
             after = mod._forward_hooks, everywhere._global_forward_hooks
             backward = mod._backward_hooks, everywhere._global_backward_hooks
@@ -72,7 +71,7 @@ class RowwiseParallel(parallel.RowwiseParallel):
     def _prepare_input_fn(
         input_layouts: Layouts, desired: Layouts, mod: nn.Module, inputs: Any, mesh: DeviceMesh
     ) -> Any:
-        _runs_ours(mod)  # if it doesn't, this is the only place to say so
+        _will_run_ours(mod)
         return parallel.RowwiseParallel._prepare_input_fn(input_layouts, desired, mod, inputs, mesh)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -113,23 +112,10 @@ class PrepareModuleInput(parallel.PrepareModuleInput):
 
 
 def _role(module: nn.Module, mesh: DeviceMesh) -> _Role:
-    name, group_name = _name_of(module), names.of_process_group(mesh.get_group())
-    warned = set()
-
-    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-    def fall_back(reason: str) -> None:
-        """Every fallback comes here. Only one that is slower than torch's style always warns."""
-        if reason not in warned and (reason == _WASTED or _is_strict(group_name)):
-            warned.add(reason)
-            message = f"{name} falls back to torch's parallel style: {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-    return _Role(mesh, group_name, fall_back)
-
-
-def _is_strict(group_name: str) -> bool:
-    group = names.resolve(group_name)
-    return isinstance(group, Group) and communicator(group).settings.strict
+    group_name = names.of_process_group(mesh.get_group())
+    # Only the fallback that is slower than torch's style always warns.
+    report = fallbacks.reporter(_name_of(module), "torch's parallel style", group_name, [_WASTED])
+    return _Role(mesh, group_name, report)
 
 
 def _name_of(module: nn.Module) -> str:
@@ -138,8 +124,7 @@ def _name_of(module: nn.Module) -> str:
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code is parallel.parallelize_module.__code__:
             model = frame.f_locals["module"]
-    paths = model.named_modules(prefix=type(model).__name__)
-    return next((path for path, found in paths if found is module), type(module).__name__)
+    return fallbacks.path_of(module, model)
 
 
 def _take_over(
@@ -159,13 +144,16 @@ def _runs_ours(layer: nn.Module) -> bool:
     """Whether our forward pass stands for `nn.Linear`'s alone. That may change at any time."""
     if not hasattr(layer, _ROLE):
         return False
-    role = getattr(layer, _ROLE)
     # torch 2.11's compiler would take the default of a `getattr`.
     forward = layer.forward.__func__ if isinstance(layer.forward, MethodType) else None
-    if type(layer).forward is nn.Linear.forward and forward is role.forward:
-        return True
-    role.fall_back(f"it is a {type(layer).__name__} with a forward of its own")
-    return False
+    return type(layer).forward is nn.Linear.forward and forward is getattr(layer, _ROLE).forward
+
+
+def _will_run_ours(layer: nn.Module) -> bool:
+    """For the style's pre-hook, which alone runs in every call and so can report each once."""
+    if not (ours := _runs_ours(layer)) and hasattr(layer, _ROLE):
+        getattr(layer, _ROLE).fall_back(f"it is a {type(layer).__name__} with a forward of its own")
+    return ours
 
 
 def _colwise_forward(layer: nn.Linear, input: Any, **keywords: Any) -> Tensor:

@@ -13,6 +13,7 @@ import pytest
 from support.launching import run
 
 GPT2 = "openai-community/gpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SECONDS = 10
 
 
@@ -32,25 +33,33 @@ def _unreachable(url):
 
 
 def gpt2():
+    return _model(GPT2, "DISTMM_TEST_GPT2")
+
+
+def smollm():
+    return _model(SMOLLM, "DISTMM_TEST_SMOLLM")
+
+
+def _model(name, variable):
     """Its name or folder, and the environment in which to load it."""
-    if folder := os.environ.get("DISTMM_TEST_GPT2"):
+    if folder := os.environ.get(variable):
         return folder, {}
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes"):
         reason = "HF_HUB_OFFLINE is set"
-    elif not (reason := _unreachable(f"{hub}/{GPT2}/resolve/main/config.json")):
-        return GPT2, {}
-    if not _in_the_hubs_cache("config.json", "model.safetensors", "tokenizer.json"):
-        pytest.skip(f"needs GPT-2 from {hub} ({reason}), or a folder in DISTMM_TEST_GPT2")
-    return GPT2, {"HF_HUB_OFFLINE": "1"}  # else each file costs several retries
+    elif not (reason := _unreachable(f"{hub}/{name}/resolve/main/config.json")):
+        return name, {}
+    if not _in_the_hubs_cache(name, "config.json", "model.safetensors", "tokenizer.json"):
+        pytest.skip(f"needs {name} from {hub} ({reason}), or a folder in {variable}")
+    return name, {"HF_HUB_OFFLINE": "1"}  # else each file costs several retries
 
 
-def _in_the_hubs_cache(*files):
+def _in_the_hubs_cache(model, *files):
     if not importlib.util.find_spec("huggingface_hub"):
         return False
     from huggingface_hub import try_to_load_from_cache
 
-    return all(isinstance(try_to_load_from_cache(GPT2, name), str) for name in files)
+    return all(isinstance(try_to_load_from_cache(model, name), str) for name in files)
 
 
 def build_options(folder):

@@ -17,7 +17,7 @@ def build(make, plan, mesh, styles, dtype=torch.float64):
     return parallel.parallelize_module(make().to(DEVICE, dtype), mesh, plan(styles))
 
 
-def block(mesh, styles, local=True, dtype=torch.float64):
+def block(mesh, styles, local=True, dtype=torch.float64, bias=True):
     """A Llama block under the usual plan. With `local`, its input and output are plain tensors."""
 
     def plan(styles):
@@ -32,7 +32,7 @@ def block(mesh, styles, local=True, dtype=torch.float64):
             **dict.fromkeys(["attention.wo", "ffn.down"], scatter),
         }
 
-    return build(lambda: Block(bias=True), plan, mesh, styles, dtype)
+    return build(lambda: Block(bias), plan, mesh, styles, dtype)
 
 
 def step(model, x, call=None, seed=0):

@@ -17,6 +17,7 @@ MARKERS = {
     "compiles": "spends its time in torch's compiler whatever the device, so GPUs leave it out",
     "grid": "needs a 2 x 2 mesh, so it runs on four ranks only",
     "empty_shards": "runs on four CPU ranks too, where some of its shards are empty",
+    "pretrained": "needs a model that may have to be downloaded",
 }
 
 

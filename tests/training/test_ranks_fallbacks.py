@@ -268,6 +268,10 @@ def test_a_strict_group_says_why(mesh, change, name, reason):
         model(rows(mesh, 2, 3, 6, dtype=dtype))
     (message,) = messages
     assert message.startswith(f"Sequential.{name} falls back") and reason in message
+    with distmm.record() as calls:  # which needs no strict group, and counts each time
+        model(rows(mesh, 2, 3, 6, dtype=dtype)), model(rows(mesh, 2, 3, 6, dtype=dtype))
+    (entry,) = (entry for entry in calls if entry.kernel is None)
+    assert (entry.name, entry.runs) == (f"Sequential.{name}", 2) and reason in entry.fallback
 
 
 def test_a_lost_product_warns_without_strict(mesh):

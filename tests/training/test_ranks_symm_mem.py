@@ -7,9 +7,17 @@ import torch.distributed._symmetric_memory as theirs
 from support import data
 from support.machine import DEVICE
 from support.training import leaf, with_gradients
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import distmm
-from distmm.symm_mem import fused_all_gather_matmul, fused_matmul_reduce_scatter
+from distmm.symm_mem import (
+    fused_all_gather_matmul,
+    fused_all_gather_scaled_matmul,
+    fused_matmul_reduce_scatter,
+    fused_scaled_matmul_reduce_scatter,
+)
+
+FP8 = torch.float8_e4m3fn
 
 
 @pytest.fixture
@@ -21,8 +29,9 @@ def integers(*shape):
     return data.integers(shape, torch.float32, dist.get_rank()).to(DEVICE)
 
 
-@pytest.mark.parametrize("ours", [fused_all_gather_matmul, fused_matmul_reduce_scatter])
-def test_the_signatures_are_torchs(ours):
+@pytest.mark.parametrize("called", [x for x in distmm.symm_mem.__all__ if x.startswith("fused")])
+def test_the_signatures_are_torchs(called):
+    ours = getattr(distmm.symm_mem, called)
     schema = getattr(torch.ops.symm_mem, ours.__name__).default._schema
     assert [
         (x.name, x.kind == x.KEYWORD_ONLY, None if x.default is x.empty else x.default)
@@ -104,3 +113,109 @@ def test_bad_arguments(name):
         fused_all_gather_matmul(a, a, 0, name)
     with pytest.raises(TypeError, match="must be a plain torch tensor"):
         fused_matmul_reduce_scatter(None, a, "sum", 0, name)
+
+
+@pytest.fixture(params=["functions", "operators"])
+def scaled(request):
+    """Ours, or torch's operators with ours behind them."""
+    if request.param == "operators":
+        distmm.symm_mem.install()
+    yield distmm.symm_mem if request.param == "functions" else torch.ops.symm_mem
+    distmm.symm_mem.uninstall()
+
+
+def whole_numbers(seed, *shape):
+    return data.integers(shape, torch.float32, seed).to(DEVICE)
+
+
+def powers(seed, *shape):
+    return torch.tensor([0.5, 1.0, 2.0], device=DEVICE)[whole_numbers(seed, *shape).long() % 3]
+
+
+def layout_on_meta(operator, *arguments):
+    on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), arguments)
+    return layout(operator(*on_meta))
+
+
+def layout(results):
+    return [(x.shape, x.stride(), x.dtype) for x in tree_leaves(results)]
+
+
+@pytest.mark.parametrize("out_dtypes", [[torch.bfloat16] * 2, [None, torch.float32]], ids=str)
+@pytest.mark.parametrize("scale", ["tensor", "own rows", "all rows"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_scaled_gather(group, name, scaled, dim, scale, out_dtypes):
+    """A scale for the tensor is this rank's, whichever rank a row comes from."""
+    rank, by_rows = group.rank, scale != "tensor"
+    shards = [whole_numbers(r, 2, 8, 16) for r in range(group.size)]
+    scales = [powers(r, 2, 8, 1) for r in range(group.size)]
+    of_all = torch.cat(scales, dim) if by_rows else torch.tensor(2.0**-rank, device=DEVICE)
+    widths = (16, 32)
+    bs = [whole_numbers(10 + rank, n, 16).to(FP8).T for n in widths]
+    of_bs = [powers(rank, 1, n) if by_rows else powers(n, 1) for n in widths]
+    biases = [None, whole_numbers(rank, 32).bfloat16()]
+    arguments = (shards[rank].to(FP8), bs, scales[rank] if scale == "own rows" else of_all, of_bs)
+    arguments += (dim, name, biases, [None] * 2, out_dtypes, [False, True])
+    whole, products = results = scaled.fused_all_gather_scaled_matmul(*arguments)
+
+    data.assert_same(whole.float(), torch.cat(shards, dim))
+    for product, b, of_b, bias, dtype in zip(products, bs, of_bs, biases, out_dtypes, strict=True):
+        exact = (whole.double() * of_all) @ (b.double() * of_b) + (0 if bias is None else bias)
+        data.assert_same(product.float(), exact.float().to(dtype or FP8).float())
+    operator = torch.ops.symm_mem.fused_all_gather_scaled_matmul
+    assert layout(results) == layout_on_meta(operator, *arguments)
+
+
+@pytest.mark.parametrize(("op", "by_rows"), [("sum", False), ("sum", True), ("avg", True)])
+@pytest.mark.parametrize(("rows", "dim"), [((32,), 0), ((32,), 1), ((4, 8), 1)], ids=str)
+def test_the_scaled_scatter(group, name, scaled, rows, dim, op, by_rows):
+    """Each rank has its own bias. An `A` of 32 rows stands for a flattened one of 4 x 8."""
+
+    def operands(rank):
+        a, b = whole_numbers(rank, *rows, 16), whole_numbers(10 + rank, 16, 16).T
+        of_a, of_b = (powers(rank, *rows, 1), powers(rank, 1, 16))
+        scales = (of_a, of_b) if by_rows else (powers(rank, 1), powers(rank + 1, 1))
+        return a, b, *scales, whole_numbers(rank, 16)
+
+    a, b, of_a, of_b, bias = operands(group.rank)
+    arguments = (a.to(FP8), b.to(FP8), of_a, of_b, op, dim, 0, name, [4, 8, 16], bias.half())
+    arguments += (None, torch.float16)
+    shard = scaled.fused_scaled_matmul_reduce_scatter(*arguments)
+
+    everyone = map(operands, range(group.size))
+    total = sum(
+        (a * of_a).double() @ (b * of_b).double() + bias for a, b, of_a, of_b, bias in everyone
+    )
+    total = total.view(4, 8, 16) / (group.size if op == "avg" else 1)
+    data.assert_same(shard, total.chunk(group.size, dim)[group.rank].half())
+    operator = torch.ops.symm_mem.fused_scaled_matmul_reduce_scatter
+    assert layout(shard) == layout_on_meta(operator, *arguments)
+    if not by_rows:  # which is all that torch multiplies on a CPU
+        data.assert_same(shard, theirs._fused_scaled_matmul_reduce_scatter_fallback(*arguments))
+
+
+def test_bad_scaled_arguments(name):
+    a, one = integers(4, 16).to(FP8), torch.ones((), device=DEVICE)
+    good = {"A": a, "A_scale": one, "group_name": name}
+    scatter = good | {"B": a.T, "B_scale": one, "reduce_op": "sum", "output_shape": [4, 4]}
+    scatter |= {"orig_scatter_dim": 0, "scatter_dim_after_maybe_reshape": 0}
+    for wrong, error in [
+        ({"A": a.float()}, ValueError),
+        ({"A_scale": 1.0}, TypeError),
+        ({"B_scale": one.expand(2, 4)}, ValueError),
+        ({"output_shape": [6, 4]}, ValueError),
+        ({"result_scale": one}, ValueError),
+        ({"out_dtype": torch.int8}, TypeError),
+    ]:
+        with pytest.raises(error, match=f"^{next(iter(wrong))} "):
+            fused_scaled_matmul_reduce_scatter(**scatter | wrong)
+    gather = good | {"Bs": [a.T], "B_scales": [one], "gather_dim": 0, "use_fast_accum": [False]}
+    gather |= {key: [None] for key in ("biases", "result_scales", "out_dtypes")}
+    for wrong, error in [
+        ({"biases": None}, TypeError),
+        ({"B_scales": []}, ValueError),
+        ({"A_scale": one.expand(3, 1)}, ValueError),
+        ({"gather_dim": 2}, ValueError),
+    ]:
+        with pytest.raises(error, match=f"^{next(iter(wrong))} "):
+            fused_all_gather_scaled_matmul(**gather | wrong)

@@ -3,14 +3,15 @@
 import re
 
 import pytest
+from support import downloads
 from support.launching import launch
 from support.machine import DEVICE
 
 
-def run_ranks(ranks, files, markers):
+def run_ranks(ranks, files, markers, **settings):
     paths = [f"tests/training/test_ranks_{name}.py" for name in files]
     flags = ["-q", "-p", "no:cacheprovider", "-m", markers]
-    _, output = launch("torchrun", ranks, "-m", "pytest", *flags, *paths)
+    _, output = launch("torchrun", ranks, "-m", "pytest", *flags, *paths, **settings)
     counts = [int(count) for count in re.findall(r"(\d+) passed", output)]
     assert len(counts) == ranks and len(set(counts)) == 1, output
     return counts[0]
@@ -26,9 +27,20 @@ def test_two_ranks():
         "styles",
         "fallbacks",
         "symm_mem",
+        "async_tp",
         "llama",
     ]
     assert run_ranks(2, files, markers) > 100
+
+
+def test_transformers_on_three_ranks():
+    """Without the pretrained model, this skips only after the other cases have passed."""
+    try:
+        model, settings = downloads.smollm()
+    except pytest.skip.Exception:
+        assert run_ranks(3, ["transformers"], "not pretrained") >= 17
+        raise
+    assert run_ranks(3, ["transformers"], "", DISTMM_TEST_SMOLLM=model, **settings) >= 18
 
 
 def test_four_ranks():

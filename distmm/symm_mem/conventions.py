@@ -1,7 +1,4 @@
-"""Stand-ins for `torch.ops.symm_mem.fused_*`, with their signatures and with gradients.
-
-They use the newest open `Group` on the named process group, and make one if there is none.
-"""
+"""torch's ways of naming a group and a reduction, and of laying out what it gathers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,36 +9,41 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distmm.comm import names
 from distmm.ops.all_gather import all_gather_matmul
-from distmm.ops.reduce_scatter import matmul_reduce_scatter
-
-__all__ = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
 
 
-def fused_matmul_reduce_scatter(
-    A: Tensor, B: Tensor, reduce_op: str, scatter_dim: int, group_name: str
-) -> Tensor:
-    """Return this rank's shard of the "sum" or "avg" of `A @ B` over the ranks."""
+def group_of(group_name: str) -> Any:
+    return names.Named(_name_of(group_name))
+
+
+def check_reduce_op(reduce_op: str) -> None:
     if reduce_op not in ("sum", "avg"):
         raise ValueError(f'reduce_op must be "sum" or "avg", not {reduce_op!r}')
-    group: Any = names.Named(_name_of(group_name))
-    result: Tensor = matmul_reduce_scatter(A, B, group, op=reduce_op, scatter_dim=scatter_dim)
-    return result
 
 
-def fused_all_gather_matmul(
-    A: Tensor, Bs: Sequence[Tensor], gather_dim: int, group_name: str, *, return_A: bool = True
-) -> tuple[Tensor | None, list[Tensor]]:
-    """Return the gathered `A`, or None without `return_A`, and its product with each of `Bs`."""
-    if not isinstance(Bs, (list, tuple)):
-        raise TypeError(f"Bs must be a list of tensors, not {type(Bs).__name__}")
-    group: Any = names.Named(_name_of(group_name))
-    # torch lays out its results with a gathered batch or row dimension outermost.
+def check_list(name: str, value: Any, of: str = "tensors") -> None:
+    if not isinstance(value, (list, tuple)):
+        raise TypeError(f"{name} must be a list of {of}, not {type(value).__name__}")
+
+
+def gather(
+    A: Tensor,
+    Bs: Sequence[Tensor],
+    gather_dim: int,
+    group: Any,
+    return_A: bool,
+    row_scales: Tensor | None = None,
+    **options: Any,
+) -> tuple[Any, list[Tensor]]:
+    """The gathered `A` or None, and the products, with a gathered batch or row outermost."""
     ndim = getattr(A, "ndim", 0)
     inner = gather_dim in (*range(1, ndim - 1), *range(1 - ndim, -1))
     if moves := inner and all(getattr(B, "ndim", 0) == 2 for B in Bs):
         A = A.movedim(gather_dim, 0)
+        row_scales = row_scales.movedim(gather_dim, 0) if row_scales is not None else None
     dim = 0 if moves else gather_dim
-    results = all_gather_matmul(A, Bs, group, gather_dim=dim, return_gathered=return_A)
+    results = all_gather_matmul(
+        A, Bs, group, gather_dim=dim, return_gathered=return_A, scale_a=row_scales, **options
+    )
     products, whole = results if return_A else (results, None)
     if moves:
         products = [product.movedim(0, gather_dim) for product in products]

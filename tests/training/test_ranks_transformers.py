@@ -1,0 +1,327 @@
+"""Stock transformers and peft after `distmm.transformers.enable`, against one process."""
+
+import sys
+from collections import Counter
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from support import data, docs, downloads
+from support.machine import DEVICE, HOPPER
+from support.styles import Doubled
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig, StaticCache
+from transformers.distributed import DistributedConfig
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, RowwiseParallel
+from transformers.integrations.finegrained_fp8 import FP8Linear
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+import distmm
+
+REDUCE, LAYERS, VOCABULARY = "matmul_all_reduce", 2, 96
+# The fused kernel needs 16 bits. On a CPU, 32 show smaller errors.
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 96,
+    "intermediate_size": 192,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 16,
+    "eos_token_id": None,
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Passing `tp_plan` directly")
+
+
+@pytest.fixture(autouse=True)
+def _enabled(group, monkeypatch):
+    if (
+        DEVICE == "cuda"
+    ):  # transformers takes this for the GPU's number, but the ranks may share one
+        monkeypatch.setenv("LOCAL_RANK", str(group.device.index))
+    else:  # it also takes a GPU wherever there is one
+        monkeypatch.setattr(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))
+    distmm.transformers.enable()
+    yield
+    distmm.transformers.disable()
+
+
+def checkpoint(config, tmp_path_factory):
+    """A folder that rank 0 saves a random model in, with values that 16 bits can hold."""
+    folder = [None]
+    if dist.get_rank() == 0:
+        torch.manual_seed(0)
+        model, folder[0] = (
+            AutoModelForCausalLM.from_config(config),
+            tmp_path_factory.mktemp("model"),
+        )
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                nn.init.normal_(parameter, std=0.02)
+        model.bfloat16().save_pretrained(folder[0])
+    dist.broadcast_object_list(folder, device=torch.device("cpu"))
+    return folder[0]
+
+
+@pytest.fixture(scope="module")
+def llama(group, tmp_path_factory):
+    return checkpoint(LlamaConfig(**SIZES, mlp_bias=True), tmp_path_factory)
+
+
+def load(folder, dtype=DTYPE, **options):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    return model if options else model.to(DEVICE)
+
+
+def text(*shape):
+    return torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def runs(calls):
+    counts = Counter()
+    for entry in calls:
+        counts[entry.name] += entry.runs
+        assert not (entry.kernel and entry.fallback) or (DEVICE == "cuda" and not HOPPER), calls
+    return counts
+
+
+def assert_like_one_process(results, compute):
+    """`compute(dtype)` gives the same list of results from one process."""
+    truths = compute(torch.float64)
+    if torch.float32 == DTYPE:
+        torch.testing.assert_close(results, [truth.to(DTYPE) for truth in truths])
+    else:
+        for each in zip(results, compute(DTYPE), truths, strict=True):
+            data.assert_as_accurate(*each)
+
+
+@pytest.mark.pretrained
+def test_the_example_in_the_docs_gives_the_tokens_of_one_process(group):
+    """In float32, so that no rounding decides between two tokens."""
+    name, _ = downloads.smollm()
+    source = docs.example("adoption.md", "Hugging Face transformers").replace(
+        downloads.SMOLLM, name
+    )
+    found = docs.run(source.replace('tp_plan="auto"', 'tp_plan="auto", dtype="float32"'))
+    assert {entry.name for entry in found["calls"]} == {REDUCE}
+    assert sum(entry.runs for entry in found["calls"]) == 8 * 2 * 30  # tokens, then layers
+    if group.rank == 0:
+        expected = load(name, torch.float32).generate(**found["prompt"], max_new_tokens=8)
+        assert found["tokens"].tolist() == expected.tolist()
+
+
+def test_generate(llama):
+    prompt, steps = text(2, 5), 4
+    with distmm.record() as calls:
+        output = load(llama, tp_plan="auto").generate(
+            prompt, max_new_tokens=steps, output_logits=True, return_dict_in_generate=True
+        )
+    assert runs(calls) == {REDUCE: steps * 2 * LAYERS}
+    assert_like_one_process(
+        [torch.stack(output.logits, 1)],
+        lambda dtype: [load(llama, dtype)(output.sequences[:, :-1]).logits[:, -steps:]],
+    )
+
+
+def train(model, steps=3):
+    """The last step's logits, and all its gradients as one vector."""
+    parameters = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    optimizer, tokens, losses = torch.optim.SGD(parameters, 0.1, foreach=False), text(4, 12), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        output = model(tokens, labels=tokens)
+        output.loss.backward()
+        optimizer.step()
+        losses.append(output.loss.item())
+    assert losses[-1] < losses[0]
+    return [output.logits, torch.cat([whole(x.grad).flatten() for x in parameters])]
+
+
+def test_training(llama):
+    model = load(llama, distributed_config=DistributedConfig(tp_size=dist.get_world_size()))
+    with distmm.record() as calls:
+        results = train(model)
+    assert runs(calls) == {REDUCE: 3 * 2 * LAYERS, "matmul": 3 * 2 * LAYERS}
+    assert_like_one_process(results, lambda dtype: train(load(llama, dtype)))
+
+
+def test_a_lora_adapter_trains_with_no_plan_of_its_own(llama):
+    def adapted(model):
+        config = peft.LoraConfig(r=8, target_modules=["q_proj", "o_proj", "up_proj", "down_proj"])
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        for seed, parameter in enumerate(x for x in model.parameters() if x.requires_grad):
+            values = data.normal(parameter.shape, torch.bfloat16, seed) / 16
+            own = parameter.detach()
+            if isinstance(own, DTensor):
+                (layout,), own = own.placements, own.to_local()
+                values = values.chunk(dist.get_world_size(), layout.dim)[dist.get_rank()]
+            own.copy_(values)
+        return model
+
+    with distmm.record() as calls:
+        results = train(adapted(load(llama, tp_plan="auto")))
+    counts = runs(calls)
+    assert counts.keys() == {REDUCE, "matmul"} and counts[REDUCE] == 3 * 4 * LAYERS
+    assert_like_one_process(results, lambda dtype: train(adapted(load(llama, dtype))))
+
+
+@torch.no_grad()
+def test_a_decode_step_replays_from_a_graph(llama, group):
+    """A CPU has no graphs, and takes the same steps one by one."""
+    model, tokens, start = load(llama, tp_plan="auto"), text(2, 12), 6
+    length, places = tokens.shape[1], torch.arange(tokens.shape[1], device=DEVICE)
+    cache = StaticCache(config=model.config, max_cache_len=length)
+
+    def decode(new, positions):
+        """Up to the head, whose gather is NCCL's."""
+        mask = (places <= positions[:, None])[None, None]
+        return model.model(new, mask, positions[None], cache).last_hidden_state
+
+    decode(tokens[:, : start - 1], places[: start - 1])
+    token, position = tokens[:, start - 1 : start].clone(), places[start - 1 : start].clone()
+    hidden, logits = decode(token, position), []
+    with distmm.record() as calls:
+        if DEVICE == "cuda":
+            with torch.cuda.graph(
+                graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"
+            ):
+                hidden = decode(token, position)
+        for i in range(start, length):
+            token.copy_(tokens[:, i : i + 1]), position.fill_(i)
+            graph.replay() if DEVICE == "cuda" else hidden.copy_(decode(token, position))
+            logits.append(model.lm_head(hidden))
+    group.synchronize()
+    assert runs(calls) == {REDUCE: 2 * LAYERS * (1 if DEVICE == "cuda" else length - start)}
+    assert_like_one_process(
+        [torch.cat(logits, 1)], lambda dtype: [load(llama, dtype)(tokens).logits[:, start:]]
+    )
+
+
+def styled(layer, style, mesh):
+    """As transformers and peft apply a style."""
+    for name, _ in list(layer.named_parameters()):
+        style.shard_param(layer, name, mesh)
+    return style.install_forward(layer, mesh)
+
+
+def linear(kind=nn.Linear):
+    """Its 8 features are split 3, 3 and 2."""
+    layer = kind(8, 5, device=DEVICE, dtype=torch.bfloat16)
+    for seed, parameter in enumerate(layer.parameters()):
+        parameter.detach().copy_(data.integers(parameter.shape, torch.float32, seed))
+    return layer
+
+
+@pytest.mark.parametrize("style", ["rowwise", "rowwise_split_input", "rowwise_rep"])
+def test_each_row_style_with_uneven_shards(mesh, style):
+    def results(layer, share):
+        x = data.integers((2, 4, 8), torch.bfloat16, 0).to(DEVICE).requires_grad_()
+        y = layer(input=share(x))
+        y.sum().backward()
+        return y, share(x.grad), whole(layer.weight.grad), whole(layer.bias.grad)
+
+    def own(x):
+        return x.chunk(mesh.size(), -1)[mesh.get_rank()] if style == "rowwise" else x
+
+    y, of_x, *others = results(linear(), lambda x: x)
+    with distmm.record() as calls:
+        found = results(styled(linear(), ALL_PARALLEL_STYLES[style], mesh), own)
+    data.assert_same(found, (y, own(of_x), *others))
+    assert runs(calls) == {REDUCE: 1, "matmul": 1}
+
+
+def test_a_layer_compiles(mesh):
+    layer = styled(linear(), ALL_PARALLEL_STYLES["rowwise_split_input"], mesh)
+    x = data.integers((4, 8), torch.bfloat16, 0).to(DEVICE)
+    with torch.no_grad(), distmm.record() as calls:
+        y = torch.compile(lambda x: layer(x), fullgraph=True, backend="eager")(x)
+    data.assert_same(y, linear()(x))
+    assert runs(calls) == {REDUCE: 1}
+
+
+def fp8_linear(*sizes, **place):
+    """With weights that aren't quantised yet it runs on any device."""
+    layer = FP8Linear(*sizes)
+    layer.weight, layer.weight_scale_inv = nn.Parameter(torch.empty(5, 8, **place)), None
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "shape", "reason"),
+    [
+        (Doubled, "rowwise_split_input", (4, 8), "a Doubled with a forward of its own"),
+        (fp8_linear, "rowwise_split_input", (4, 8), "FP8"),
+        (nn.Linear, "rowwise_split_input", (8,), "2 dimensions"),
+        (nn.Linear, "scattering", (6, 8), "on every rank"),
+    ],
+)
+@torch.no_grad()
+def test_what_distmm_cant_take_keeps_its_path(mesh, monkeypatch, kind, name, shape, reason):
+    distmm.transformers.disable()
+    layouts = {"input_layouts": ALL_PARALLEL_STYLES["rowwise_rep"].input_layouts}
+    scattering = RowwiseParallel(**layouts, output_layouts=Shard(0))
+    monkeypatch.setitem(ALL_PARALLEL_STYLES._global_mapping, "scattering", scattering)
+    x = data.integers(shape, torch.bfloat16, 0).to(DEVICE)
+    expected = styled(linear(kind), ALL_PARALLEL_STYLES[name], mesh)(x)
+    distmm.transformers.enable()
+    with distmm.record() as calls:
+        data.assert_same(styled(linear(kind), ALL_PARALLEL_STYLES[name], mesh)(x), expected)
+    distmm.transformers.disable()
+    (entry,) = calls
+    assert reason in entry.fallback and (entry.kernel, entry.runs) == (None, 1)
+
+
+@torch.no_grad()
+def test_a_strict_group_names_the_layer_that_falls_back(llama, mesh):
+    layer = load(llama, tp_plan="auto").model.layers[1].mlp.down_proj
+    warning = pytest.warns(RuntimeWarning, match=r"LlamaForCausalLM.model.layers.1.mlp.down_proj f")
+    with distmm.init(mesh, strict=True), warning:
+        layer(torch.ones(192 // mesh.size(), dtype=DTYPE, device=DEVICE))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="in 16 bits a rounding may change a token's experts")
+@torch.no_grad()
+def test_experts_keep_their_path_beside_fused_attention(group, tmp_path_factory):
+    config = Qwen3MoeConfig(**SIZES, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=16)
+    folder, tokens = checkpoint(config, tmp_path_factory), text(2, 6)
+    model = load(
+        folder, distributed_config=DistributedConfig(tp_size=group.size, ep_size=group.size)
+    )
+    with distmm.record() as calls:
+        logits = model(tokens).logits
+    assert runs(calls) == {REDUCE: LAYERS, "Qwen3MoeExperts": LAYERS} and "experts" in str(calls)
+    torch.testing.assert_close(logits, load(folder)(tokens).logits)
+
+
+def test_disable_puts_back_what_was_there(llama):
+    distmm.transformers.disable()
+    before = dict(ALL_PARALLEL_STYLES), dict(ALL_EXPERTS_FUNCTIONS)
+    distmm.transformers.enable(), distmm.transformers.enable()
+    distmm.transformers.disable()
+    assert (dict(ALL_PARALLEL_STYLES), dict(ALL_EXPERTS_FUNCTIONS)) == before
+    with torch.no_grad(), distmm.record() as calls:
+        load(llama, tp_plan="auto")(text(1, 3))
+    assert not calls
+
+
+@pytest.mark.parametrize("fault", ["this is 5.17.0", "isn't installed", "ALL_EXPERTS_FUNCTIONS"])
+def test_a_transformers_that_cant_serve_is_an_error(monkeypatch, fault):
+    distmm.transformers.disable()
+    before = dict(ALL_PARALLEL_STYLES)
+    if fault == "this is 5.17.0":
+        monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.17.0")
+    elif fault == "isn't installed":
+        monkeypatch.setitem(sys.modules, "transformers", None)
+    else:
+        monkeypatch.delattr(sys.modules["transformers.integrations.moe"], fault)
+    with pytest.raises(ImportError, match=f"transformers 5.27 or later, but .*{fault}"):
+        distmm.transformers.enable()
+    assert dict(ALL_PARALLEL_STYLES) == before
