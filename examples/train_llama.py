@@ -2,7 +2,8 @@
 
     launch/torchrun.sh 2 examples/train_llama.py
 
-The plan is the usual one. All that makes it distmm's is where three of its styles come from.
+The plan is the usual one, with three of its styles from distmm. A fourth runs each MLP in two
+launches.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.nn import functional
 
-from distmm.nn import ColwiseParallel, PrepareModuleInput, RowwiseParallel
+from distmm.nn import ColwiseParallel, GatedMLPParallel, PrepareModuleInput, RowwiseParallel
 
 VOCABULARY, WIDTH, HEAD = 256, 128, 16
 BATCH, LENGTH = 4, 64
@@ -98,10 +99,7 @@ def parallelize(model: Llama, mesh: DeviceMesh) -> None:
         "blocks.*.attention": gather,
         "blocks.*.attention.w[qkv]": ColwiseParallel(),
         "blocks.*.attention.wo": scatter,
-        "blocks.*.ffn": gather,
-        "blocks.*.ffn.gate": ColwiseParallel(),
-        "blocks.*.ffn.up": ColwiseParallel(),
-        "blocks.*.ffn.down": scatter,
+        "blocks.*.ffn": GatedMLPParallel(output_layouts=Shard(1), use_local_output=False),
         "norm": SequenceParallel(),
         "output": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
     }

@@ -136,6 +136,8 @@ def test_a_table_may_have_gaps_and_negative_figures():
         "latency",
         "matmul",
         "fp8",
+        "block-fp8",
+        "swiglu",
         "split",
         "all-reduce",
         "norm",
@@ -147,7 +149,8 @@ def test_a_table_may_have_gaps_and_negative_figures():
 )
 def test_each_suite_for_one_gpu_checks_and_times(tmp_path, suite):
     figures = tmp_path / "figures.json"
-    options = ["--suite", suite, "--shape", "40x64x64", "--rounds", 1, "--json", figures]
+    shape = "40x128x512" if suite == "block-fp8" else "40x64x64"
+    options = ["--suite", suite, "--shape", shape, "--rounds", 1, "--json", figures]
     run([sys.executable, *BENCH, *options])
     document = json.loads(figures.read_text())
     assert document["rows"] and all(row["ratios"] for row in document["rows"])

@@ -17,9 +17,11 @@ from torch import Tensor
 
 from distmm.errors import DistmmError
 from distmm.jit import cache, driver
+from distmm.jit.build import Build
 from distmm.kernels.arch import gate
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import MatmulCall, dtype_name
+from distmm.kernels.local_writer import built_in
 from distmm.kernels.store import FusedMatmul, matmul_build
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
@@ -33,6 +35,10 @@ TILES_A_BLOCK = 3
 # With those, it takes the deepest pipeline round more than once. The last k-block is ragged.
 K_BYTES = 9 * 128 - 16
 _LINES = ("rows", "columns")
+_EPILOGUES: list[dict[str, Any]] = [
+    {"activation": "swiglu", "keeps_input": True},
+    {"activation": "relu", "keeps_input": False, "accumulate": True},
+]
 
 
 class KernelError(DistmmError):
@@ -42,19 +48,29 @@ class KernelError(DistmmError):
 class Case(NamedTuple):
     dtype: torch.dtype
     tile: Tile
+    epilogues: bool = False  # it checks an activation and `accumulate`, not the plain product
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)} on {self.tile.name} tiles"
 
+    def builds(self, architecture: Architecture) -> list[Build]:
+        options = _EPILOGUES if self.epilogues else [{}]
+        writers = [built_in(OUT_DTYPE, bool(self.tile.down), *x.values()) for x in options]
+        return [matmul_build(architecture, self.dtype, OUT_DTYPE, self.tile, x) for x in writers]
+
 
 def cases(architecture: Architecture) -> list[Case]:
-    """Every tile of the first dtype, and one tile of each cluster size in the others."""
+    """Every tile of the first dtype, and one tile of each cluster size in the others.
+
+    The epilogues get one tile of each cluster size too.
+    """
     first, *others = architecture.dtypes
     found = [Case(first, tile) for tile in architecture.tiles(first, "matmul")]
     for dtype in others:
         by_cluster = {tile.cluster: tile for tile in reversed(architecture.tiles(dtype, "matmul"))}
         found += [Case(dtype, tile) for tile in by_cluster.values()]
-    return found
+    whole = [x for x in reversed(architecture.tiles(first, "matmul")) if x.halves and not x.down]
+    return found + [Case(first, x, True) for x in {tile.cluster: tile for tile in whole}.values()]
 
 
 class Checker:
@@ -64,19 +80,25 @@ class Checker:
         self._first_bits: dict[torch.dtype, Tensor] = {}
 
     def check(self, case: Case) -> None:
+        if case.epilogues:
+            return self._check_epilogues(case)
         self._check_integers(case)
         self._check_bits_ignore_the_tile(case)
 
-    def _check_integers(self, case: Case) -> None:
-        """fp32 holds every sum exactly, so the results must be equal."""
-        dtype, tile = case
-        m, n, k = tile.rows * tile.cluster * 2 - 7, tile.cols - 8, K_BYTES // dtype.itemsize
+    def _integers(self, tile: Tile, k: int) -> tuple[Tensor, Tensor]:
+        """fp32 holds every sum of their product exactly."""
+        m, n = tile.rows * tile.cluster * 2 - 7, tile.cols - 8
         batch = ceil_div(TILES_A_BLOCK * self._gpu.sm_count, 2 * tile.cluster)
         self._generator.manual_seed(0)
         a, b = (
             torch.empty(shape, device=self._memory).random_(-3, 4, generator=self._generator)
             for shape in ((batch, m, k), (k, n))
         )
+        return a, b
+
+    def _check_integers(self, case: Case) -> None:
+        dtype = case.dtype
+        a, b = self._integers(case.tile, K_BYTES // dtype.itemsize)
         expected = (a @ b).to(OUT_DTYPE)
         layouts = list(itertools.product((False, True), repeat=2))
         for a_by_columns, b_by_columns in layouts if dtype.itemsize > 1 else [(False, True)]:
@@ -95,8 +117,33 @@ class Checker:
         if not torch.equal(result, self._first_bits.setdefault(case.dtype, result)):
             raise KernelError(f"{label}: the bits differ from another tile's")
 
+    def _check_epilogues(self, case: Case) -> None:
+        """The gated activation keeps its input, and then a ReLU is added to that."""
+        a, b = self._integers(case.tile, 72)
+        product, (gated, adding) = a @ b, _EPILOGUES
+        a, b = _stored(a, case.dtype, False), _stored(b, case.dtype, True)
+        gate, up = product.tensor_split(2, -1)
+        kept = torch.full_like(product, torch.nan, dtype=OUT_DTYPE)
+        out = torch.full_like(gate, torch.nan, dtype=OUT_DTYPE).contiguous()
+        self._launch(case, label := f"{case}, SwiGLU", a, b, out, gated, kept=kept)
+        expected, step = torch.nn.functional.silu(gate) * up, torch.finfo(OUT_DTYPE).eps
+        if not (out.float().allclose(expected, step, 1e-30) and kept.equal(product.to(OUT_DTYPE))):
+            raise KernelError(f"{label}: the result differs from torch's")
+        expected = (kept + product.relu()).to(OUT_DTYPE)
+        self._launch(case, label := f"{case}, accumulate", a, b, kept, adding)
+        if not kept.equal(expected):
+            raise KernelError(f"{label}: the result differs from torch's")
+
     def _multiply(self, case: Case, label: str, a: Tensor, b: Tensor) -> Tensor:
         out = torch.full((*a.shape[:-1], b.shape[-1]), torch.nan, dtype=OUT_DTYPE, device=a.device)
+        one = torch.ones(1, device=a.device).as_strided((1, 1), (0, 0))
+        scales = {"scale_a": one, "scale_b": one} if case.dtype.itemsize == 1 else {}
+        self._launch(case, label, a, b, out, {}, **scales)
+        return out
+
+    def _launch(
+        self, case: Case, label: str, a: Tensor, b: Tensor, out: Tensor, options: Any, **named: Any
+    ) -> None:
         call = MatmulCall(
             device=torch.device("cuda", self._gpu.index),
             batch=len(a) if a.ndim == 3 else 1,
@@ -108,14 +155,12 @@ class Checker:
             alpha=1.0,
             has_bias=False,
             batch_invariant=False,
+            **options,
         )
-        one = torch.ones(1, device=a.device).as_strided((1, 1), (0, 0))
-        scales = {"scale_a": one, "scale_b": one} if case.dtype.itemsize == 1 else {}
         checked: Any = type("Checked", (FusedMatmul,), {"architecture": self._architecture})
         kernel = checked.forcing(tile=case.tile)(call)
         with self._guard(label):
-            kernel(a, b, None, out, **scales)
-        return out
+            kernel(a, b.tensor_split(2, -1) if call.gated else b, None, out, **named)
 
 
 def _stored(matrix: Tensor, dtype: torch.dtype, by_columns: bool) -> Tensor:
@@ -133,7 +178,7 @@ def main(name: str, index: int) -> int:
     torch.cuda.set_device(index)
     gpu = driver.gpu(index)
     print(architecture.name, f"on {gpu.model}, driver {driver.version()}, torch", torch.__version__)
-    builds = [matmul_build(architecture, x, OUT_DTYPE, tile) for x, tile in cases(architecture)]
+    builds = [build for case in cases(architecture) for build in case.builds(architecture)]
     list(cache.compile_all(builds, gpu.arch))
     # The default action ends the process even inside a call to the driver.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -6,12 +6,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from distmm.comm import names
 from distmm.core import arrays
 from distmm.ops.all_gather import all_gather_matmul
 from distmm.ops.all_reduce import matmul_all_reduce
+from distmm.ops.matmul import matmul
 from distmm.ops.reduce_scatter import matmul_reduce_scatter
 from distmm.splits import chunk_counts
 
@@ -33,6 +34,10 @@ def has_sharded_rows(x: Any, mesh: DeviceMesh) -> bool:
         and x.ndim >= 2
         and sharded_dim(x.placements[0], x.ndim) not in (None, x.ndim - 1)
     )
+
+
+def has_whole_rows(x: Any, mesh: DeviceMesh) -> bool:
+    return _is(x, mesh, Replicate()) and x.ndim >= 2
 
 
 def is_columnwise(weight: Tensor, bias: Tensor | None, mesh: DeviceMesh) -> bool:
@@ -72,6 +77,23 @@ def gather_and_multiply(
         gathered = _Replicated.apply(own, gathered, dim, start)  # type: ignore[no-untyped-call]
         whole = DTensor.from_local(gathered, mesh, (Replicate(),), run_check=False)
     return results, whole
+
+
+def gated_product(
+    x: DTensor, parameters: Sequence[tuple[Tensor, Any]], activation: str, group_name: str
+) -> DTensor:
+    """A gated activation of two columnwise layers, for an `x` with sharded or whole rows."""
+    mesh, dim = x.device_mesh, sharded_dim(x.placements[0], x.ndim)
+    weights = [local(weight).T for weight, _ in parameters]
+    options: Any = {"bias": [local(bias) for _, bias in parameters], "activation": activation}
+    if dim is None:
+        own = matmul(x.to_local(grad_placements=(Partial(),)), weights, **options)
+    else:
+        counts, group = chunk_counts(x.shape[dim], mesh.size()), cast(Any, names.Named(group_name))
+        own = all_gather_matmul(
+            x.to_local(), weights, group, gather_dim=dim, counts=counts, **options
+        )
+    return as_columns(own, parameters[0][0], mesh)
 
 
 def as_columns(own: Tensor, weight: Tensor, mesh: DeviceMesh) -> DTensor:

@@ -1,10 +1,10 @@
-"""Activations and block scales in the collectives."""
+"""Activations, block scales and local writers in the collectives."""
 
 import random
 
 import pytest
 import torch
-from support import data, scaled
+from support import data, scaled, writers
 from support.activations import activated, assert_rounded_once, random_layer, random_rows
 from support.scaled import A_FORMS, B_FORMS, FP8
 
@@ -194,3 +194,23 @@ def test_the_gradients_of_a_gated_gather(world):
         found = y, *torch.autograd.grad(y.square().sum(), (x, w))
         for each in zip(found, reference(BF16), reference(torch.float64), strict=True):
             data.assert_as_accurate(*each)
+
+
+@pytest.mark.gpu
+def test_a_writer_takes_a_gathers_tiles(world, tmp_path):
+    operands = world.operands((70, 72), (72, 328))
+    whole = torch.cat([a for a, _ in operands]).float()
+    products = [whole @ b.float() for _, b in operands]
+    amaxes = [torch.zeros_like(writers.block_amax(x)) for x in products]
+    narrow, each = writers.narrow_writer(tmp_path, 2), [*map(writers.amax_writer, amaxes)]
+
+    def gather(writer_of):
+        return world.run(
+            lambda g: distmm.all_gather_matmul(*operands[g.rank], g, writer=writer_of(g.rank))
+        )
+
+    for rank, result in gather(each.__getitem__).items():
+        data.assert_same(result, products[rank].to(BF16))
+        data.assert_same(amaxes[rank], writers.block_amax(products[rank]))
+    for rank, result in gather(lambda _: narrow).items():
+        data.assert_same(result, writers.narrowed(products[rank], 2).to(BF16))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import data, scaled
+from support import data, scaled, writers
 from support.activations import assert_rounded_once, check_matmul, random_layer, random_rows
 from support.machine import FULL
 from support.scaled import FP8, FP32, SCALE_DTYPES
@@ -65,7 +65,7 @@ def test_accumulating(compiler):
     ("compiler", "tile", "name"),
     [
         (HOPPER, WIDE, "swiglu"),
-        (BLACKWELL, PAIRED, "geglu_tanh"),
+        (BLACKWELL, PAIRED, "swiglu"),
         *[(HOPPER, SMALL, "silu")] * FULL,
     ],
     ids=["gated", "Blackwell", *["plain"] * FULL],
@@ -116,7 +116,7 @@ def test_blackwell_declines_block_scales():
 
 
 # Rank 0's rows are several chunks, one of which starts within a row. Rank 1 has no columns.
-GATHER = AllGather(Product(2, 70, 72, 300, FP8), (65, 4, 1), keeps=True, scaled=True)
+GATHER = AllGather(Product(2, 70, 72, 384, FP8), (65, 4, 1), keeps=True, scaled=True)
 
 
 def scaled_gather(compiler, seed):
@@ -148,6 +148,17 @@ def test_a_gated_gather(compiler, dtype):
             layer = random_layer(rng, "swiglu", (300, n), dtype, BF16, CPU, "blocks", FP32)
             result = distmm.all_gather_matmul(a, layer.b, group, scale_a=scale_a, **layer.options)
             assert_rounded_once(result, layer.inputs(exact.repeat(RANKS, 1)), "swiglu")
+
+
+def test_a_users_writer_narrows_a_gather(compiler, tmp_path):
+    writer = writers.narrow_writer(tmp_path, 2)
+    with mirror(compiler, WIDE) as (gpu, group):
+        a, b, product = gpu.operands(2, 70, 200)
+        result, gathered = distmm.all_gather_matmul(
+            a[0], b, group, writer=writer, return_gathered=True
+        )
+    data.assert_same(result, writers.narrowed(product[0].repeat(RANKS, 1), 2).to(BF16))
+    data.assert_same(gathered, a[0].repeat(RANKS, 1))
 
 
 def test_a_list_of_fp8_weights_shares_a_16_bit_gather(compiler):

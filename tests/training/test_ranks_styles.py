@@ -33,7 +33,7 @@ def compare(make, plan, mesh, x, seed=0):
     return {name: count for name, count in seen.counts.items() if "matmul" in name}
 
 
-@pytest.mark.parametrize("name", distmm.nn.__all__)
+@pytest.mark.parametrize("name", ["ColwiseParallel", "PrepareModuleInput", "RowwiseParallel"])
 def test_the_arguments_are_torchs(name):
     assert inspect.signature(getattr(distmm.nn, name)) == inspect.signature(getattr(parallel, name))
 

@@ -25,6 +25,7 @@ def test_two_ranks():
         "operators",
         "checkpoints",
         "styles",
+        "gated",
         "fallbacks",
         "symm_mem",
         "async_tp",
