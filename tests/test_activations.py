@@ -40,8 +40,8 @@ def test_random_calls(device, seed):
     "tile", [*HOPPER.tiles(BF16, "matmul"), trimmed.GATED_TILES[1]], ids=lambda tile: tile.name
 )
 def test_every_tile(device, force, tile):
-    rng, name = random.Random(tile.name), "swiglu" if tile.halves else "gelu_tanh"
-    for k in (72, 584, 333, 64):
+    rng, name = random.Random(tile.name), "gelu_tanh" if tile.down and tile.cols < 256 else "swiglu"
+    for k in (72, 584, 333, 64, 200, 136):
         force(tile=tile._replace(down=tile.down and 2440 // (tile.rows - 20)))
         check_matmul(rng, name, (2440, k), (k, 2184), BF16, BF16, device)
         if not tile.down:

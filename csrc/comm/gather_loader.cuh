@@ -13,6 +13,8 @@ namespace distmm {
 // two weights are those of a gated activation, and each fills so many columns of a tile.
 template <int Ranks, int Half>
 struct GatherLoader {
+  static constexpr int b_panel_cols = gated_panel_cols(Half);
+
   ptx::TensorMap a_map;
   ptx::TensorMap gathered_maps[2];  // by the epoch's parity
   ptx::TensorMap b_maps[kMostWeights];

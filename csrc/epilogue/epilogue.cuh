@@ -7,6 +7,8 @@
 //   output_cols(cols)   How many columns of output come from that many of the product. It is also
 //                       applied to the tile's first column and to the product's width. A tile's
 //                       output must be whole cells wide.
+//   result_cols(cols)   Is optional: the same for each tensor of an output that goes to several.
+//                       That may end with half a cell.
 //   Shared<Tile>        Its shared memory. One thread calls its `init()` before any tile.
 //
 //   fetch(shared, tile_coord, shape, params)

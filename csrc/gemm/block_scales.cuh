@@ -10,33 +10,22 @@
 
 namespace distmm {
 
-// Each row of a has a float. One `Stored` serves `Cols` columns of b: 128 or one.
-template <int Cols, class Stored>
+// Each row of a has a float. One `Stored` serves `Cols` columns of b: 128 or one. No block of b
+// ends within a run of `Run` of a tile's columns.
+template <int Cols, class Stored, int Run>
 struct BlockScales {
   static constexpr bool present = true;
   static constexpr bool by_column = Cols == 1, narrow = sizeof(Stored) < 4;
   static_assert(by_column ? !narrow : Cols == kScaleBlock);
 
-  // Those of one k-block for one tile, which may start in the middle of a block of b.
+  // Those of one k-block for one tile.
   template <class Tile>
   struct alignas(16) Slot {
-    static constexpr int step = by_column ? 1 : kPanelSide, count = Tile::cols / step;
+    static constexpr int step = by_column ? 1 : Run, count = Tile::cols / step;
 
     Vector<float, 2> a[Tile::rows / 2];  // the rows that a thread holds, which are 8 apart
     u32 b[count];
     u8 shifts[narrow ? count : 1];  // where a narrow scale lies in its word
-
-    DISTMM_DEVICE float b_at(int index) const {
-      if constexpr (is_same<Stored, bf16>) {
-        return bit_cast<float>(b[index] >> shifts[index] << 16);
-      } else if constexpr (is_same<Stored, e8m0>) {
-        // All zeros is a subnormal number in a float, and all ones is NaN. Both set this bit.
-        const u32 exponent = b[index] >> shifts[index] & 0xff;
-        return bit_cast<float>(exponent << 23 | u32{exponent - 1 >= 254} << 22);
-      } else {
-        return bit_cast<float>(b[index]);
-      }
-    }
   };
 
   // A lane's share of the copies for one tile.
@@ -56,18 +45,19 @@ struct BlockScales {
     }
 
     // On the whole warp, before the k-block at `k` is announced to the stage's barrier.
-    DISTMM_DEVICE void fetch_b(To& to, int k) const {
-      DISTMM_UNROLL
-      for (int i = 0; i < kCols; ++i) {
-        if (nth(i) >= To::count) continue;
-        const Stored* const from = b_[i].at(k_block(k));
-        ptx::copy_word_async(&to.b[nth(i)], from);
-        if constexpr (narrow) to.shifts[nth(i)] = reinterpret_cast<u64>(from) % 4 * 8;
+    DISTMM_DEVICE void note_shifts(To& to, int k) const {
+      if constexpr (narrow) {
+        if (nth(0) < To::count)
+          to.shifts[nth(0)] = reinterpret_cast<u64>(b_[0].at(k_block(k))) % 4 * 8;
+        ptx::warp_sync();  // the shifts precede that announcement
       }
-      if constexpr (narrow) ptx::warp_sync();  // the shifts precede that announcement
     }
 
-    DISTMM_DEVICE void fetch_a(To& to, int k) const {
+    DISTMM_DEVICE void fetch(To& to, int k) const {
+      DISTMM_UNROLL
+      for (int i = 0; i < kCols; ++i) {
+        if (nth(i) < To::count) ptx::copy_word_async(&to.b[nth(i)], b_[i].at(k_block(k)));
+      }
       const u32 row = ptx::lane_index();
       float* const first = &to.a[0][0] + (row / 16 * 16 + row % 8 * 2 + row / 8 % 2);
       DISTMM_UNROLL
@@ -92,37 +82,51 @@ struct BlockScales {
     int last_k_;
   };
 
-  // What one thread multiplies its sums by, for up to 128 columns from `first` on. Both kinds of
-  // scale give the same bits.
+  // What one thread multiplies a k-block's sums by. Both kinds of scale give the same bits.
   template <class Tile>
   class Factors {
    public:
     Factors() = default;
 
-    DISTMM_DEVICE Factors(const Slot<Tile>& slot, int first) : slot_(&slot) {
-      const Vector<float, 2> a = slot.a[u32(ptx::thread_index()) / 4];
+    // Only loads, so that nothing waits for them before the next wgmma is issued.
+    DISTMM_DEVICE explicit Factors(const Slot<Tile>& slot)
+        : slot_(&slot), a_(slot.a[u32(ptx::thread_index()) / 4]) {
       DISTMM_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const int panel = lesser(first / kPanelSide + i, Tile::cols / kPanelSide - 1);
-        const float b = by_column ? 1 : slot.b_at(panel);
-        products_[i] = {a[0] * b, a[1] * b};
+      for (int i = 0; i < kRuns && !by_column; ++i) {
+        b_[i] = slot.b[i];
+        if constexpr (narrow) shifts_[i] = slot.shifts[i];
       }
     }
 
-    // For the thread's ith sum from column `first` on, in wgmma's order.
-    DISTMM_DEVICE float added(float total, float sum, int first, int i) const {
-      const int col = first + i / 4 * 8;
-      float factor = products_[col / kPanelSide - first / kPanelSide][i / 2 % 2];
-      if constexpr (by_column) {
-        const auto* const pairs = reinterpret_cast<const Vector<float, 2>*>(slot_->b + col);
-        factor *= pairs[ptx::lane_index() % 4][i % 2];
-      }
-      return total + sum * factor;
+    // For the thread's ith sum, in wgmma's order.
+    DISTMM_DEVICE float added(float total, float sum, int i) const {
+      const int col = i / 4 * 8;
+      return total + sum * (a_[i / 2 % 2] * b_at(col, i % 2));
     }
 
    private:
+    static constexpr int kRuns = Tile::cols / Run;
+
+    DISTMM_DEVICE float b_at(int col, int neighbour) const {
+      const int run = col / Run;
+      if constexpr (by_column) {
+        const auto* const pairs = reinterpret_cast<const Vector<float, 2>*>(slot_->b + col);
+        return pairs[ptx::lane_index() % 4][neighbour];
+      } else if constexpr (is_same<Stored, bf16>) {
+        return bit_cast<float>(b_[run] >> shifts_[run] << 16);
+      } else if constexpr (is_same<Stored, e8m0>) {
+        // All zeros is a subnormal number in a float, and all ones is NaN. Both set this bit.
+        const u32 exponent = b_[run] >> shifts_[run] & 0xff;
+        return bit_cast<float>(exponent << 23 | u32{exponent - 1 >= 254} << 22);
+      } else {
+        return bit_cast<float>(b_[run]);
+      }
+    }
+
     const Slot<Tile>* slot_;
-    Vector<float, 2> products_[2];  // for each panel and row
+    Vector<float, 2> a_;
+    u32 b_[kRuns];
+    u8 shifts_[kRuns];
   };
 };
 
@@ -140,8 +144,8 @@ struct NoBlockScales {
   template <class Tile>
   struct Factors {
     Factors() = default;
-    DISTMM_DEVICE Factors(const Slot<Tile>&, int) {}
-    DISTMM_DEVICE float added(float total, float sum, int, int) const { return total + sum; }
+    DISTMM_DEVICE explicit Factors(const Slot<Tile>&) {}
+    DISTMM_DEVICE float added(float total, float sum, int) const { return total + sum; }
   };
 };
 

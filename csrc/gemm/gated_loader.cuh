@@ -7,12 +7,14 @@
 
 namespace distmm {
 
+// Where N is contiguous, a half that isn't whole panels comes in narrower ones.
+DISTMM_DEVICE constexpr int gated_panel_cols(int half) {
+  return half % kPanelSide ? kPanelSide / 2 : kPanelSide;
+}
+
 // Stands for an OperandSource. Each half has `Half` lines, and both have one layout.
 template <int Half>
 struct GatedSource {
-  static_assert(Half % kPanelSide == 0, "each half is whole panels");
-  static constexpr int half_panels = Half / kPanelSide;
-
   OperandSource gate, up;
   const OperandLayout& layout;
 
@@ -27,7 +29,7 @@ struct GatedSource {
 
   template <int Panels>
   DISTMM_DEVICE int lines() const {
-    return layout.lines * (Panels / half_panels);
+    return layout.lines * (Panels * kPanelSide / Half);
   }
 
   template <class T, int Lines = 1>
@@ -44,26 +46,31 @@ struct GatedSource {
   // A block loads both halves, or else one of them.
   template <int Panels, class Copy>
   DISTMM_DEVICE void for_each_box(u8 (*panels)[kPanelBytes], int skip, int k, Copy&& copy) const {
-    if constexpr (Panels == half_panels) {
-      (skip ? up : gate).template for_each_box<Panels>(panels, 0, k, copy);
+    constexpr int panel_cols = gated_panel_cols(Half);
+    u8* const to = reinterpret_cast<u8*>(panels);
+    if constexpr (Panels * kPanelSide == Half) {
+      (skip ? up : gate).template for_each_box_of<Half, panel_cols>(to, k, copy);
     } else {
-      static_assert(Panels == 2 * half_panels);
-      gate.for_each_box<half_panels>(panels, 0, k, copy);
-      up.for_each_box<half_panels>(panels + half_panels, 0, k, copy);
+      static_assert(Panels * kPanelSide == 2 * Half);
+      gate.for_each_box_of<Half, panel_cols>(to, k, copy);
+      up.for_each_box_of<Half, panel_cols>(to + Half * kSwizzleBytes, k, copy);
     }
   }
 
   template <int Panels, int Blocks>
   DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int, int k) const {
-    static_assert(Panels == 2 * half_panels && Blocks == 1);
-    gate.load<half_panels, 1>(panels, landed, 0, k);
-    up.load<half_panels, 1>(panels + half_panels, landed, 0, k);
+    static_assert(Blocks == 1);
+    for_each_box<Panels>(panels, 0, k, [&](void* to, const auto& map, int x, int y, int z) {
+      ptx::tma_load(to, map, landed, x, y, z);
+    });
   }
 };
 
 // With `Swapped` operands, as in gemm/trimmed_sm90.cuh, the weights are `a`.
 template <int Half, bool Swapped>
 struct GatedLoader {
+  static constexpr int b_panel_cols = gated_panel_cols(Half);
+
   TensorLoader gate;  // as for the product with the gate alone
   ptx::TensorMap up_map, up_edge_map;
   Scale up_scale;

@@ -75,13 +75,19 @@ struct OperandSource {
   // `skip` of the tile on.
   template <int Panels, class Copy>
   DISTMM_DEVICE void for_each_box(u8 (*panels)[kPanelBytes], int skip, int k, Copy&& copy) const {
-    const int side = first + skip * kPanelSide;
+    const OperandSource rest{map, layout, batch, first + skip * kPanelSide, scale};
+    rest.for_each_box_of<Panels * kPanelSide, kPanelSide>(reinterpret_cast<u8*>(panels), k, copy);
+  }
+
+  // The same for the tile's first `Lines` rows or columns, in panels of `Side`.
+  template <int Lines, int Side, class Copy>
+  DISTMM_DEVICE void for_each_box_of(u8* to, int k, Copy&& copy) const {
     const int z = layout.batched ? batch : 0;
     if (layout.transposed) {
       DISTMM_UNROLL
-      for (int i = 0; i < Panels; ++i) copy(panels[i], map, side + i * kPanelSide, k, z);
+      for (int i = 0; i < Lines; i += Side) copy(to + i * kSwizzleBytes, map, first + i, k, z);
     } else {
-      copy(panels[0], map, k, side, z);
+      copy(to, map, k, first, z);
     }
   }
 
@@ -112,6 +118,8 @@ struct TileSource {
 // waits for a. That fills any idle stages with b.
 // For 8-bit operands, `scale_source(tile)` gives the scales that don't change along K. It can't
 // wait.
+// `b_panel_cols` is optional, for a `b` with N contiguous that comes in panels of 32, with the
+// 64-byte swizzle.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {
@@ -121,6 +129,12 @@ concept OperandLoader =
       bool{loader.a_transposed()};
       bool{loader.b_transposed()};
     };
+
+template <class Loader>
+constexpr int kBPanelCols = kPanelSide;
+template <class Loader>
+  requires requires { Loader::b_panel_cols; }
+constexpr int kBPanelCols<Loader> = Loader::b_panel_cols;
 
 // Loads from two tensors on this GPU.
 struct TensorLoader {

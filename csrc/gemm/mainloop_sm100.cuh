@@ -207,6 +207,7 @@ struct MainloopSm100 {
   // On a whole warp. One thread of the cluster issues the MMAs.
   template <class Shared, class Loader, class Walk>
   DISTMM_DEVICE static void multiply(Shared& shared, const Loader& loader, Walk walk) {
+    static_assert(kBPanelCols<Loader> == kPanelSide);
     const PanelDescriptor<Element> a(shared.stages[0][0].a, loader.a_transposed());
     const PanelDescriptor<Element> b(shared.stages[0][0].b, loader.b_transposed());
     const u32 instruction = instruction_descriptor<Element>(

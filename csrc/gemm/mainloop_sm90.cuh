@@ -11,6 +11,13 @@
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
+#ifndef DISTMM_REGS
+#define DISTMM_REGS 224
+#endif
+#ifndef DISTMM_SR
+#define DISTMM_SR 16
+#endif
+
 namespace distmm {
 
 // A finished tile, as a writer sees it. See writers/output_writer.cuh.
@@ -68,9 +75,12 @@ struct MainloopSm90 {
   static constexpr bool kBorrows =
       MayBorrow && sizeof(Element) == 1 && warps == 8 && Tile::cols >= 128;
   // Of an SM's 65,536, for each thread.
-  static constexpr int kRegisters = kBorrows ? 224 : warps == 4 ? 255 : warps == 8 ? 168 : 128;
-  static constexpr int kLendersRegisters = 56;
-  static constexpr int kScalesRegisters = Scaling::present ? 16 : 0;
+  static constexpr int kRegisters = kBorrows     ? DISTMM_REGS
+                                    : warps == 4 ? 255
+                                    : warps == 8 ? 168
+                                                 : 128;
+  static constexpr int kLendersRegisters = 504 - 2 * DISTMM_REGS;
+  static constexpr int kScalesRegisters = Scaling::present ? DISTMM_SR : 0;
 
  public:
   // The mainloop's shared memory, in at most `Bytes`. A small `Guest` fits beside its barriers.
@@ -171,7 +181,7 @@ struct MainloopSm90 {
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
     if constexpr (kBorrows) ptx::take_registers<kRegisters>();
     walk.start();
-    OperandReader<Element, Tile, Shared> reader(shared);
+    OperandReader<Element, Tile, Shared, kBPanelCols<Loader>> reader(shared);
     // A lone warpgroup keeps one stage in flight while it frees the one before, and so do several
     // if the ring can spare a stage. Else they take turns on the tensor cores.
     constexpr bool ahead = warps == 4 || Shared::depth > 4;
@@ -221,14 +231,12 @@ struct MainloopSm90 {
     for (int first = k.begin; first < k.end; first += walk.splits() * stage_k) {
       if constexpr (B) shared.ring.wait_freed(at);
       ptx::Mbarrier& landed = shared.ring.filled[at.index];
-      if constexpr (Scaling::present) {
+      if constexpr (Scaling::present && B) {
         DISTMM_UNROLL
         for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
-          auto& to = shared.scales[at.lap][at.index][i];
-          if constexpr (B) scales.fetch_b(to, first + i * kKBlockElements<Element>);
-          if constexpr (A) scales.fetch_a(to, first + i * kKBlockElements<Element>);
+          scales.note_shifts(shared.scales[at.lap][at.index][i],
+                             first + i * kKBlockElements<Element>);
         }
-        if constexpr (A) ptx::mbarrier_arrive_after_copies(landed);
       }
       if (ptx::elect_one()) {
         if constexpr (B)
@@ -241,6 +249,13 @@ struct MainloopSm90 {
             from.b.template load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
           if constexpr (A) from.a.template load<down, 1>(to.a, landed, 0, at_k);
         }
+      }
+      if constexpr (Scaling::present && A) {
+        DISTMM_UNROLL
+        for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
+          scales.fetch(shared.scales[at.lap][at.index][i], first + i * kKBlockElements<Element>);
+        }
+        ptx::mbarrier_arrive_after_copies(landed);
       }
       at.advance();
     }

@@ -13,7 +13,7 @@ namespace distmm {
 template <class Tile>
 constexpr int kHopperKBlocks = Tile::cols == kPanelSide ? kStageKBlocks<Tile> : 1;
 
-template <class Element, class Tile, class Shared>
+template <class Element, class Tile, class Shared, int BPanelCols = kPanelSide>
 class OperandReader {
  public:
   static constexpr int k_blocks = kHopperKBlocks<Tile>;
@@ -44,10 +44,10 @@ class OperandReader {
 
   DISTMM_DEVICE void wait_filled() { shared_.ring.wait_filled(at_); }
 
-  // For the columns from `col` on, in a k-block of a stage that has landed. See block_scales.cuh.
-  DISTMM_DEVICE auto factors(int k_block, int col) const {
+  // For a k-block of a stage that has landed. See block_scales.cuh.
+  DISTMM_DEVICE auto factors(int k_block) const {
     using Factors = typename Shared::Scaling::template Factors<Tile>;
-    return Factors(shared_.scales[at_.lap][at_.index][k_block], col);
+    return Factors(shared_.scales[at_.lap][at_.index][k_block]);
   }
 
   // Issues one k-block for 2 * Count columns from `col` on.
@@ -59,7 +59,7 @@ class OperandReader {
     for (int slice = 0; slice < kKBlockElements<Element> / kInstructionK; ++slice) {
       ptx::wgmma<Element, TransposeA, TransposeB>(
           sums, describe<TransposeA>(from.a, k_block, slice),
-          describe<TransposeB>(b, k_block, slice), add || slice > 0);
+          describe<TransposeB, BPanelCols>(b, k_block, slice), add || slice > 0);
     }
   }
 
@@ -91,15 +91,16 @@ class OperandReader {
   }
 
   // The descriptor of one instruction's share of consecutive panels.
-  template <bool Transposed>
+  template <bool Transposed, int Side = kPanelSide>
   DISTMM_DEVICE static u64 describe(u32 start, int k_block, int slice) {
-    constexpr u32 slice_bytes = kInstructionK * (Transposed ? kSwizzleBytes : sizeof(Element));
-    constexpr u32 leading_bytes = Transposed ? kPanelBytes : 16;  // between panels; else unused
-    constexpr u64 stride_bytes = 8 * kSwizzleBytes;               // between groups of 8 lines
-    constexpr u64 swizzle_128 = 1;
+    constexpr u32 line_bytes = Transposed ? Side * sizeof(Element) : kSwizzleBytes;
+    constexpr u32 slice_bytes = kInstructionK * (Transposed ? line_bytes : sizeof(Element));
+    // Between panels, if transposed, and between groups of 8 lines.
+    constexpr u32 leading_bytes = Transposed ? Side * kSwizzleBytes : 16;
+    constexpr u64 stride_bytes = 8 * line_bytes;
+    constexpr u64 swizzle = line_bytes == kSwizzleBytes ? 1 : 2;
     const u32 offset = (k_block * sizeof(KBlock<Tile>) + slice * slice_bytes) / 16;
-    return (start + offset + (leading_bytes / 16 << 16)) | stride_bytes / 16 << 32 |
-           swizzle_128 << 62;
+    return (start + offset + (leading_bytes / 16 << 16)) | stride_bytes / 16 << 32 | swizzle << 62;
   }
 
   Shared& shared_;

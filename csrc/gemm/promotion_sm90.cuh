@@ -8,6 +8,9 @@
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
+#ifndef DISTMM_TURNS
+#define DISTMM_TURNS (kParts == 2)
+#endif
 namespace distmm {
 
 // `Registers` is how many each thread has.
@@ -21,7 +24,7 @@ class Promotion {
 
   static constexpr int kOtherRegisters = 24;
   static constexpr bool kOverlaps = Tile::cols / 2 + kPartCols + kOtherRegisters <= Registers;
-  static constexpr bool kTakesTurns = !kOverlaps && kParts == 2 && Tile::rows == 128;
+  static constexpr bool kTakesTurns = !kOverlaps && DISTMM_TURNS && Tile::rows == 128;
 
  public:
   // Lives in shared memory.
@@ -56,8 +59,8 @@ class Promotion {
     ptx::pin_registers(partial);
     DISTMM_UNROLL
     for (int i = 0; i < kPartCols / 2; ++i) {
-      float& total = sums[part * kPartCols / 2 + i];
-      total = factors.added(total, partial[i], part * kPartCols, i);
+      const int at = part * kPartCols / 2 + i;
+      sums[at] = factors.added(sums[at], partial[i], at);
     }
     ptx::pin_registers(sums);
   }
@@ -74,10 +77,9 @@ class Promotion {
       issue<Reader>(partial, from, 0, 0);
       return from;
     };
-    constexpr int last_k_block = Reader::k_blocks - 1, last_col = (kParts - 1) * kPartCols;
     // Adds the stage's last partial, behind the next stage's first.
     const auto next_stage = [&](Partial& last, Partial& next) {
-      const auto factors = reader.factors(last_k_block, last_col);
+      const auto factors = reader.factors(Reader::k_blocks - 1);
       const int stage = reader.advance();
       const auto from = begin_stage(next);
       ptx::wgmma_wait<1>();
@@ -86,7 +88,7 @@ class Promotion {
       if constexpr (per_stage == 2) end_first(sums, reader, from, next, last);
     };
     const auto finish = [&](Partial& last) {
-      const auto factors = reader.factors(last_k_block, last_col);
+      const auto factors = reader.factors(Reader::k_blocks - 1);
       const int stage = reader.advance();
       ptx::wgmma_wait<0>();
       reader.free(stage);
@@ -114,8 +116,8 @@ class Promotion {
   template <class Reader>
   DISTMM_DEVICE static void end_first(Sums& sums, Reader& reader, typename Reader::Starts from,
                                       Partial& first, Partial& second) {
+    const auto factors = reader.factors(0);
     issue<Reader>(second, from, Reader::k_blocks - 1, kParts - 1);
-    const auto factors = reader.factors(0, 0);
     ptx::wgmma_wait<1>();
     add(sums, first, 0, factors);
   }
@@ -126,8 +128,13 @@ class Promotion {
   DISTMM_DEVICE void alternate(Sums& sums, Reader& reader, int stages) {
     static_assert(Reader::k_blocks == 1);
     Partial partial;
-    decltype(reader.factors(0, 0)) factors;
+    decltype(reader.factors(0)) factors, next_factors;
+    const auto land = [&] {
+      reader.wait_filled();
+      next_factors = reader.factors(0);
+    };
     const auto multiply = [&](auto from) {
+      factors = next_factors;
       DISTMM_UNROLL
       for (int part = 0; part < kParts; ++part) {
         if (part > 0) {
@@ -136,7 +143,6 @@ class Promotion {
         }
         if constexpr (kTakesTurns) take_turn(reader.warpgroup(), part);
         issue<Reader>(partial, from, 0, part);
-        factors = reader.factors(0, part * kPartCols);
       }
       return reader.advance();
     };
@@ -146,14 +152,14 @@ class Promotion {
       add(sums, partial, kParts - 1, factors);
     };
     const auto first = reader.starts();
-    reader.wait_filled();
+    land();
     int in_flight = multiply(first);
     DISTMM_NO_UNROLL
     for (int stage = 1; stage < stages; ++stage) {
       const auto from = reader.starts();
-      if constexpr (kTakesTurns) reader.wait_filled();
+      if constexpr (kTakesTurns) land();
       finish(in_flight);
-      if constexpr (!kTakesTurns) reader.wait_filled();
+      if constexpr (!kTakesTurns) land();
       in_flight = multiply(from);
     }
     finish(in_flight);

@@ -42,7 +42,8 @@ struct AccumulatingStore : ActivatedStore<Element, Activation> {
     if (ptx::lane_index() == 0) {
       constexpr int cells = decltype(c_tiles.store)::cells;
       const int first = Base::Epilogue::output_cols(tile_coord.col);
-      ptx::mbarrier_arrive_expect(c_tiles.landed, cells * kCellRows * kCellBytes);
+      ptx::mbarrier_arrive_expect(c_tiles.landed,
+                                  cells * kCellRows * Base::line_bytes(Stage::Tile::cols));
       DISTMM_NO_UNROLL
       for (int i = 0; i < cells; ++i) {
         const SharedCell cell = c_tiles.store.cell({tile_coord.batch, tile_coord.row, first}, i);

@@ -19,7 +19,8 @@ struct KeepingStore : BasicLocalStore<Element, ActivatedEpilogue<Element, Activa
   DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles& c_tiles, Coord tile_coord,
                                  const Shape& shape, bool, const ActivatedParams& params) {
     Epilogue::fetch(c_tiles.epilogue, tile_coord, shape, params);
-    const Tensors<decltype(CTiles::store)::slabs / num_peers * kCellCols<Element>> tensors{
+    using Store = decltype(CTiles::store);
+    const Tensors<Store::slabs / num_peers * Store::cell_cols> tensors{
         c_tma_ops,
         {.extent = {shape.batch, shape.m, Epilogue::result_cols(shape.n)}},
         Epilogue::result_cols(tile_coord.col)};

@@ -20,11 +20,22 @@ struct BasicLocalStore {
   using Params = typename Epilogue::Params;
   using Stored = Element;
 
+  // A gated activation may make half a cell of the last of a tile's columns.
+  DISTMM_DEVICE static constexpr int line_bytes(int cols) {
+    if constexpr (requires { Epilogue::result_cols(cols); }) {
+      if (Epilogue::result_cols(cols) % kCellCols<Element>) return kCellBytes / 2;
+    }
+    return kCellBytes;
+  }
+
+  template <class Stage, int Cols>
+  using StoreFor = TileStore<Element, Stage, Epilogue::output_cols(Cols), Cols, line_bytes(Cols)>;
+
   template <class Stage>
   struct CTiles {
     static_assert(TileEpilogue<Epilogue, typename Stage::Tile>);
 
-    TileStore<Element, Stage, Epilogue::output_cols(Stage::Tile::cols), Stage::Tile::cols> store;
+    StoreFor<Stage, Stage::Tile::cols> store;
     typename Epilogue::template Shared<typename Stage::Tile> epilogue;
 
     DISTMM_DEVICE void init() {

@@ -18,13 +18,15 @@ concept StoresFour = requires(Accumulator accumulator, Vector<u32, 4> words,
 
 // Holds one tile's output, which is `Cols` wide. That is cut into slabs, each one cell wide, which
 // pass from the accumulator's warps to the store warp one by one. It may hold only `HeldCols` at a
-// time, and the last slabs then wait until the first have been sent.
-template <class Element, class Accumulator, int Cols, int HeldCols = Cols>
+// time, and the last slabs then wait until the first have been sent. `LineBytes` may be half a
+// cell's, for a destination that only stores by TMA, with the 64-byte swizzle.
+template <class Element, class Accumulator, int Cols, int HeldCols = Cols,
+          int LineBytes = kCellBytes>
 class TileStore {
   using Tile = typename Accumulator::Tile;
 
  public:
-  static constexpr int cell_cols = kCellCols<Element>;
+  static constexpr int cell_cols = LineBytes / sizeof(Element);
   static constexpr int cells_down = Tile::rows / kCellRows;
   static constexpr int slabs = Cols / cell_cols;
   static constexpr int cells = cells_down * slabs;
@@ -60,13 +62,13 @@ class TileStore {
     accumulator.release();
   }
   DISTMM_DEVICE SharedCell cell(Coord corner, int cell) const {
-    return {slabs_[cell / cells_down] + cell % cells_down * kCellRows, cell_at(corner, cell)};
+    return {lines(cell / cells_down, cell % cells_down), cell_at(corner, cell)};
   }
 
   // Where a fragment of the output is held, as `Element`s. Only for a store that holds them all.
   template <int N>
   DISTMM_DEVICE const Vector<Element, N>& fragment(int row, int col) const {
-    const int byte = SharedCell::swizzled(row, u32(col) % cell_cols * sizeof(Element));
+    const int byte = swizzled(row, u32(col) % cell_cols * sizeof(Element));
     return *reinterpret_cast<const Vector<Element, N>*>(&slabs_[u32(col) / cell_cols][row][byte]);
   }
 
@@ -83,7 +85,7 @@ class TileStore {
       for (int i = 0; i < cells_down; ++i) {
         const int cell = slab * cells_down + i;
         wait_turn(cell);
-        destination.store({slabs_[at.index] + i * kCellRows, cell_at(corner, cell)});
+        destination.store({lines(at.index, i), cell_at(corner, cell)});
       }
       ptx::warp_sync();  // every lane's plain reads precede the slab's release
       if (ptx::lane_index() == 0) {
@@ -101,6 +103,15 @@ class TileStore {
 
  private:
   using Cursor = typename Ring<depth>::Cursor;
+
+  DISTMM_DEVICE static int swizzled(int row, int byte) {
+    return LineBytes == kCellBytes ? SharedCell::swizzled(row, byte) : byte ^ (row & 6) * 8;
+  }
+
+  // Of a slab's ith cell.
+  DISTMM_DEVICE const SharedCell::Line* lines(int slab, int i) const {
+    return reinterpret_cast<const SharedCell::Line*>(slabs_[slab] + i * kCellRows);
+  }
 
   // Counts a tile for this warp, and returns the place of its first slab.
   DISTMM_DEVICE static Cursor next_tile(u32& tiles) {
@@ -135,7 +146,7 @@ class TileStore {
     source.template for_each_fragment<First, kRunCols>([&](int row, int col, auto fragment) {
       const int byte = (col - First / cell_cols * cell_cols) * sizeof(Element);
       words[i] = bit_cast<Words>(ptx::round_vector<Element>(finish(row, col, fragment)));
-      offsets[i++] = row * kCellBytes + SharedCell::swizzled(row, byte);
+      offsets[i++] = row * LineBytes + swizzled(row, byte);
     });
     if constexpr (sizeof(Element) == 2 && StoresFour<Accumulator>) {
       DISTMM_UNROLL
@@ -143,7 +154,7 @@ class TileStore {
         const Vector<u32, 4> four{words[i][0], words[i + 1][0], words[i + 2][0], words[i + 3][0]};
         accumulator.store_four(four, [&](u32 row, u32 col) {
           const int byte = (First % cell_cols + 4 * i + col) * 2;
-          return &slabs_[slab][row][SharedCell::swizzled(row, byte)];
+          return &slabs_[slab][row][swizzled(row, byte)];
         });
       }
     } else {
@@ -177,7 +188,7 @@ class TileStore {
     }
   }
 
-  alignas(1024) SharedCell::Line slabs_[depth][Tile::rows];
+  alignas(1024) u8 slabs_[depth][Tile::rows][LineBytes];
   Ring<depth> ring_;
   u32 put_[Accumulator::warps];  // tiles so far, for each warp
   u32 sent_;

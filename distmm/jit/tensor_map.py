@@ -27,9 +27,12 @@ _TYPES = {
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
 }
+_SWIZZLES = {
+    64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+_NO_INTERLEAVE = cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE
 _MODES = (
-    cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-    cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
     cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
     cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
 )
@@ -37,15 +40,22 @@ _wide = lru_cache(4096)(cu.cuuint64_t)
 
 
 def encode(
-    address: int, itemsize: int, sizes: Sequence[int], strides: Sequence[int], box_lines: int
+    address: int,
+    itemsize: int,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    box_lines: int,
+    line_bytes: int = SWIZZLE_BYTES,
 ) -> "ctypes.Array[ctypes.c_uint64]":
-    """Describe a tensor that moves in swizzled boxes of `box_lines` lines of 128 bytes.
+    """Describe a tensor that moves in swizzled boxes of `box_lines` lines of 128 or 64 bytes.
 
     `sizes` run from the contiguous dimension outwards. `strides` are in bytes, and leave that
     dimension out. The GPU's context must be current.
     """
     tensor = _TYPES[itemsize], len(sizes), address, [*map(_wide, sizes)], [*map(_wide, strides)]
-    encoded = check(cu.cuTensorMapEncodeTiled(*tensor, *_box(itemsize, len(sizes), box_lines)))
+    encoded = check(
+        cu.cuTensorMapEncodeTiled(*tensor, *_box(itemsize, len(sizes), box_lines, line_bytes))
+    )
     words = TensorMap.from_buffer_copy(TensorMap.from_address(encoded.getPtr()))
     if words[1] & _FAULTY_BIT:
         spanned = sum(map(mul, sizes, (itemsize, *strides))) - sum(strides)
@@ -55,6 +65,7 @@ def encode(
 
 
 @cache
-def _box(itemsize: int, dimensions: int, lines: int) -> tuple[object, ...]:
+def _box(itemsize: int, dimensions: int, lines: int, line_bytes: int) -> tuple[object, ...]:
     ones = [cu.cuuint32_t(1)] * dimensions
-    return [*map(cu.cuuint32_t, (SWIZZLE_BYTES // itemsize, lines)), *ones[2:]], ones, *_MODES
+    sides = [*map(cu.cuuint32_t, (line_bytes // itemsize, lines)), *ones[2:]]
+    return sides, ones, _NO_INTERLEAVE, _SWIZZLES[line_bytes], *_MODES

@@ -11,7 +11,7 @@ from distmm.jit.build import Struct
 from distmm.kernels.call import GATED, MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.slots import CELL_ROWS
-from distmm.kernels.tensors import describe_output, describe_target
+from distmm.kernels.tensors import describe_output, describe_target, line_bytes
 from distmm.kernels.tile import ROW_STEP, Tile
 from distmm.kernels.user_writer import UserWriter
 
@@ -89,6 +89,11 @@ class StoreBinding:
     ) -> None:
         self._maps, self._params, self._user = maps, params, user
         self._trimmed, self._accumulates = bool(tile.down), call.accumulate
+        cols = tile.cols // (1 + call.gated)
+        self._box = (
+            _PIECE_ROWS if tile.down else CELL_ROWS,
+            line_bytes(cols, call.out_dtype.itemsize),
+        )
         self._aim: object = None
 
     def aim(self, bias: Any, out: Tensor, kept: Tensor | None, values: Any) -> StandIns:
@@ -105,9 +110,9 @@ class StoreBinding:
         self._aim, maps, stand_ins = None, self._maps, []
         parts = () if kept is None else kept.tensor_split(len(maps) - 1, -1)
         for i, tensor in enumerate((out, *parts)):
-            maps[i], target = describe_output(tensor, _PIECE_ROWS if self._trimmed else CELL_ROWS)
+            maps[i], target = describe_output(tensor, self._box)
             if self._trimmed:
-                maps[1] = describe_target(target, ROW_STEP)
+                maps[1] = describe_target(target, (ROW_STEP,))
             if target is not tensor:
                 stand_ins.append((tensor, target.copy_(tensor) if self._accumulates else target))
         self._aim = None if stand_ins else aim

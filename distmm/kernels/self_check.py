@@ -69,7 +69,9 @@ def cases(architecture: Architecture) -> list[Case]:
     for dtype in others:
         by_cluster = {tile.cluster: tile for tile in reversed(architecture.tiles(dtype, "matmul"))}
         found += [Case(dtype, tile) for tile in by_cluster.values()]
-    whole = [x for x in reversed(architecture.tiles(first, "matmul")) if x.halves and not x.down]
+    whole = [
+        x for x in reversed(architecture.tiles(first, "matmul")) if x.cols >= 128 and not x.down
+    ]
     return found + [Case(first, x, True) for x in {tile.cluster: tile for tile in whole}.values()]
 
 

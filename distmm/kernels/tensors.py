@@ -1,5 +1,6 @@
 """Describes the caller's tensors to TMA, through a copy where TMA can't address one."""
 
+import math
 from collections.abc import Sequence
 from ctypes import c_int
 from functools import lru_cache
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from distmm.jit import tensor_map
 from distmm.jit.build import Struct
-from distmm.jit.tensor_map import ALIGNMENT
+from distmm.jit.tensor_map import ALIGNMENT, SWIZZLE_BYTES
 from distmm.kernels.slots import CELL_ROWS
 from distmm.splits import round_up
 
@@ -31,6 +32,11 @@ def padded_like(tensor: Tensor, alignment: int = ALIGNMENT) -> Tensor:
     """An uninitialised tensor of that shape whose rows TMA can address."""
     *outer, cols = tensor.shape
     return tensor.new_empty(*outer, round_up(cols, alignment // tensor.itemsize))[..., :cols]
+
+
+def line_bytes(cols: int, itemsize: int) -> int:
+    """Of the boxes that move so many columns. Half of a gated tile may need the narrower kind."""
+    return math.gcd(cols * itemsize, SWIZZLE_BYTES)
 
 
 def describe_operand(
@@ -76,17 +82,20 @@ def describe_pair(pair: Sequence[Tensor], k_last: bool, boxes: Ints) -> list[Any
     return [(*x[:2], (x[2], copies)) for x in describe_alike(copies, k_last, (boxes, boxes))]
 
 
-def describe_output(out: Tensor, box_rows: int = CELL_ROWS) -> tuple[Any, Tensor]:
-    """The descriptor, and what it describes: `out`, or a stand-in to copy there afterwards."""
-    if (found := _output(_matrix(out), box_rows, True)) is not None:
+def describe_output(out: Tensor, box: Ints = (CELL_ROWS,)) -> tuple[Any, Tensor]:
+    """The descriptor, and what it describes: `out`, or a stand-in to copy there afterwards.
+
+    `box` has the lines that are stored at once, and may have their bytes too.
+    """
+    if (found := _output(_matrix(out), box, True)) is not None:
         return found, out
     target = padded_like(out)
-    return describe_target(target, box_rows), target
+    return describe_target(target, box), target
 
 
-def describe_target(target: Tensor, box_rows: int) -> Any:
+def describe_target(target: Tensor, box: Ints) -> Any:
     """A descriptor of a tensor that `describe_output` has returned."""
-    return _output(_matrix(target), box_rows, False)
+    return _output(_matrix(target), box, False)
 
 
 def _matrix(tensor: Tensor) -> Matrix:
@@ -103,22 +112,22 @@ def _operand(matrix: Matrix, k_last: bool, boxes: Ints, only_transposed: bool = 
         sizes, strides = found
         described = []
         for n in [lines] if transposed else filter(None, (whole_lines, edge_lines)):
-            box_lines = PANEL_SIDE if transposed else n
-            encoded = tensor_map.encode(address, itemsize, sizes, strides, box_lines)
+            box = (PANEL_SIDE, line_bytes(lines, itemsize)) if transposed else (n, SWIZZLE_BYTES)
+            encoded = tensor_map.encode(address, itemsize, sizes, strides, *box)
             described.append((encoded, Layout(transposed, sizes[2] > 1, n)))
         return described[0], described[-1] if edge_lines else None, None
     return None
 
 
 @lru_cache(_KEPT_MAPS)
-def _output(matrix: Matrix, box_rows: int, callers: bool) -> Any:
+def _output(matrix: Matrix, box: Ints, callers: bool) -> Any:
     address, itemsize, shape, _ = matrix
     found = _as_tma_sees(matrix, swapped=False)
     # A row that ends inside a 16-byte unit may share that unit with the caller's other data.
     if found is None or (callers and shape[-1] * itemsize % ALIGNMENT):
         return None
     sizes, strides = found
-    return tensor_map.encode(address, itemsize, (*sizes, 1), (*strides, strides[1]), box_rows)
+    return tensor_map.encode(address, itemsize, (*sizes, 1), (*strides, strides[1]), *box)
 
 
 def _as_tma_sees(matrix: Matrix, swapped: bool) -> tuple[Ints, Ints] | None:

@@ -30,11 +30,6 @@ class Tile(NamedTuple):
         """Without what a launch sets, so that tiles which share a kernel are equal."""
         return Tile(self.rows, self.cols, self.cluster, 1, min(self.down, 1))
 
-    @property
-    def halves(self) -> bool:
-        """Whether it can hold both weights of a gated activation, so that a thread has both."""
-        return self.cols % (256 if self.down else 128) == 0
-
     def blocks_on(self, sms: int) -> int:
         """The largest grid of whole clusters."""
         return sms - sms % (self.cluster * self.splits)

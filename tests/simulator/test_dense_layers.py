@@ -58,13 +58,13 @@ def accumulating(compiler, seed, tile=SMALL, dtype=BF16):
 
 def test_accumulating(compiler):
     for tile in (SMALL, SMALL._replace(splits=2)):
-        several_tiles(compiler, tile, "relu", BF16, BF16, (300, 260), accumulate=True)
+        several_tiles(compiler, tile, "swiglu", BF16, BF16, (300, 260, 264), accumulate=True)
 
 
 @pytest.mark.parametrize(
     ("compiler", "tile", "name"),
     [
-        (HOPPER, WIDE, "swiglu"),
+        (HOPPER, Tile(64, 192, 1), "swiglu"),
         (BLACKWELL, PAIRED, "swiglu"),
         *[(HOPPER, SMALL, "silu")] * FULL,
     ],
@@ -85,7 +85,7 @@ def test_an_activation_keeps_its_input(compiler, tile, name):
 # Between them they take each of the loops over K, and each form of scale.
 SCALED = [
     (tiles.WIDEST_8_BIT, "blocks", BF16, "swiglu"),
-    (Tile(64, 192, 1), "blocks", SCALE_DTYPES[2], None),
+    (Tile(64, 192, 1), "blocks", SCALE_DTYPES[2], "swiglu"),
     (WIDE, "strips", FP32, "swiglu"),
     (SMALL, "blocks", FP32, None),
 ]
@@ -142,7 +142,7 @@ def test_a_missing_rank_leaves_nan_for_its_scales(compiler):
 def test_a_gated_gather(compiler, dtype):
     """On a mirror, the gathered rows are this rank's, repeated."""
     rng = random.Random(0)
-    with mirror(compiler, WIDE) as (_, group):
+    with mirror(compiler, SMALL) as (_, group):
         for m, n in ((3, 128), (70, 256), (64, 128)):
             a, scale_a, exact = random_rows(rng, (m, 300), dtype, CPU, "blocks")
             layer = random_layer(rng, "swiglu", (300, n), dtype, BF16, CPU, "blocks", FP32)

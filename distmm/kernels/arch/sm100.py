@@ -28,7 +28,7 @@ class Blackwell(GatedArchitecture):
         return tiles.TILES
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
-        offered = [tile for tile in tiles.TILES if tile.halves or not call.gated]
+        offered = tiles.GATED_TILES if call.gated else tiles.TILES
         return tiles.choose(*call.shape, stored.itemsize, sms, offered)
 
     def declines(self, call: MatmulCall) -> str | None:

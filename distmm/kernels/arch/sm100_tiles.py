@@ -24,6 +24,8 @@ TILES = (
     Tile(64, 128, 1),
     Tile(64, 64, 1),
 )
+# Each half of these is whole panels.
+GATED_TILES = tuple(tile for tile in TILES if tile.cols % 128 == 0)
 
 
 def k_block_cycles(tile: Tile) -> int:

@@ -1,6 +1,7 @@
 """Hopper's mainloop and tiles, and its registration."""
 
 import copy
+import math
 from functools import cache, lru_cache, partial
 
 import torch
@@ -37,10 +38,11 @@ class Hopper(Architecture):
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
     largest_bytes = tiles.LARGEST_BYTES
     sends_packets = True
-    _scaling = ""  # the mainloop's further template argument
+    _scales: BlockScales | None = None
+    _gated = False
 
     def for_call(self, call: MatmulCall) -> Architecture:
-        return _with_scales(self, call.block_scales) if call.block_scales else self
+        return _with_scales(self, call.block_scales, call.gated) if call.block_scales else self
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
@@ -50,7 +52,11 @@ class Hopper(Architecture):
             return f"TrimmedMainloopSm90<{element}, {shape}>"
         splits_k = str(tiles.most_splits(tile) > 1).lower()
         shape = f"TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>"
-        return f"MainloopSm90<{element}, {shape}{self._scaling}>"
+        if not (scales := self._scales):
+            return f"MainloopSm90<{element}, {shape}>"
+        run = math.gcd(cols // (1 + self._gated), 64)
+        scaling = f"BlockScales<{scales.cols}, {CPP_TYPES[scales.dtype]}, {run}>"
+        return f"MainloopSm90<{element}, {shape}, {scaling}>"
 
     def tiles(self, dtype: torch.dtype, use: str) -> tuple[Tile, ...]:
         trims = use == "matmul" and dtype.itemsize == 2
@@ -76,9 +82,9 @@ class Hopper(Architecture):
 
 
 @cache
-def _with_scales(hopper: Hopper, scales: BlockScales) -> Hopper:
+def _with_scales(hopper: Hopper, scales: BlockScales, gated: bool = False) -> Hopper:
     scaled = copy.copy(hopper)
-    scaled._scaling = f", BlockScales<{scales.cols}, {CPP_TYPES[scales.dtype]}>"
+    scaled._scales, scaled._gated = scales, gated
     return scaled
 
 
@@ -88,8 +94,6 @@ def _choose(
 ) -> Tile:
     work = tiles.Work(*sizes)
     offered = _tiles(work.itemsize, use)
-    if gated:
-        offered = tuple(tile for tile in offered if tile.halves)
     if by_column:  # a scale for each column takes more registers
         offered = tuple(tile for tile in offered if tile.cols <= 128)
     if use in ("matmul", "all_gather_matmul"):

@@ -8,6 +8,7 @@ from distmm.splits import ceil_div
 
 # Each kernel serves the eight heights up to its `rows`.
 TILES = (Tile(256, 128, 1, down=1), Tile(192, 256, 1, down=1), Tile(192, 128, 1, down=1))
+# With 256 columns, a thread holds both halves of a gated tile.
 GATED_TILES = (Tile(192, 256, 1, down=1), Tile(128, 256, 1, down=1))
 HEIGHTS = 8
 # Up to here whole tiles were as fast, since reading the weights is nearly all the work.
