@@ -12,13 +12,15 @@ from rich.table import Table
 
 import distmm
 from distmm.bench.report import versions
-from distmm.cli.options import DTYPES, add_device
+from distmm.cli.options import add_device
 from distmm.comm.devices import describe
 from distmm.comm.group import communicator
 from distmm.comm.topology import node_of
 from distmm.jit import cache, driver
-from distmm.kernels.call import FP8, default_out_dtype, dtype_name
+from distmm.kernels.call import FP8, default_out_dtype
 from distmm.registry import OPERATIONS
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": FP8}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,17 +71,18 @@ def _ranks(group: distmm.Group, everyone: list[Any]) -> Table:
 
 def _kernels(group: distmm.Group) -> Table:
     """Dtypes that an operation treats alike share a row."""
-    table = Table(title="Kernels")
+    table = Table(title=f"Kernels, for {', '.join(_DTYPES)}")
     for column in ("operation", "dtypes", "kernel", "transport"):
         table.add_column(column, no_wrap=column in ("operation", "kernel"), overflow="fold")
     for function, operation in sorted(OPERATIONS.items(), key=lambda item: item[1].name):
         rows = defaultdict(list)
-        for dtype in (*DTYPES.values(), FP8):
+        for name, dtype in _DTYPES.items():
             choice = distmm.explain(function, **_sample(operation, dtype, group))
             kernel = choice.kernel.__name__ + "\n(a fallback)" * choice.fallback
-            rows[kernel, choice.transport].append(dtype_name(dtype))
+            rows[kernel, choice.transport].append(name)
         for (kernel, transport), dtypes in rows.items():
-            table.add_row(operation.name, ", ".join(dtypes), kernel, transport)
+            which = "all" if len(rows) == 1 else ", ".join(dtypes)
+            table.add_row(operation.name, which, kernel, transport)
     return table
 
 

@@ -61,8 +61,8 @@ class Record:
             table.add_column(title, overflow="fold", justify="right" if title == "runs" else "left")
         for entry in self:
             shapes = ", ".join(str(list(shape)) for shape in entry.shapes)
-            dtype = entry.dtype and dtype_name(entry.dtype)
-            kernel = entry.kernel and entry.kernel.__name__
+            dtype = dtype_name(entry.dtype) if entry.dtype else None
+            kernel = entry.kernel.__name__ if entry.kernel else None
             table.add_row(entry.name, shapes, dtype, str(entry.runs), kernel, entry.fallback)
         text = io.StringIO()
         plain = Console(

@@ -20,7 +20,7 @@ def _install_forward(style: Any, module: nn.Module, *args: Any, **kwargs: Any) -
 
     has_own_forward = "forward" in vars(module) or type(module).forward is not nn.Linear.forward
     installed = style.install_forward(module, *args, **kwargs)
-    mesh = args[0] if args else kwargs.get("mesh")
+    mesh: Any = args[0] if args else kwargs.get("mesh")
     if _is_fp8(module):
         reports.on_each_call(module, mesh, "distmm doesn't take transformers' FP8 layers")
     elif type(style) is not RowwiseParallel:

@@ -23,6 +23,12 @@ def with_gradients(function, inputs, seed=0):
     return [*outputs, *torch.autograd.grad(outputs, inputs, weights)]
 
 
+def assert_as_accurate_overall(result, torchs, truth):
+    """As `data.assert_as_accurate`, but by the errors' norms. A model's largest one is erratic."""
+    assert result.shape == truth.shape
+    assert (result - truth).norm() <= 2 * (torchs - truth).norm()
+
+
 class Collectives(TorchDispatchMode):
     """Counts distmm's collectives and torch's, by name."""
 

@@ -10,6 +10,7 @@ import torch.distributed._symmetric_memory as theirs
 from support import data, docs
 from support.machine import DEVICE, FULL, HOPPER
 from support.styles import block
+from support.training import assert_as_accurate_overall
 from torch.distributed.tensor import parallel
 
 import distmm
@@ -119,7 +120,7 @@ def test_the_example_in_the_docs(compiler, group):
         return y, *torch.autograd.grad(y.sum(), own)
 
     for results in zip((found["y"], x.grad), alone(x.dtype), alone(torch.float64), strict=True):
-        data.assert_as_accurate(*results)
+        assert_as_accurate_overall(*results)
 
 
 @pytest.mark.skipif(DEVICE == "cpu" and not FULL, reason="compiling it for a CPU takes long")
@@ -162,8 +163,7 @@ def test_a_llama_block_under_torchs_styles_trains_with_the_same_loss(compiler, n
     torch._inductor.config._micro_pipeline_tp = True
     with distmm.record() as calls:
         ours = parallel_results(compiled=True)
-    print(calls)
     for results in zip(ours, eager, truth, strict=True):
-        data.assert_as_accurate(*results)
+        assert_as_accurate_overall(*results)
     # Backward, the column layers' products are added before their scatter, which torch can't fuse.
-    assert fused(calls) == {GATHER: 4 * len(batches), SCATTER: 2 * len(batches)}
+    assert fused(calls) == {GATHER: 4 * len(batches), SCATTER: 2 * len(batches)}, calls

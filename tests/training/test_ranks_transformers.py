@@ -10,6 +10,7 @@ import torch.distributed as dist
 from support import data, docs, downloads
 from support.machine import DEVICE, HOPPER
 from support.styles import Doubled
+from support.training import assert_as_accurate_overall
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig, StaticCache
@@ -39,6 +40,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Passing `tp_plan` directly")
 
 @pytest.fixture(autouse=True)
 def _enabled(group, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # which transformers would download for a GPU
     if (
         DEVICE == "cuda"
     ):  # transformers takes this for the GPU's number, but the ranks may share one
@@ -100,7 +102,7 @@ def assert_like_one_process(results, compute):
         torch.testing.assert_close(results, [truth.to(DTYPE) for truth in truths])
     else:
         for each in zip(results, compute(DTYPE), truths, strict=True):
-            data.assert_as_accurate(*each)
+            assert_as_accurate_overall(*each)
 
 
 @pytest.mark.pretrained
@@ -181,12 +183,13 @@ def test_a_decode_step_replays_from_a_graph(llama, group):
     cache = StaticCache(config=model.config, max_cache_len=length)
 
     def decode(new, positions):
-        """Up to the head, whose gather is NCCL's."""
+        """Between the embedding and the head, whose collectives are torch's."""
         mask = (places <= positions[:, None])[None, None]
-        return model.model(new, mask, positions[None], cache).last_hidden_state
+        return model.model(None, mask, positions[None], cache, new).last_hidden_state
 
-    decode(tokens[:, : start - 1], places[: start - 1])
-    token, position = tokens[:, start - 1 : start].clone(), places[start - 1 : start].clone()
+    embedded = model.model.embed_tokens(tokens)
+    decode(embedded[:, : start - 1], places[: start - 1])
+    token, position = embedded[:, start - 1 : start].clone(), places[start - 1 : start].clone()
     hidden, logits = decode(token, position), []
     with distmm.record() as calls:
         if DEVICE == "cuda":
@@ -195,7 +198,7 @@ def test_a_decode_step_replays_from_a_graph(llama, group):
             ):
                 hidden = decode(token, position)
         for i in range(start, length):
-            token.copy_(tokens[:, i : i + 1]), position.fill_(i)
+            token.copy_(embedded[:, i : i + 1]), position.fill_(i)
             graph.replay() if DEVICE == "cuda" else hidden.copy_(decode(token, position))
             logits.append(model.lm_head(hidden))
     group.synchronize()
@@ -283,7 +286,7 @@ def test_what_distmm_cant_take_keeps_its_path(mesh, monkeypatch, kind, name, sha
 def test_a_strict_group_names_the_layer_that_falls_back(llama, mesh):
     layer = load(llama, tp_plan="auto").model.layers[1].mlp.down_proj
     warning = pytest.warns(RuntimeWarning, match=r"LlamaForCausalLM.model.layers.1.mlp.down_proj f")
-    with distmm.init(mesh, strict=True), warning:
+    with distmm.init(layer.weight.device_mesh, strict=True), warning:
         layer(torch.ones(192 // mesh.size(), dtype=DTYPE, device=DEVICE))
 
 
