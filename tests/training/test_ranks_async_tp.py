@@ -33,7 +33,8 @@ def compiler(name, monkeypatch):
     """The pass starts off. Its switch isn't in the key of torch's cache, so that is off too."""
     if DEVICE == "cpu":  # the pass asks for NCCL, but doesn't use it
         monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    settings = {"_micro_pipeline_tp": False, "fx_graph_cache": False, "compile_threads": 1}
+    settings = {"_micro_pipeline_tp": False, "fx_graph_cache": False}
+    settings["triton.autotune_pointwise"] = False  # which is slow where ranks share a GPU
     with (
         torch._inductor.config.patch(settings),
         torch._functorch.config.patch(enable_autograd_cache=False),
