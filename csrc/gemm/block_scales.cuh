@@ -16,6 +16,7 @@ template <int Cols, class Stored, int Run>
 struct BlockScales {
   static constexpr bool present = true;
   static constexpr bool by_column = Cols == 1, narrow = sizeof(Stored) < 4;
+  static constexpr int registers = by_column ? 32 : 16;  // that they take from each thread
   static_assert(by_column ? !narrow : Cols == kScaleBlock);
 
   // Those of one k-block for one tile.
@@ -132,6 +133,7 @@ struct BlockScales {
 
 struct NoBlockScales {
   static constexpr bool present = false;
+  static constexpr int registers = 0;
 
   template <class Tile>
   struct Slot {};

@@ -11,13 +11,6 @@
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
-#ifndef DISTMM_REGS
-#define DISTMM_REGS 224
-#endif
-#ifndef DISTMM_SR
-#define DISTMM_SR 16
-#endif
-
 namespace distmm {
 
 // A finished tile, as a writer sees it. See writers/output_writer.cuh.
@@ -75,12 +68,12 @@ struct MainloopSm90 {
   static constexpr bool kBorrows =
       MayBorrow && sizeof(Element) == 1 && warps == 8 && Tile::cols >= 128;
   // Of an SM's 65,536, for each thread.
-  static constexpr int kRegisters = kBorrows     ? DISTMM_REGS
+  static constexpr int kBorrowed = Scaling::present ? 232 : 224;
+  static constexpr int kRegisters = kBorrows     ? kBorrowed
                                     : warps == 4 ? 255
                                     : warps == 8 ? 168
                                                  : 128;
-  static constexpr int kLendersRegisters = 504 - 2 * DISTMM_REGS;
-  static constexpr int kScalesRegisters = Scaling::present ? DISTMM_SR : 0;
+  static constexpr int kLendersRegisters = 3 * 168 - 2 * kBorrowed;
 
  public:
   // The mainloop's shared memory, in at most `Bytes`. A small `Guest` fits beside its barriers.
@@ -97,7 +90,7 @@ struct MainloopSm90 {
     Scales scales[2][depth];  // for each lap, since a stage is freed before its scales are used
     Ring<depth> ring;
     SplitSum<warps> split_sum;
-    Promotion<Tile, kRegisters - kScalesRegisters> promotion;
+    Promotion<Tile, kRegisters - Scaling::registers> promotion;
     Guest guest;
 
     DISTMM_DEVICE void init() {

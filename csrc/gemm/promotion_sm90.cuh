@@ -8,9 +8,6 @@
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
-#ifndef DISTMM_TURNS
-#define DISTMM_TURNS (kParts == 2)
-#endif
 namespace distmm {
 
 // `Registers` is how many each thread has.
@@ -24,7 +21,7 @@ class Promotion {
 
   static constexpr int kOtherRegisters = 24;
   static constexpr bool kOverlaps = Tile::cols / 2 + kPartCols + kOtherRegisters <= Registers;
-  static constexpr bool kTakesTurns = !kOverlaps && DISTMM_TURNS && Tile::rows == 128;
+  static constexpr bool kTakesTurns = !kOverlaps && kParts == 2 && Tile::rows == 128;
 
  public:
   // Lives in shared memory.

@@ -71,13 +71,13 @@ def check_scales(weights: Sequence[dict[str, Any]], halved: bool) -> BlockScales
     return BlockScales(SCALE_BLOCK, dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 
-def for_rows(scale: Any, shape: Sequence[int], device: torch.device) -> Tensor:
+def for_rows(scale: Any, shape: Sequence[int], device: torch.device) -> Any:
     """`scale_a`, in float32 and that shape."""
     scale = scale[:, None] if scale is not None and scale.ndim == 1 else scale
     return _expanded(scale, shape, torch.float32, device)
 
 
-def for_weight(scale: Any, b: Tensor, blocks: BlockScales | None) -> Tensor:
+def for_weight(scale: Any, b: Tensor, blocks: BlockScales | None) -> Any:
     """`scale_b`, as docs/kernels.md promises it."""
     *batch, k, n = b.shape
     if blocks is None:

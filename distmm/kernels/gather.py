@@ -13,7 +13,14 @@ from distmm.jit.streams import current_stream
 from distmm.jit.tensor_map import ALIGNMENT
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import SCALE_BLOCK, AllGatherCall, changed, default_out_dtype, outer
+from distmm.kernels.call import (
+    SCALE_BLOCK,
+    AllGatherCall,
+    WriterCode,
+    changed,
+    default_out_dtype,
+    outer,
+)
 from distmm.kernels.chunks import PACKET_CHUNKS, DeviceGather, GatherBinding, Transfer
 from distmm.kernels.exchange import BandOrder, Coord
 from distmm.kernels.gather_build import ArrivalOrder, all_gather_build
@@ -100,8 +107,10 @@ class FusedAllGather(LinkKernel):
 
     @classmethod
     def _user_writer(cls, call: AllGatherCall) -> UserWriter | None:
-        user = call.writer and user_writer(call.writer, call.out_dtype, cls.architecture.arch)
-        if user and user.needs_sync:
+        if call.writer is None:
+            return None
+        user = user_writer(call.writer, call.out_dtype, cls.architecture.arch)
+        if user.needs_sync:
             raise user.error("sets needs_sync, but the all-gather's barrier takes those hooks")
         return user
 
@@ -129,6 +138,13 @@ class FusedAllGather(LinkKernel):
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
         for tile in cls.architecture.tiles(dtype, operation):
             yield all_gather_build(cls.architecture, dtype, default_out_dtype(dtype), ranks, tile)
+
+    @classmethod
+    def writer_builds(cls, code: WriterCode, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
+        arch, out = cls.architecture, default_out_dtype(dtype)
+        user = user_writer(code, out, arch.arch)
+        for tile in user.among(() if user.needs_sync else arch.tiles(dtype, "all_gather_matmul")):
+            yield all_gather_build(arch, dtype, out, ranks, tile, LocalWriter.of_user(user))
 
     def _bind(self, spec: KernelSpec) -> None:
         self._call = call = spec.call

@@ -36,6 +36,7 @@ def all_gather_build(
     element = CPP_TYPES[out]
     store = store or LocalWriter("writers/list_store.cuh", f"ListStore<{element}>", ListStoreParams)
     writer = f"AllGatherStore<{element}, {store.cpp}, {ranks}, {str(scaled).lower()}>"
+    label = "all_gather_writer" if store.inlined else "all_gather"
     return gemm.gemm_build(
         (arch, dtype, tile),
         ("writers/all_gather.cuh", writer, _params(store.params)),
@@ -45,7 +46,7 @@ def all_gather_build(
         early=not store.inlined,
         inlined=store.inlined,
         name="distmm_all_gather",
-        label=f"all_gather-{dtype_name(dtype)}-{tile.name}-{ranks}ranks",
+        label=f"{label}-{dtype_name(dtype)}-{tile.name}-{ranks}ranks",
         defines=("DISTMM_LOADER_WAITS",),
     )
 

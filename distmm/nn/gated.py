@@ -72,7 +72,7 @@ class GatedMLPParallel(parallel.ParallelStyle):
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     parts = getattr(module, _PARTS)
-    role, name = parts.role, None if args else next(iter(kwargs))
+    role, name = parts.role, "" if args else next(iter(kwargs))
     x = styles._as_dtensor(args[0] if args else kwargs[name], role.mesh, role.layouts)
     reason = _why_not_fused(module, parts, len(args) + len(kwargs))
     if reason is None:
@@ -146,5 +146,5 @@ def _examine(module: nn.Module) -> _Parts | None:
             for activation, function in GATED.items():
                 hidden, found = FUNCTIONS[function](gate.output) * up.output, down.inputs[0]
                 if found.shape == hidden.shape and found.double().allclose(hidden, 1e-6, 1e-6):
-                    return _Parts(*names, activation, type(module).forward)
+                    return _Parts(names[0], names[1], names[2], activation, type(module).forward)
     return None

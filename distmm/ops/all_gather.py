@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -54,11 +54,11 @@ class AllGather(Operation):
     arguments |= {"return_gathered": FLAG} | EPILOGUE | SCALES | LISTS
     arguments |= {"writer": WRITER, "activation": CHOICE}
     returns = "Tensor[]"
-    gradient: Any = OfGather
+    gradient: ClassVar[type[Any]] = OfGather
     keeps = False  # each activation's input, as further results
 
     def check_options(self, given: Given) -> None:
-        own = {"writer": code_of(given["writer"]), "keeps_input": self.keeps}
+        own: Given = {"writer": code_of(given["writer"]), "keeps_input": self.keeps}
         self._types = [check_types(product) | own for product in each_product(given)]
         if own["writer"] and len(self._types) > 1:
             raise ValueError(f"b has {len(self._types)} entries, but a writer takes one weight")
@@ -202,7 +202,8 @@ class AllGather(Operation):
 
 
 class Activated(AllGather):
-    suffix, gradient = "_activated", NotKept
+    suffix = "_activated"
+    gradient: ClassVar[type[Any]] = NotKept
     arguments = AllGather.arguments | ACTIVATION
 
 

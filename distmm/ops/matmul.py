@@ -1,7 +1,7 @@
 """`matmul`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -81,7 +81,7 @@ class Matmul(Operation):
 class Activated(Matmul):
     suffix, returns = "_activated", "Tensor[]"
     arguments = Matmul.arguments | LISTS | ACTIVATION
-    gradient: Any = NotKept
+    gradient: ClassVar[type[Any]] = NotKept
     keeps = False
 
     def check_options(self, given: Given) -> None:

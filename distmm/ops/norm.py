@@ -1,7 +1,7 @@
 """The residual and the norm that may follow a reduction."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -169,7 +169,8 @@ class Quantizing(Normed):
     """Its results, and its `out`, are y's values, h, and y's scales."""
 
     suffix, returns = "_quantized", "Tensor[]"
-    gradient, quantizes = OfQuantized, True
+    gradient: ClassVar[type[Any]] = OfQuantized
+    quantizes = True
 
     @classmethod
     def outs(cls, given: Given) -> list[Any]:
