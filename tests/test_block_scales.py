@@ -1,10 +1,12 @@
 """`quantize`, and `matmul` with block scales, on the GPU where there is one."""
 
 import random
+import re
 
 import pytest
 import torch
 from support import data, scaled
+from support.launching import ROOT
 from support.scaled import A_FORMS, B_FORMS, FP8, FP32, SCALE_DTYPES
 
 import distmm
@@ -45,6 +47,10 @@ def test_every_tile_reads_a_checkpoints_scales_in_place(device, force, tile):
         torch.cuda.reset_peak_memory_stats()
         distmm.matmul(a[0], b[0], scale_a=a[1], scale_b=b[1], out=out)
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+def test_the_docs_example():
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "fp8.md").read_text(), re.DOTALL)[1])
 
 
 def normal_operands(m, n, k, device):
