@@ -2,7 +2,7 @@
 
 import copy
 from itertools import permutations
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from distmm.nn import fused, styles
 
 _PARTS = "_distmm_gated"
 _WANTED = "down(activation(gate(x)) * up(x)), with three nn.Linear layers and SiLU or GELU"
+_PLAIN = (int, float, str, NoneType, FunctionType, BuiltinFunctionType)
 
 
 class _Parts(NamedTuple):
@@ -25,6 +26,7 @@ class _Parts(NamedTuple):
     down: str
     activation: str
     forward: Any  # of the module's class, when it was examined
+    settings: Any = ()  # what `_settings` found then
     role: Any = None
 
 
@@ -65,7 +67,7 @@ class GatedMLPParallel(parallel.ParallelStyle):
         )
         plan = {parts.gate: columns, parts.up: columns, parts.down: rows}
         parallel.parallelize_module(module, device_mesh, plan, src_data_rank=self.src_data_rank)
-        setattr(module, _PARTS, parts._replace(role=role))
+        setattr(module, _PARTS, parts._replace(settings=_settings(module, parts), role=role))
         module.forward = MethodType(_forward, module)
         return module
 
@@ -91,6 +93,11 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _why_not_fused(module: nn.Module, parts: _Parts, arguments: int) -> str | None:
     if type(module).forward is not parts.forward or arguments > 1:
         return "its forward pass is not the one that was examined"
+    for name, kind, settings in parts.settings:
+        child = module.get_submodule(name)
+        replaced = name and type(child) is not kind
+        if replaced or any(getattr(child, key, None) != value for key, value in settings):
+            return "its activation or a setting has changed since it was examined"
     if not all(styles._runs_ours(getattr(module, name)) for name in parts[:2]):
         return "its gate or up has a forward of its own"
     hooks = styles._hooks(
@@ -105,6 +112,16 @@ def _why_not_fused(module: nn.Module, parts: _Parts, arguments: int) -> str | No
             hooks += styles._hooks(*tables, child._backward_pre_hooks, child._backward_hooks)
     # The style gave each of the two layers two.
     return "a hook must see the values before its activation" if len(hooks) > 4 else None
+
+
+def _settings(module: nn.Module, parts: _Parts) -> list[tuple[str, type, list[Any]]]:
+    """The name, the class and the plain attributes of the module, and of all but its layers."""
+    found = []
+    for name, child in module.named_modules():
+        if name.partition(".")[0] not in parts[:3]:
+            public = [x for x in vars(child).items() if x[0][0] != "_" and x[0] != "training"]
+            found.append((name, type(child), [x for x in public if isinstance(x[1], _PLAIN)]))
+    return found
 
 
 class _StandIn(nn.Module):

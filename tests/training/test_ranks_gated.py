@@ -83,21 +83,31 @@ def adapted(model):
     model.w1.__class__ = Doubled
 
 
-@pytest.mark.parametrize("change", [hooked, adapted])
-def test_a_later_change_to_the_module_takes_effect(mesh, change):
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (hooked, "a hook"),
+        (adapted, "a forward of its own"),
+        (lambda model: setattr(model, "activation", nn.ReLU()), "has changed"),
+        (lambda model: setattr(model.dropout, "p", 1.0), "has changed"),
+    ],
+)
+def test_a_later_change_to_the_module_takes_effect(mesh, change, reason):
     models, x = pair(mesh, Shard(1)), rows(mesh, 2, 3, 8)
     for model in models:
         change(model)
     with distmm.record() as calls:
         assert_alike(*(step(model, x) for model in models))
-    assert ("a hook" if change is hooked else "a forward of its own") in str(calls)
+    assert reason in str(calls)
 
 
 def test_a_copy_has_its_own_weights(mesh):
     (ours, theirs), x = pair(mesh, Shard(1)), rows(mesh, 2, 3, 8)
     twin = copy.deepcopy(ours)
     nn.init.zeros_(ours.w1.weight)
-    assert_alike(step(twin, x), step(theirs, x))
+    with distmm.record() as calls:
+        assert_alike(step(twin, x), step(theirs, x))
+    assert "has changed" not in str(calls)
 
 
 @pytest.mark.compiles
