@@ -43,6 +43,16 @@ def counting(narrowing=1):
     return distmm.Writer(writers.AMAX_HEADER, "Counting", params, narrowing=narrowing)
 
 
+@pytest.mark.parametrize("gather_dim", [0, 1])
+def test_prepare_never_runs_a_writer(seen, gather_dim):
+    a, writer = torch.ones(4, 4), counting().with_params(total=torch.zeros(3))
+    with distmm.init(device="cpu") as group:
+        group.prepare(distmm.all_gather_matmul, a, a, group, gather_dim=gather_dim, writer=writer)
+        assert not seen
+        distmm.all_gather_matmul(a, a, group, gather_dim=gather_dim, writer=writer)
+    assert len(seen) == 1
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_graph_sees_what_writers_do_to_their_arrays(seen, backend):
     halving, whole = counting(2), counting()

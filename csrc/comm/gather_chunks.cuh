@@ -65,10 +65,13 @@ struct Gather {
 };
 
 // On a whole warp, after loops in which its lanes may part. A barrier of its own tells the compiler
-// that they are together again, which keeps the matmul's loops in uniform registers.
+// that they are together again, which keeps the matmul's loops in uniform registers. A user's
+// writer may use every named barrier, so its kernel does without.
 DISTMM_DEVICE void regroup() {
   ptx::warp_sync();
+#ifndef DISTMM_WRITER_HAS_BARRIERS
   ptx::named_barrier_sync(15 - u32(ptx::warp_index()) % 15, 1);
+#endif
 }
 
 // A chunk, in a warp's registers.

@@ -1,5 +1,5 @@
-// Small copies from global to shared memory, which no register waits for. Unlike TMA's, they are
-// ordered like the thread's ordinary accesses. sm_90 and later.
+// Small copies from global to shared memory, which no register waits for. Unlike TMA's, they
+// need no proxy fence after the thread's earlier accesses. sm_90 and later.
 #pragma once
 
 #include "mbarrier.cuh"

@@ -102,7 +102,7 @@ class Preparation:
         signature = faults.extend(getattr(self._call, "signature", ""), step="prepare")
         with comm.lock, arrays.stream_of(self._a), torch.no_grad():
             comm.make_room(signature, self._need)
-            if self._call.writer is None:  # it would write to the caller's params
+            if given.get("writer") is None:  # it would write to the caller's params
                 for call in (given, *self._checked.smaller(given)):  # for what cuBLAS and NCCL load
                     plan.run(self._operation, call, recorded=False)
                 comm.make_room(signature, self._need)  # under a limit, those may have remade it

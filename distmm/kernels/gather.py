@@ -67,7 +67,6 @@ class FusedAllGather(LinkKernel):
         super().__init_subclass__()
         if "__call__" in vars(cls):  # a user's own takes one weight, as docs/kernels.md says
             cls._most_weights, cls._sends_scales = 1, False
-            cls.takes_writer = vars(cls).get("takes_writer", False)
 
     @classmethod
     def declines(cls, call: AllGatherCall) -> str | None:

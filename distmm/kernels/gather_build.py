@@ -47,7 +47,7 @@ def all_gather_build(
         inlined=store.inlined,
         name="distmm_all_gather",
         label=f"{label}-{dtype_name(dtype)}-{tile.name}-{ranks}ranks",
-        defines=("DISTMM_LOADER_WAITS",),
+        defines=("DISTMM_LOADER_WAITS", *["DISTMM_WRITER_HAS_BARRIERS"] * bool(store.inlined)),
     )
 
 

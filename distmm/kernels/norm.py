@@ -37,7 +37,8 @@ class NormBinding:
         assert call.norm is not None
         self._norm = norm
         self._aim: object = None
-        self._n, self._padded_n = call.n, round_up(call.n, VECTOR_BYTES // call.wire_dtype.itemsize)
+        self._vector = VECTOR_BYTES // call.wire_dtype.itemsize  # a thread's values of a row
+        self._n, self._padded_n = call.n, round_up(call.n, self._vector)
         norm.eps, norm.centred = call.norm.eps, call.norm.kind == "layer"
         rows = call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
         teams = [team for most, team in TEAMS.items() if rows[0] * rows[1] <= most]
@@ -52,6 +53,7 @@ class NormBinding:
         if aim == self._aim:
             return True
         norm, fits = self._norm, self._fit(h.itemsize, starts, *aim[1:4])
+        fits = fits and (y.itemsize > 1 or math.gcd(*aim[2][:-1]) % self._vector == 0)
         _, norm.normed, norm.residual, norm.weight, norm.bias = starts
         norm.normed_strides[:], norm.residual_strides[:] = outer(aim[2]), outer(skips)
         norm.wide_weights, self._aim = weight.dtype != h.dtype, fits and aim

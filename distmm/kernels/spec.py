@@ -44,6 +44,7 @@ class Kernel:
     """A built-in kernel class: `specify` makes its choices, and `_bind` acts on them."""
 
     takes_fp8 = takes_block_scales = takes_activation = takes_accumulate = takes_quantize = True
+    _later_flags: ClassVar[tuple[str, ...]] = ()  # beyond those that no released class had
     forced_tile: ClassVar[Tile | None] = None
     forced_steps: ClassVar[int | None] = None  # of an all-reduce
     forced_packets: ClassVar[bool | None] = None  # wherever they can serve, or nowhere
@@ -51,7 +52,7 @@ class Kernel:
     def __init_subclass__(cls) -> None:
         """A user's own `__call__` expects only the kinds of call that its class asks for."""
         if "__call__" in vars(cls) and not cls.__module__.startswith("distmm."):
-            for flag in {*LATER_FLAGS} - {*vars(cls)}:
+            for flag in {*LATER_FLAGS, *cls._later_flags} - {*vars(cls)}:
                 setattr(cls, flag, False)
 
     def __init__(self, call: Any, spec: KernelSpec | None = None) -> None:
@@ -86,6 +87,8 @@ class Kernel:
 
 class Collective(Kernel):
     """A kernel that compares the ranks' calls as part of its own work, so needs no barrier."""
+
+    _later_flags = ("takes_writer",)
 
 
 class LinkKernel(Collective):

@@ -161,6 +161,19 @@ def test_a_users_writer_narrows_a_gather(compiler, tmp_path):
     data.assert_same(gathered, a[0].repeat(RANKS, 1))
 
 
+def test_a_gather_leaves_the_named_barriers_to_a_users_writer(compiler, tmp_path):
+    """With this tile, the load warp would otherwise take barrier 11."""
+    text = writers.AMAX_HEADER.read_text()
+    assert "/*barrier=*/1" in text
+    (header := tmp_path / "amax.cuh").write_text(text.replace("/*barrier=*/1", "/*barrier=*/11"))
+    usual = writers.amax_writer(amax := torch.zeros(7, 10))
+    writer = distmm.Writer(header, usual._code.type_name, usual.params)
+    with mirror(compiler, WIDE) as (gpu, group):
+        a, b, product = gpu.operands(1, 130, 600, 64)
+        distmm.all_gather_matmul(a[0], b, group, writer=writer)
+    data.assert_same(amax, writers.block_amax(product[0].repeat(RANKS, 1)).float())
+
+
 def test_a_list_of_fp8_weights_shares_a_16_bit_gather(compiler):
     """The last has scales of another form, so it follows the gather, and needs the rows' scales."""
     x = data.integers((5, 256), BF16, 0).clamp(-2, 2) * 224
@@ -183,6 +196,16 @@ def test_a_norm_emits_fp8(compiler):
             y, _ = distmm.matmul_all_reduce_norm(a, b, group, **options)
             pair, _ = distmm.matmul_all_reduce_norm(a, b, group, quantize=True, **options)
             scaled.assert_same_pair(pair, scaled.quantized(y))
+
+
+def test_a_norms_fp8_rows_may_start_within_a_threads_vector(compiler):
+    options = {"weight": torch.ones(128), "out_dtype": FP32, "wire_dtype": BF16}
+    out = (torch.zeros(3, 132).to(FP8)[:, :128], None), None
+    with mirror(compiler, SMALL, steps=1) as (gpu, group):
+        (a,), b, _ = gpu.operands(1, 3, 128)
+        pair, _ = distmm.matmul_all_reduce_norm(a, b, group, quantize=True, out=out, **options)
+        expected, _ = distmm.matmul_all_reduce_norm(a, b, group, quantize=True, **options)
+    scaled.assert_same_pair(pair, expected)
 
 
 def test_the_kernel_that_quantises(compiler):
