@@ -21,10 +21,17 @@ from distmm.errors import (
     PeerTimeoutError,
     RegistrationError,
 )
-from distmm.kernels.call import AllGatherCall, AllReduceCall, MatmulCall, ReduceScatterCall
+from distmm.kernels.call import (
+    AllGatherCall,
+    AllReduceCall,
+    GroupedCall,
+    MatmulCall,
+    ReduceScatterCall,
+)
 from distmm.kernels.select import Explanation
 from distmm.ops.all_gather import all_gather_matmul
 from distmm.ops.all_reduce import matmul_all_reduce, matmul_all_reduce_norm
+from distmm.ops.grouped import grouped_matmul
 from distmm.ops.matmul import matmul
 from distmm.ops.quantize import quantize
 from distmm.ops.reduce_scatter import matmul_reduce_scatter, matmul_reduce_scatter_norm
@@ -45,6 +52,7 @@ __all__ = [
     "Explanation",
     "FallbackError",
     "Group",
+    "GroupedCall",
     "MatmulCall",
     "MismatchError",
     "PeerTimeoutError",
@@ -53,6 +61,7 @@ __all__ = [
     "Writer",
     "all_gather_matmul",
     "explain",
+    "grouped_matmul",
     "init",
     "matmul",
     "matmul_all_reduce",

@@ -212,13 +212,19 @@ A, B = torch.ones(2, 4), torch.ones(4, 6)
         (B, {"activation": "swiglu", "out": A @ B}, ValueError, r"the result has \[2, 3\]"),
         (B, {"accumulate": True}, ValueError, "accumulate needs an out"),
         (B[:, :4], {"accumulate": True, "out": A}, ValueError, "out overlaps a"),
-        (B, {"accumulate": True, "out": (A @ B).long()}, TypeError, "out_dtype is int64"),
+        (B, {"accumulate": True, "out": (A @ B).long()}, TypeError, "the dtype of out is int64"),
+        (B, {"accumulate": [1]}, ValueError, "accumulate needs an out"),
         (B, {"accumulate": True, "out": (A @ B).requires_grad_()}, ValueError, "require gradients"),
     ],
 )
 def test_a_bad_argument_is_named(b, options, error, message):
     with pytest.raises(error, match=message):
         distmm.matmul(A, b, **options)
+
+
+def test_an_operator_refuses_a_list_that_is_not_a_gated_pair():
+    with pytest.raises(ValueError, match="b must be one weight"):
+        torch.ops.distmm.matmul_activated(A, [B, B], activation="relu")
 
 
 def test_complex_numbers_accumulate_but_have_no_activation():

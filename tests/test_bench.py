@@ -10,13 +10,12 @@ from rich.console import Console
 from support.launching import PROGRAMS, launch, run
 from support.machine import FULL
 
-import distmm
 from distmm.bench import layers, report, topology
 from distmm.bench.timing import Row, Time
 from distmm.cli.main import main
 from distmm.registry import OPERATIONS
 
-COLLECTIVES = {function.__name__ for function in OPERATIONS if function is not distmm.matmul}
+COLLECTIVES = {operation.name for operation in OPERATIONS.values() if operation.collective}
 BENCH = ("-m", "distmm", "bench")
 
 
@@ -138,6 +137,7 @@ def test_a_table_may_have_gaps_and_negative_figures():
         "fp8",
         "block-fp8",
         "swiglu",
+        "grouped",
         "split",
         "all-reduce",
         "norm",
@@ -153,7 +153,8 @@ def test_each_suite_for_one_gpu_checks_and_times(tmp_path, suite):
     options = ["--suite", suite, "--shape", shape, "--rounds", 1, "--json", figures]
     run([sys.executable, *BENCH, *options])
     document = json.loads(figures.read_text())
-    assert document["rows"] and all(row["ratios"] for row in document["rows"])
+    rows = [row for row in document["rows"] if len(row["times"]) > 1 or suite != "grouped"]
+    assert rows and all(row["ratios"] for row in rows)
     assert "topology" not in document
 
 

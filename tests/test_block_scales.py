@@ -8,6 +8,7 @@ import torch
 from support import data, scaled
 from support.launching import ROOT
 from support.scaled import A_FORMS, B_FORMS, FP8, FP32, SCALE_DTYPES
+from torch.utils.flop_counter import FlopCounterMode
 
 import distmm
 from distmm.kernels.arch import sm90_tiles as tiles
@@ -182,3 +183,10 @@ def test_a_bad_argument_is_named(a, options, error, message):
 def test_a_bad_argument_of_quantize_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         distmm.quantize(*arguments)
+
+
+def test_a_list_may_mix_fp8_and_16_bit_weights_under_an_operator():
+    a, (b, scale, exact) = torch.ones(3, 8).bfloat16(), scaled.operand((8, 4), (None, 1), 0, "cpu")
+    with distmm.init(device="cpu") as group, FlopCounterMode(display=False):
+        found = distmm.all_gather_matmul(448 * a, [b, a.T], group, scale_b=[scale, None])
+    data.assert_same(found, [(448 * a.double() @ x).bfloat16() for x in (exact, a.T.double())])

@@ -16,7 +16,7 @@ from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.sm90 import HOPPER
-from distmm.kernels.call import MatmulCall, ReduceScatterCall
+from distmm.kernels.call import AllGatherCall, MatmulCall, ReduceScatterCall, made
 from distmm.kernels.fallback import stretches
 from distmm.kernels.gemm import Trim
 from distmm.kernels.pacing import schedule
@@ -165,6 +165,13 @@ def test_a_gather_widens_its_passes_and_then_hurries_as_time_runs_short():
     assert plan(0) == (7 * 1024, 0)
     hurried, passes = plan(130_000)
     assert 0 < hurried < 1024 and 1 < passes < 7
+
+
+def test_a_gather_with_a_writer_keeps_to_the_gathers_tiles():
+    dtypes = {"dtype": torch.bfloat16, "out_dtype": torch.bfloat16, "writer": "any"}
+    others = {"device": None, "alpha": 1, "has_bias": False, "batch_invariant": False, **dtypes}
+    call = made(AllGatherCall, others, batch=1, m=3072, n=6144, k=4096)
+    assert HOPPER.choose(call, call.dtype, 132) in HOPPER.tiles(call.dtype, call.operation)
 
 
 def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):

@@ -39,11 +39,13 @@ def test_each_operation_shows_the_kernel_that_explain_names(group, dtype):
     values["weight"] = ones(16, dtype=dtype)
     for function, operation in OPERATIONS.items():
         given = {name: x for name, x in values.items() if name in operation.arguments}
+        if "offsets" in operation.arguments:
+            given |= {"b": ones(1, 8, 16, dtype=dtype), "offsets": ones(1, dtype=torch.int32)}
         with distmm.record() as calls:
             function(**given), function(**given)
         (entry,), choice = calls, distmm.explain(function, **given)
         assert (entry.name, entry.dtype, entry.runs) == (function.__name__, dtype, 2)
-        assert entry.shapes[:2] == ((4, 8), (8, 16)) and entry.kernel is choice.kernel
+        assert entry.shapes[:2] == ((4, 8), given["b"].shape) and entry.kernel is choice.kernel
         assert bool(entry.fallback) == choice.fallback
         if HOPPER and dtype == torch.float32:
             assert "not float32" in entry.fallback

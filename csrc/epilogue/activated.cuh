@@ -30,9 +30,10 @@ struct ActivatedEpilogue {
     if (params.bias == nullptr) return;
     constexpr int cols = result_cols(Tile::cols);
     const int first = result_cols(tile_coord.col), end = result_cols(shape.n);
-    Linear::template copy<cols>(shared.bias, params.bias, first, end);
+    Linear::template copy<Tile, cols>(shared.bias, params.bias, tile_coord.batch, first, end);
     if constexpr (Activation::parts == 2) {
-      Linear::template copy<cols>(shared.bias + cols, params.up_bias, first, end);
+      Linear::template copy<Tile, cols>(shared.bias + cols, params.up_bias, tile_coord.batch, first,
+                                        end);
     }
     ptx::mbarrier_arrive(shared.filled);
   }

@@ -22,7 +22,7 @@ struct TimesAlpha {
 };
 
 struct LinearEpilogueParams {
-  const void* bias;  // null, or n elements
+  const void* bias;  // null, or n elements; with ragged tiles, that many for each batch
 };
 
 // `Element` is the type of the bias.
@@ -44,19 +44,20 @@ struct LinearEpilogue {
   DISTMM_DEVICE static void fetch(Shared<Tile>& shared, Coord tile_coord, const Shape& shape,
                                   const Params& params) {
     if (params.bias != nullptr) {
-      copy<Tile::cols>(shared.bias, params.bias, tile_coord.col, shape.n);
+      copy<Tile, Tile::cols>(shared.bias, params.bias, tile_coord.batch, tile_coord.col, shape.n);
       ptx::mbarrier_arrive(shared.filled);
     }
   }
 
   // On a whole warp: copies `Cols` of a bias that has `end` elements, from `first` on.
-  template <int Cols>
-  DISTMM_DEVICE static void copy(Element* to, const void* bias, int first, int end) {
+  template <class Tile, int Cols>
+  DISTMM_DEVICE static void copy(Element* to, const void* bias, int batch, int first, int end) {
+    const Element* const from =
+        static_cast<const Element*>(bias) + i64{Tile::ragged ? batch : 0} * end;
     DISTMM_UNROLL
     for (int i = 0; i < Cols / kWarpSize; ++i) {
       const int col = i * kWarpSize + ptx::lane_index();
-      to[col] =
-          ptx::load_constant(static_cast<const Element*>(bias) + lesser(first + col, end - 1));
+      to[col] = ptx::load_constant(from + lesser(first + col, end - 1));
     }
   }
 

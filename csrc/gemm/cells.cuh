@@ -13,6 +13,14 @@ constexpr int kCellBytes = kSwizzleBytes;
 template <class Element>
 constexpr int kCellCols = kCellBytes / sizeof(Element);
 
+// A *ragged* map lets each copy say where a matrix's rows end. Its second dimension is one box
+// high, and its third slides that window down the matrix, to end at that row. So TMA clips the rest
+// of a box that starts low in the window. This gives the place of the box that starts `at`.
+DISTMM_DEVICE Coord in_ragged_map(Coord at, int end) {
+  const int rows = greater(0, lesser(end - at.row, kCellRows));
+  return {at.row + rows, kCellRows - rows, at.col};
+}
+
 // A part of the output that starts at a cell's first column. In memory it is a series of row-major
 // panels, each 2^panel_shift columns wide. An ordinary tensor is a single panel.
 struct Box {

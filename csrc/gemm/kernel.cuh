@@ -129,6 +129,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
       detail::serve_writer<Config>(shared, schedule.stores(), c_tma_ops.maps, loader, params);
     } else if constexpr (!Config::waits_for_peers) {
       roll.settle();
+      if constexpr (requires { schedule.spare(0); }) schedule.spare(warp - Config::store_warp - 1);
     }
   }
 

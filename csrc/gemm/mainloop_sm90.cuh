@@ -183,7 +183,9 @@ struct MainloopSm90 {
       float sums[Tile::cols / 2];
       const int stages = walk.count_stages([&] { reader.wait_filled(); });
       // wgmma takes the layouts as immediates. Branching here lets one kernel serve all four.
-      if constexpr (sizeof(Element) == 1) {
+      if (has_no_rows(walk, reader.warpgroup())) {
+        shared.promotion.template sit_out<Element>(sums, reader, stages);
+      } else if constexpr (sizeof(Element) == 1) {
         shared.promotion.accumulate(sums, reader, stages);
       } else if (loader.a_transposed()) {
         if (loader.b_transposed()) {
@@ -208,6 +210,15 @@ struct MainloopSm90 {
   }
 
  private:
+  // Most experts end within a tile. The other warpgroups then have the tensor cores to themselves.
+  template <class Walk>
+  DISTMM_DEVICE static bool has_no_rows(const Walk& walk, int warpgroup) {
+    if constexpr (Tile::ragged && warps > 4) {
+      return ptx::warp_ballot(walk.rows_left() <= warpgroup * kPanelSide);
+    }
+    return false;
+  }
+
   // Where a cluster's blocks have different tiles, each fetches a share of b for all. All lanes
   // loop, which keeps the loop in uniform registers.
   template <bool A = true, bool B = true, class Shared, class Walk, class Cursor, class Source>

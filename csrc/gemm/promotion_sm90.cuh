@@ -42,6 +42,22 @@ class Promotion {
     }
   }
 
+  // In place of any loop over K, for a warpgroup whose sums aren't wanted.
+  template <class Element, class Reader>
+  DISTMM_DEVICE void sit_out(Sums& sums, Reader& reader, int stages) {
+    DISTMM_UNROLL
+    for (float& sum : sums) sum = 0;
+    DISTMM_NO_UNROLL
+    for (int stage = 0; stage < stages; ++stage) {
+      reader.wait_filled();
+      if constexpr (kTakesTurns && sizeof(Element) == 1) {
+        for (int part = 0; part < kParts; ++part) take_turn(reader.warpgroup(), part);
+      }
+      ptx::warp_sync();  // every lane has seen the stage before it can be filled again
+      reader.free(reader.advance());
+    }
+  }
+
  private:
   template <class Reader>
   DISTMM_DEVICE static void issue(Partial& partial, typename Reader::Starts from, int k_block,

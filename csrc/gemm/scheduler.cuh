@@ -21,6 +21,9 @@
 //   stores()   For the store warp, which gets to each tile last. It stays unused in a block that
 //              doesn't write.
 //
+// It may also have `spare(warp)`, for other work that needs no tile. The two spare warps call it,
+// as warp 0 and 1.
+//
 // Making a walk must have no effect. The blocks of a cluster must have equally many tiles. A
 // cluster with no home work would never draw any, so a launch has no more clusters than units of
 // work. Every walk has:

@@ -47,8 +47,9 @@ struct AccumulatingStore : ActivatedStore<Element, Activation> {
       DISTMM_NO_UNROLL
       for (int i = 0; i < cells; ++i) {
         const SharedCell cell = c_tiles.store.cell({tile_coord.batch, tile_coord.row, first}, i);
+        const Coord at = Stage::Tile::ragged ? in_ragged_map(cell.at, shape.m) : cell.at;
         ptx::tma_load(const_cast<SharedCell::Line*>(cell.lines), c_tma_ops[0], c_tiles.landed,
-                      cell.at.col, cell.at.row, cell.at.batch, 0);
+                      at.col, at.row, at.batch, 0);
       }
     }
     ptx::warp_sync();

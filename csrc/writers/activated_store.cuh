@@ -20,7 +20,7 @@ struct KeepingStore : BasicLocalStore<Element, ActivatedEpilogue<Element, Activa
                                  const Shape& shape, bool, const ActivatedParams& params) {
     Epilogue::fetch(c_tiles.epilogue, tile_coord, shape, params);
     using Store = decltype(CTiles::store);
-    const Tensors<Store::slabs / num_peers * Store::cell_cols> tensors{
+    const Tensors<Store::slabs / num_peers * Store::cell_cols, Store::Tile::ragged> tensors{
         c_tma_ops,
         {.extent = {shape.batch, shape.m, Epilogue::result_cols(shape.n)}},
         Epilogue::result_cols(tile_coord.col)};
@@ -29,7 +29,7 @@ struct KeepingStore : BasicLocalStore<Element, ActivatedEpilogue<Element, Activa
 
  private:
   // Each takes `Cols` of a tile's output, at its own column `first`.
-  template <int Cols>
+  template <int Cols, bool Ragged>
   struct Tensors {
     const ptx::TensorMap* maps;
     Box box;
@@ -37,7 +37,7 @@ struct KeepingStore : BasicLocalStore<Element, ActivatedEpilogue<Element, Activa
 
     DISTMM_DEVICE void store(const SharedCell& cell) const {
       const u32 col = cell.at.col;
-      const LocalDestination<Element> tensor{maps[(col / Cols + 1) % num_peers], box};
+      const LocalDestination<Element, Ragged> tensor{maps[(col / Cols + 1) % num_peers], box};
       tensor.store({cell.lines, {cell.at.batch, cell.at.row, first + int(col % Cols)}});
     }
   };

@@ -71,7 +71,7 @@ struct BasicLocalStore {
                                  Coord tile_coord, const Shape& shape, bool, const Params& params) {
     Epilogue::fetch(c_tiles.epilogue, tile_coord, shape, params);
     const Coord extent{shape.batch, shape.m, Epilogue::output_cols(shape.n)};
-    const LocalDestination<Element> tensor{c_tma_ops[0], {.extent = extent}};
+    const LocalDestination<Element, Stage::Tile::ragged> tensor{c_tma_ops[0], {.extent = extent}};
     const Coord corner{tile_coord.batch, tile_coord.row, Epilogue::output_cols(tile_coord.col)};
     c_tiles.store.send(corner, tensor, [](int) {});
   }

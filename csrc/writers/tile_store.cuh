@@ -23,9 +23,8 @@ concept StoresFour = requires(Accumulator accumulator, Vector<u32, 4> words,
 template <class Element, class Accumulator, int Cols, int HeldCols = Cols,
           int LineBytes = kCellBytes>
 class TileStore {
-  using Tile = typename Accumulator::Tile;
-
  public:
+  using Tile = typename Accumulator::Tile;
   static constexpr int cell_cols = LineBytes / sizeof(Element);
   static constexpr int cells_down = Tile::rows / kCellRows;
   static constexpr int slabs = Cols / cell_cols;

@@ -14,6 +14,7 @@ from rich.progress import Progress
 import distmm
 from distmm.bench import (
     dense_layers,
+    experts,
     held,
     host,
     latency,
@@ -38,6 +39,7 @@ _ONE_GPU: dict[str, Any] = {
     "fp8": local.fp8_cases,
     "block-fp8": dense_layers.block_scaled_cases,
     "swiglu": dense_layers.swiglu_cases,
+    "grouped": experts.cases,
     **{suite: partial(split.cases, suite) for suite in split.SUITES},
     "link": slow_link.cases,
     "held": held.cases,
@@ -52,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "latency: small collectives by each protocol, and through the host's memory; "
         "matmul: one GPU against cuBLAS; fp8: against torch._scaled_mm; block-fp8: with block "
         "scales, against that and DeepGEMM; swiglu: against cuBLAS and a compiled activation; "
-        "split, all-reduce, norm, "
+        "grouped: experts' matmuls, against DeepGEMM and torch; split, all-reduce, norm, "
         "all-gather: the reduce-scatter and those operations, on concurrent ranks on shares of one "
         "GPU; link: overlap over PCIe; held: beside a kernel that holds some SMs; host: time in "
         "Python; ranks: every collective on the launched ranks. The default is ranks under a "

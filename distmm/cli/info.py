@@ -91,5 +91,7 @@ def _sample(operation: Any, dtype: torch.dtype, group: distmm.Group) -> dict[str
     square = torch.empty(64, 64, dtype=dtype, device=group.device)
     values = {"a": square, "b": square, "group": group}
     values["weight"] = square.new_empty(64, dtype=default_out_dtype(dtype))
+    if "offsets" in operation.arguments:
+        values |= {"b": square[None], "offsets": square.new_zeros(1, dtype=torch.int32)}
     required = operation.signature.parameters.keys() - operation.defaults.keys()
     return {name: values[name] for name in required}

@@ -20,6 +20,7 @@ class Array(NamedTuple):
     required: bool = False
     many: bool = False  # it may be a list, and the operator takes only a list
     scale: bool = False  # a number may stand for it
+    integers: bool = False
 
     @property
     def schema(self) -> str:
@@ -95,6 +96,7 @@ FLAG = Option("bool", lambda name, value: bool(value), (bool,))
 WRITER = Option("", lambda name, value: value, (NoneType,), code_of)
 # It picks a variant of the operation, which has an operator of its own.
 CHOICE = Option("", lambda name, value: value, (NoneType, bool))
+SWITCH = FLAG._replace(schema="")
 GROUP = None  # the operator takes its name, as `group_name`
 
 Arguments = dict[str, Array | Option | None]

@@ -88,6 +88,8 @@ def _convert(name: str, array: Any, kinds: Mapping[str, Any], library: str, so_f
         return torch.full((), float(array), dtype=torch.float32, device=so_far["a"].device)
     if (found := _library(name, array)) != library:
         raise TypeError(f"a is a {library} array but {name} is a {found} array; use one kind")
+    if array.dtype.kind not in "fc" and not (name in kinds and kinds[name].integers):
+        raise TypeError(f"{name} has dtype {array.dtype}, but must be floating-point or complex")
     return _as_tensor(name, array, library)
 
 
@@ -149,8 +151,6 @@ def _viewable(array: Any) -> bool:
 
 
 def _as_tensor(name: str, array: Any, library: str) -> Tensor:
-    if array.dtype.kind not in "fc":
-        raise TypeError(f"{name} has dtype {array.dtype}, but must be floating-point or complex")
     if library == "CuPy":
         if name == "out" and not _viewable(array):
             raise ValueError(f"out has strides {array.strides}; a CuPy out can't run backwards")

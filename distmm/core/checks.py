@@ -67,16 +67,27 @@ def check_dtype(name: str, given: Any, operands: torch.dtype, default: torch.dty
     return default if given is None else given
 
 
+def check_accumulator(dtype: torch.dtype, a: Tensor, b: Any) -> None:
+    """For an `out` that the result is added to. Other faults of the operands are left to later."""
+    weight = next(iter(arrays.leaves(b)), a)
+    operands = FP8 if getattr(weight, "dtype", None) == FP8 else a.dtype
+    if operands in _RESULT_DTYPES:
+        check_dtype("the dtype of out", dtype, operands, dtype)
+
+
 @cache
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return narrow in _RESULT_DTYPES and narrow != FP8 and torch.promote_types(narrow, wide) == wide
 
 
-def check_bias(bias: Tensor | None, n: int, out_dtype: torch.dtype) -> None:
+def check_bias(
+    bias: Tensor | None, n: int, out_dtype: torch.dtype, experts: int | None = None
+) -> None:
     if bias is None:
         return
-    if bias.shape != (n,):
-        raise ValueError(f"bias must have shape [N] = [{n}], but has {list(bias.shape)}")
+    form, shape = ("[N]", (n,)) if experts is None else ("[E, N]", (experts, n))
+    if bias.shape != shape:
+        raise ValueError(f"bias must have shape {form} = {list(shape)}, but has {list(bias.shape)}")
     if not holds(out_dtype, bias.dtype):
         raise TypeError(
             f"bias has dtype {dtype_name(bias.dtype)}, which the result's dtype, "
@@ -90,8 +101,8 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torc
     _check_place("out", out, device, "a")
     if out.dtype != dtype:
         raise TypeError(
-            f"out has dtype {dtype_name(out.dtype)}, but the result has {dtype_name(dtype)}; "
-            "out_dtype chooses another"
+            f"out has dtype {dtype_name(out.dtype)}, but the result has {dtype_name(dtype)}"
+            + "; out_dtype chooses another" * (dtype.itemsize > 1)
         )
     if out.shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}, but the result has {list(shape)}")

@@ -146,7 +146,7 @@ class Feeder:
         """The two weights of a gated activation, their biases and their scales."""
         b, bias, scale = given["b"], given["bias"], given["scale_b"]
         if isinstance(b, Tensor):
-            biases = (None, None) if bias is None else bias.tensor_split(2)
+            biases = (None, None) if bias is None else bias.tensor_split(2, -1)
             return b.tensor_split(2, -1), biases, scales.halves(scale, b.shape[-1], self._blocks)
         present = leaves(bias)
         biases = [torch.zeros_like(*present) if x is None else x for x in bias] if present else None
@@ -173,6 +173,6 @@ def _writable(out: Tensor) -> bool:
 
 
 def dense(vector: Tensor, dtype: torch.dtype) -> Tensor:
-    if vector.dtype is dtype and vector.stride()[0] == 1 and not vector.is_conj():
+    if vector.dtype is dtype and vector.is_contiguous() and not vector.is_conj():
         return vector
     return vector.new_empty(vector.shape, dtype=dtype).copy_(vector)

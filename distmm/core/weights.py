@@ -3,7 +3,7 @@
 from typing import Any
 
 from distmm.core import arrays
-from distmm.kernels.call import GATED
+from distmm.kernels.call import FP8, GATED
 
 Given = dict[str, Any]
 OF_A_WEIGHT = ("b", "bias", "scale_b")
@@ -27,7 +27,8 @@ def each_weight(given: Given, names: tuple[str, ...] = OF_A_WEIGHT) -> list[Give
         if several and len(value) != len(b):
             raise ValueError(f"{name} has {len(value)} entries, but b has {len(b)}")
         for i, entry in enumerate(value if several else ()):
-            weights[i][name] = entry
+            absent = name == "scale_b" and _takes_no_scale(b[i]) and _is_placeholder(entry)
+            weights[i][name] = None if absent else entry
     return weights
 
 
@@ -37,14 +38,31 @@ def each_product(given: Given) -> list[Given]:
     return [given] if len(weights) == 2 and is_gated(given) else weights
 
 
-def as_lists(given: Given) -> Given:
+def only_product(given: Given) -> Given:
+    one, *others = each_product(given)
+    if others:
+        raise ValueError("b must be one weight, or [gate, up] with a gated activation")
+    return one
+
+
+def as_lists(given: Given, experts: bool = False) -> Given:
     """For an operator. Each list is whole or absent, since autograd can't follow one with None."""
     weights = each_weight(given)
     changes: Given = {"b": [weight["b"] for weight in weights], "bias": None, "scale_b": None}
     for name, value in (("bias", 0), ("scale_b", 1)):
         if given[name] is not None and (present := arrays.leaves(given[name])):
-            changes[name] = [
-                present[0].new_full(w["b"].shape[-1:], value) if w[name] is None else w[name]
-                for w in weights
-            ]
+            changes[name] = [weight[name] for weight in weights]
+            for i, b in enumerate(changes["b"]):
+                if changes[name][i] is None:
+                    empty = name == "scale_b" and _takes_no_scale(b)
+                    shape = (0,) if empty else b.shape[:experts] + b.shape[-1:]
+                    changes[name][i] = present[0].new_full(shape, value)
     return given | changes
+
+
+def _takes_no_scale(b: Any) -> bool:
+    return getattr(b, "dtype", FP8) is not FP8
+
+
+def _is_placeholder(scale: Any) -> bool:
+    return getattr(scale, "shape", None) == (0,)

@@ -1,13 +1,24 @@
 """What an architecture tells the fused kernels: its mainloop, and the tiles that it takes."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from distmm.jit import versions
-from distmm.kernels.call import MatmulCall, dtype_name
+from distmm.kernels.call import BlockScales, MatmulCall, dtype_name
 from distmm.kernels.tile import Tile
+
+
+class Traits(NamedTuple):
+    """What a mainloop must know of a call beside its dtype and its tile."""
+
+    block_scales: BlockScales | None = None
+    gated: bool = False
+    ragged: bool = False
 
 
 class Architecture(ABC):
@@ -16,6 +27,7 @@ class Architecture(ABC):
     header: str  # of its mainloop
     dtypes: Sequence[torch.dtype]
     largest_bytes: int  # of a tile that a writer holds
+    traits = Traits()
     sends_packets = False  # whether its small collectives take the low-latency protocol
 
     @abstractmethod
@@ -36,10 +48,25 @@ class Architecture(ABC):
 
     def for_call(self, call: MatmulCall) -> "Architecture":
         """What to build that call's kernel with."""
-        return self
+        ragged = call.operation == "grouped_matmul"
+        if not (call.block_scales or ragged):
+            return self
+        return with_traits(self, Traits(call.block_scales, call.gated, ragged))
+
+    def tile_shape(self, tile: Tile, splits_k: bool = False) -> str:
+        """The C++ type of a tile that isn't trimmed."""
+        flags = ", ".join(str(x).lower() for x in (splits_k, False, self.traits.ragged))
+        return f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}, {flags}>"
 
     def declines(self, call: MatmulCall) -> str | None:
         if call.dtype not in self.dtypes:
             *others, last, given = map(dtype_name, (*self.dtypes, call.dtype))
             return f"it multiplies {', '.join(others)} and {last}, not {given}"
         return versions.cannot_build()
+
+
+@cache
+def with_traits(architecture: Architecture, traits: Traits) -> Architecture:
+    twin = copy.copy(architecture)
+    twin.traits = traits
+    return twin

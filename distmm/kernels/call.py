@@ -120,6 +120,26 @@ class MatmulCall:
         return [*compress(_FLAGS, (self.dtype == FP8, self.writer, *features))]
 
 
+@dataclass(frozen=True, kw_only=True)
+class GroupedCall(MatmulCall):
+    """Each of `experts` runs of `a`'s rows has its own `b` and bias. Later rows give zeros."""
+
+    experts: int
+
+    @property
+    def operation(self) -> str:
+        return "grouped_matmul"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OuterCall(MatmulCall):
+    """`out[e] = alpha * a[rows].T @ b[rows]` for each of `batch` experts, who share k rows."""
+
+    @property
+    def operation(self) -> str:
+        return "grouped_outer"
+
+
 class _OnGroup:
     group: Group
     counts: tuple[int, ...]
@@ -206,6 +226,12 @@ class AllGatherCall(_OnGroup, MatmulCall):
 
 
 GroupCall = ReduceScatterCall | AllGatherCall
+
+
+def typical_experts(call: GroupedCall) -> MatmulCall:
+    """The batch that a tile is chosen for. Routing is uneven, so it has more than the mean rows."""
+    experts = min(call.experts, call.m)
+    return changed(call, MatmulCall, batch=experts, m=min(call.m, 4 * call.m // (3 * experts)))
 
 
 def made(kind: type[_Call], fields: dict[str, Any], /, **more: Any) -> _Call:

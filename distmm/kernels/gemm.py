@@ -108,9 +108,16 @@ def gemm_build(
 ) -> Build:
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
     (architecture, dtype, tile), (header, name, params) = mainloop, writer
+    scheduler, config = getattr(order, "config", ("gemm/config.cuh", "Config"))
     return Build(
-        includes=("gemm/kernel.cuh", "gemm/gated_loader.cuh", architecture.header, header),
-        prelude=f"using Chosen = Config<{architecture.mainloop(dtype, tile)}, {name}>;",
+        includes=(
+            "gemm/kernel.cuh",
+            "gemm/gated_loader.cuh",
+            scheduler,
+            architecture.header,
+            header,
+        ),
+        prelude=f"using Chosen = {config}<{architecture.mainloop(dtype, tile)}, {name}>;",
         entry="matmul_kernel<Chosen>",
         parameters=(loader, c_tma_ops(peers), Problem, order, params),
         threads="Chosen::threads",
@@ -124,7 +131,10 @@ def gemm_build(
 class Gemm:
     """One tile shape's launch for one call."""
 
-    def __init__(self, gpu: Gpu, spec: KernelSpec, order: Struct, params: Struct) -> None:
+    def __init__(
+        self, gpu: Gpu, spec: KernelSpec, order: Struct, params: Struct, units: int = 0
+    ) -> None:
+        """`units` bounds the work, where the shape doesn't tell it."""
         call, build, tile, sms = spec.call, spec.build, spec.tile, spec.sms
         assert build is not None and tile is not None
         self.c_tma_ops = build.parameters[1]()
@@ -151,9 +161,10 @@ class Gemm:
         self._a_boxes = rows, min(rows, m), edge_rows
         self._b_boxes = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
         self._aim: object = None
+        self.order: Any = order
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
         self._launch_with = partial(Launch, gpu, build, *parameters)
-        self._tile, self._units, self._chosen_for = tile, tile.units(*call.shape), sms
+        self._tile, self._units, self._chosen_for = tile, units or tile.units(*call.shape), sms
         self._sms = self._splits = 0
         self.fit_to(sms)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from distmm.jit.build import Struct
-from distmm.kernels.call import GATED, MatmulCall
+from distmm.kernels.call import GATED, GroupedCall, MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.slots import CELL_ROWS
-from distmm.kernels.tensors import describe_output, describe_target, line_bytes
+from distmm.kernels.tensors import describe_output, describe_ragged, describe_target, line_bytes
 from distmm.kernels.tile import ROW_STEP, Tile
 from distmm.kernels.user_writer import UserWriter
 
@@ -94,7 +94,9 @@ class StoreBinding:
             _PIECE_ROWS if tile.down else CELL_ROWS,
             line_bytes(cols, call.out_dtype.itemsize),
         )
+        self._ragged = isinstance(call, GroupedCall)
         self._aim: object = None
+        self.targets: list[tuple[int, int, int]] = []  # each one's address, pitch and row, in bytes
 
     def aim(self, bias: Any, out: Tensor, kept: Tensor | None, values: Any) -> StandIns:
         """The caller copies the stand-ins back afterwards. That of `out` comes first."""
@@ -107,12 +109,17 @@ class StoreBinding:
         aim = out.data_ptr(), out.stride(), kept is None or (kept.data_ptr(), kept.stride())
         if aim == self._aim:
             return []
-        self._aim, maps, stand_ins = None, self._maps, []
+        self._aim, self.targets, maps, stand_ins = None, [], self._maps, []
         parts = () if kept is None else kept.tensor_split(len(maps) - 1, -1)
         for i, tensor in enumerate((out, *parts)):
             maps[i], target = describe_output(tensor, self._box)
             if self._trimmed:
                 maps[1] = describe_target(target, (ROW_STEP,))
+            if self._ragged:
+                maps[i], size = describe_ragged(target, self._box, 4), target.itemsize
+                self.targets.append(
+                    (target.data_ptr(), target.stride(0) * size, target.shape[1] * size)
+                )
             if target is not tensor:
                 stand_ins.append((tensor, target.copy_(tensor) if self._accumulates else target))
         self._aim = None if stand_ins else aim

@@ -1,7 +1,7 @@
 """`matmul`: the kernel with the local store."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distmm.jit import driver
-from distmm.jit.build import Build
+from distmm.jit.build import Build, Struct
 from distmm.jit.streams import current_stream
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
@@ -32,15 +32,17 @@ def matmul_build(
     out: torch.dtype,
     tile: Tile,
     writer: LocalWriter | None = None,
+    order: type[Struct] = BandOrder,
 ) -> Build:
     writer = writer or built_in(out, bool(tile.down))
     return gemm.gemm_build(
         (arch, dtype, tile),
         writer[:3],
         writer.maps,
+        order,
         loader=gemm.gated_loader(tile) if writer.gated else gemm.TensorLoader,
         name="distmm_matmul",
-        label=f"matmul-{dtype_name(dtype)}-{tile.name}",
+        label=f"{'grouped' if arch.traits.ragged else 'matmul'}-{dtype_name(dtype)}-{tile.name}",
     )
 
 
@@ -55,13 +57,14 @@ def _band(call: MatmulCall, tile: Tile, sms: int) -> int:
 class FusedMatmul(Kernel):
     architecture: ClassVar[Architecture]
     takes_writer = True
+    _order: ClassVar[type[Struct]] = BandOrder
 
     @classmethod
     def declines(cls, call: MatmulCall) -> str | None:
         arch = cls.architecture
         if (reason := arch.declines(call)) or not call.writer:
             return reason
-        return no_tile_for(call, arch.tiles(call.dtype, "writer"))
+        return no_tile_for(call, cls._tiles_for_writers(call.dtype))
 
     @classmethod
     def specify(cls, call: MatmulCall) -> KernelSpec:
@@ -71,11 +74,11 @@ class FusedMatmul(Kernel):
         tile = cls.forced_tile or arch.choose(call, call.out_dtype, sms)
         if call.writer:
             writer = user_writer(call.writer, call.out_dtype, arch.arch)
-            tile = writer.fitted(tile, arch.tiles(call.dtype, "writer"))
-            build = writer.build(arch, call.dtype, tile)
+            tile = writer.fitted(tile, cls._tiles_for_writers(call.dtype))
+            build = writer.build(arch, call.dtype, tile, cls._order)
         else:
             store = LocalWriter.of(call, tile)
-            build = matmul_build(arch, call.dtype, call.out_dtype, tile.compiled, store)
+            build = matmul_build(arch, call.dtype, call.out_dtype, tile.compiled, store, cls._order)
         return KernelSpec(cls, call, build, tile=tile, sms=sms)
 
     @classmethod
@@ -89,6 +92,10 @@ class FusedMatmul(Kernel):
         writer = user_writer(code, default_out_dtype(dtype), arch.arch)
         for tile in writer.among(arch.tiles(dtype, "writer")):
             yield writer.build(arch, dtype, tile)
+
+    @classmethod
+    def _tiles_for_writers(cls, dtype: torch.dtype) -> Sequence[Tile]:
+        return cls.architecture.tiles(dtype, "writer")
 
     def _bind(self, spec: KernelSpec) -> None:
         call, arch = self._call, self.architecture.arch
@@ -108,28 +115,37 @@ class FusedMatmul(Kernel):
         out: Tensor,
         params: Any = None,
         kept: Tensor | None = None,
-        **scales: Any,
+        **named: Any,
     ) -> None:
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
             kernel, store = self._gemms.get(stream) or self._add(self.specify(self._call))
             stand_ins = store.aim(bias, out, kept, params)
-            _copies = kernel.load_from(a, b)
+            _copies = self._aim(kernel, store, a, b, **named)
             # A writer with barrier hooks keeps to fixed shares of the tiles.
             if kernel.turns > kernel.blocks and not (self._writer and self._writer.needs_sync):
                 kernel.problem.queues = self._queues.address_for(stream)
-            if scales:
-                kernel.scale_by(**scales)
             kernel.launch.queue(kernel.blocks, stream)
         for tensor, target in stand_ins:
             tensor.copy_(target)
+
+    def _aim(
+        self, kernel: gemm.Gemm, store: StoreBinding, a: Tensor, b: Any, **scales: Any
+    ) -> object:
+        """Hold the result until the launch is queued."""
+        if scales:
+            kernel.scale_by(**scales)
+        return kernel.load_from(a, b)
 
     def _add(self, spec: KernelSpec) -> tuple[gemm.Gemm, StoreBinding]:
         call, tile = self._call, spec.tile
         assert tile is not None and spec.build is not None
         params = spec.build.parameters[-1]()
-        kernel = gemm.Gemm(self._gpu, spec, BandOrder(_band(call, tile, spec.sms)), params)
+        kernel = self._new_gemm(spec, BandOrder(_band(call, tile, spec.sms)), params)
         store = StoreBinding(call, tile, kernel.c_tma_ops.maps, params, self._writer)
         self._gemms[current_stream(self._gpu.index)] = kernel, store
         return kernel, store
+
+    def _new_gemm(self, spec: KernelSpec, bands: BandOrder, params: Struct) -> gemm.Gemm:
+        return gemm.Gemm(self._gpu, spec, bands, params)

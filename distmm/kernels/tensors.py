@@ -93,6 +93,11 @@ def describe_output(out: Tensor, box: Ints = (CELL_ROWS,)) -> tuple[Any, Tensor]
     return describe_target(target, box), target
 
 
+def describe_ragged(tensor: Tensor, box: Ints, dimensions: int) -> Any:
+    """A ragged descriptor (csrc/gemm/cells.cuh) of a matrix, or None if TMA can't address it."""
+    return _ragged(_matrix(tensor), box, dimensions)
+
+
 def describe_target(target: Tensor, box: Ints) -> Any:
     """A descriptor of a tensor that `describe_output` has returned."""
     return _output(_matrix(target), box, False)
@@ -128,6 +133,17 @@ def _output(matrix: Matrix, box: Ints, callers: bool) -> Any:
         return None
     sizes, strides = found
     return tensor_map.encode(address, itemsize, (*sizes, 1), (*strides, strides[1]), *box)
+
+
+@lru_cache(_KEPT_MAPS)
+def _ragged(matrix: Matrix, box: Ints, dimensions: int) -> Any:
+    if (found := _as_tma_sees(matrix, swapped=False)) is None:
+        return None
+    (address, itemsize, _, _), ((cols, rows, _), (pitch, _)) = matrix, found
+    sizes = (cols, CELL_ROWS, rows + 1, 1)[:dimensions]
+    # No copy reaches the part of the first windows that lies before the matrix.
+    start = (address - CELL_ROWS * pitch) % 2**64
+    return tensor_map.encode(start, itemsize, sizes, [pitch] * (dimensions - 1), *box)
 
 
 def _as_tma_sees(matrix: Matrix, swapped: bool) -> tuple[Ints, Ints] | None:

@@ -158,7 +158,8 @@ class UserWriter:
             early=False,
             name="distmm_user_writer",
             inlined=self.inlined,
-            label=f"writer-{dtype_name(dtype)}-{tile.name}"
+            label="grouped_" * architecture.traits.ragged
+            + f"writer-{dtype_name(dtype)}-{tile.name}"
             + f"-{self._peers}ranks" * bool(self._peers),
         )
 

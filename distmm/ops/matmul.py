@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from distmm.core import weights
-from distmm.core.arguments import CHOICE, EPILOGUE, FLAG, LISTS, OPERANDS, SCALES, WRITER
+from distmm.core import checks, weights
+from distmm.core.arguments import CHOICE, EPILOGUE, FLAG, LISTS, OPERANDS, SCALES, SWITCH, WRITER
 from distmm.core.operation import Given, Launch, Operation, Result
 from distmm.core.product import Feeder, Product, check_types
 from distmm.core.writer import Writer, code_of, narrowed
@@ -43,7 +43,7 @@ class Matmul(Operation):
     name = "matmul"
     arguments = OPERANDS | EPILOGUE | SCALES
     arguments |= {"batch_invariant": FLAG, "strict": FLAG, "writer": WRITER}
-    arguments |= {"activation": CHOICE, "accumulate": CHOICE}
+    arguments |= {"activation": CHOICE, "accumulate": SWITCH}
     gradient = OfProduct
 
     def check_options(self, given: Given) -> None:
@@ -69,13 +69,16 @@ class Matmul(Operation):
         check_call(given)
         if isinstance(given["b"], (list, tuple)) and not weights.is_gated(given):
             raise TypeError("b may be a list only with a gated activation")
+        activated, keeping, accumulating = cls.variants
         if not given["accumulate"]:
-            return Keeping if needs_gradients(given) else Activated
+            return keeping if needs_gradients(given) else activated
         if given["out"] is None:
             raise ValueError("accumulate needs an out to add the result to")
         if given["out_dtype"] is None:
-            given["out_dtype"] = getattr(given["out"], "dtype", None)
-        return Accumulating
+            given["out_dtype"] = dtype = getattr(given["out"], "dtype", None)
+            if isinstance(dtype, torch.dtype) and isinstance(given["a"], Tensor):
+                checks.check_accumulator(dtype, given["a"], given["b"])
+        return accumulating
 
 
 class Activated(Matmul):
@@ -85,19 +88,18 @@ class Activated(Matmul):
     keeps = False
 
     def check_options(self, given: Given) -> None:
-        super().check_options(weights.each_product(given)[0])
+        super().check_options(weights.only_product(given))
         self._types |= {"keeps_input": self.keeps, "accumulate": self.reads_out}
 
     def check_shapes(self, given: Given) -> None:
-        (one,) = weights.each_product(given)
-        super().check_shapes(one)
+        super().check_shapes(weights.only_product(given))
         self.results += [Result(x.shape, x.out_dtype) for x in self.products if self.keeps]
 
     def bind(self, call: MatmulCall, *kernels: Bound) -> Launch:
         feed = Feeder(call, self._folding, *kernels).feed
 
         def launch(given: Given, results: list[Tensor]) -> None:
-            one = given if isinstance(given["b"], Tensor) else weights.each_product(given)[0]
+            one = given if isinstance(given["b"], Tensor) else weights.only_product(given)
             feed(one, results[0], **({"kept": results[1]} if self.keeps else {}))
 
         return launch

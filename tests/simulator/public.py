@@ -37,9 +37,9 @@ def _standing_in(machine, compiler, kernel, describer, steps=None):
 
 
 @contextmanager
-def local(compiler, tile, seed=0):
-    """Within it, `matmul` runs on one cluster, with that tile."""
-    machine = Machine(compiler, seed, [tile.cluster * tile.splits], eager=True)
+def local(compiler, tile, seed=0, clusters=1):
+    """Within it, `matmul` runs on that many clusters, with that tile."""
+    machine = Machine(compiler, seed, [clusters * tile.cluster * tile.splits], eager=True)
     with _standing_in(machine, compiler, tile, "distmm.kernels.select"):
         yield
     assert machine.now_ns > 0, "no kernel ran"

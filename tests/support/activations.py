@@ -49,8 +49,11 @@ class Layer(NamedTuple):
         return self.options["alpha"] * (a @ self.exact) + self.bias
 
 
-def random_layer(rng, name, shape, dtype, out_dtype, device, form=None, scale_dtype=None):
-    """The result has `shape[-1]` columns. An FP8 weight's scales take that form, or any."""
+def random_layer(rng, name, shape, dtype, out_dtype, device, form=None, scale_dtype=None, lead=()):
+    """The result has `shape[-1]` columns. An FP8 weight's scales take that form, or any.
+
+    `lead` is the bias's leading dimensions.
+    """
     listed = name in GATED and rng.random() < 0.5
     shape = (*shape[:-1], shape[-1] * (2 if name in GATED and not listed else 1))
     parts, biased = [], rng.random() < 0.6
@@ -63,14 +66,14 @@ def random_layer(rng, name, shape, dtype, out_dtype, device, form=None, scale_dt
             exact = data.integers(shape, torch.float64, rng.getrandbits(30)).to(device)
             layout = rng.choice([*data.LAYOUTS, "transposed"])
             b, scale = data.laid_out(exact.to(dtype), layout, device), None
-        bias = data.integers(shape[-1:], out_dtype, rng.getrandbits(30)).to(device)
+        bias = data.integers((*lead, shape[-1]), out_dtype, rng.getrandbits(30)).to(device)
         present = biased and rng.random() < 0.8
         parts.append((b, scale, bias if present else None, exact, bias.double() * present))
     *each, exact, bias = zip(*parts, strict=True)
     b, scale, given_bias = (list(x) if listed else x[0] for x in each)
     options = {"alpha": rng.choice([1, -1]) / 16, "bias": given_bias, "out_dtype": out_dtype}
     options |= {"activation": name, "scale_b": scale if dtype == scaled.FP8 else None}
-    return Layer(b, options, torch.cat(exact, -1), torch.cat(bias))
+    return Layer(b, options, torch.cat(exact, -1), torch.cat(bias, -1))
 
 
 def random_rows(rng, shape, dtype, device, form=None):

@@ -2,12 +2,14 @@
 
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.gather import FusedAllGather
+from distmm.kernels.grouped import FusedGrouped, FusedOuter
 from distmm.kernels.scatter import FusedReduction
 from distmm.kernels.store import FusedMatmul
 from distmm.registry import KernelClass, register_builtin
 
 _REDUCTIONS = ("reduce_scatter", "reduce_scatter_norm", "all_reduce", "all_reduce_norm")
 _KERNELS: dict[str, KernelClass] = {"matmul": FusedMatmul, "all_gather_matmul": FusedAllGather}
+_KERNELS |= {"grouped_matmul": FusedGrouped, "grouped_outer": FusedOuter}
 _KERNELS |= {f"matmul_{name}": FusedReduction for name in _REDUCTIONS}
 
 

@@ -7,7 +7,7 @@ import torch
 from distmm.kernels.arch import sm100_tiles as tiles
 from distmm.kernels.arch.gate import GatedArchitecture
 from distmm.kernels.arch.register import register_architecture
-from distmm.kernels.call import MatmulCall
+from distmm.kernels.call import GroupedCall, MatmulCall, typical_experts
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
@@ -21,14 +21,15 @@ class Blackwell(GatedArchitecture):
     largest_bytes = tiles.LARGEST_BYTES
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
-        shape = f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}>"
-        return f"MainloopSm100<{CPP_TYPES[dtype]}, {shape}>"
+        return f"MainloopSm100<{CPP_TYPES[dtype]}, {self.tile_shape(tile)}>"
 
     def tiles(self, dtype: torch.dtype, use: str) -> Sequence[Tile]:
-        return tiles.TILES
+        return [x for x in tiles.TILES if x.cluster == 1 or not use.startswith("grouped")]
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
-        offered = tiles.GATED_TILES if call.gated else tiles.TILES
+        offered = self.tiles(call.dtype, call.operation)
+        offered = [x for x in offered if x in tiles.GATED_TILES or not call.gated]
+        call = typical_experts(call) if isinstance(call, GroupedCall) else call
         return tiles.choose(*call.shape, stored.itemsize, sms, offered)
 
     def declines(self, call: MatmulCall) -> str | None:

@@ -1,6 +1,5 @@
 """Hopper's mainloop and tiles, and its registration."""
 
-import copy
 import math
 from functools import cache, lru_cache, partial
 
@@ -12,7 +11,7 @@ from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.register import register_architecture
 from distmm.kernels.arch.sm90_cycles import estimate
 from distmm.kernels.architecture import Architecture
-from distmm.kernels.call import BlockScales, MatmulCall
+from distmm.kernels.call import GroupedCall, MatmulCall, typical_experts
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div, round_up
@@ -23,7 +22,10 @@ _USUAL_K = 4096
 _USES = {
     "matmul": (192, 1, True),  # a cluster gains nothing unless the writer sends
     "writer": (192, 1, False),  # in a split of K, some blocks give their writer no tile
+    "grouped_matmul": (128, 1, False),
+    "grouped_outer": (128, 1, False),
     "all_gather_matmul": (128, 1, True),  # a third warpgroup would leave too few registers
+    "all_gather_writer": (128, 1, False),
     "matmul_reduce_scatter": (192, 2, True),
     "matmul_reduce_scatter_norm": (128, 2, True),
     "matmul_all_reduce": (128, 2, True),
@@ -38,11 +40,6 @@ class Hopper(Architecture):
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
     largest_bytes = tiles.LARGEST_BYTES
     sends_packets = True
-    _scales: BlockScales | None = None
-    _gated = False
-
-    def for_call(self, call: MatmulCall) -> Architecture:
-        return _with_scales(self, call.block_scales, call.gated) if call.block_scales else self
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
@@ -50,11 +47,10 @@ class Hopper(Architecture):
             splits_k = str(trimmed.splits_k(tile)).lower()
             shape = f"TileShape<{cols}, {rows}, 1, {splits_k}, true>"
             return f"TrimmedMainloopSm90<{element}, {shape}>"
-        splits_k = str(tiles.most_splits(tile) > 1).lower()
-        shape = f"TileShape<{rows}, {cols}, {tile.cluster}, {splits_k}>"
-        if not (scales := self._scales):
+        shape = self.tile_shape(tile, tiles.most_splits(tile) > 1)
+        if not (scales := self.traits.block_scales):
             return f"MainloopSm90<{element}, {shape}>"
-        run = math.gcd(cols // (1 + self._gated), 64)
+        run = math.gcd(cols // (1 + self.traits.gated), 64)
         scaling = f"BlockScales<{scales.cols}, {CPP_TYPES[scales.dtype]}, {run}>"
         return f"MainloopSm90<{element}, {shape}, {scaling}>"
 
@@ -63,7 +59,11 @@ class Hopper(Architecture):
         return _tiles(dtype.itemsize, use) + trimmed.TILES * trims
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
-        use = "writer" if call.writer else call.operation
+        use = call.operation
+        if call.writer:
+            use = "all_gather_writer" if use == "all_gather_matmul" else "writer"
+        if isinstance(call, GroupedCall):
+            use, call = call.operation, typical_experts(call)
         limit = tiles.LARGEST_CLUSTER if _USES[use][2] and not call.batch_invariant else 1
         if limit > 2 and sms != driver.gpu(call.device.index).sm_count:
             limit = 2  # a green context may not offer larger clusters
@@ -74,35 +74,38 @@ class Hopper(Architecture):
         sizes = call.batch, m, call.n, call.k, call.dtype.itemsize, stored.itemsize, sms
         by_column = call.block_scales is not None and call.block_scales.cols == 1
         trims = use == "matmul" and not (call.keeps_input or call.accumulate)
-        return _choose(use, limit, sizes, call.gated, by_column, trims)
+        return _choose(use, limit, sizes, call.gated, by_column, trims, bool(call.writer))
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         k_blocks = ceil_div(call.k * call.dtype.itemsize, tiles.K_BLOCK_BYTES)
         return k_blocks // tile.splits * tiles.k_block_cycles(tile)
 
 
-@cache
-def _with_scales(hopper: Hopper, scales: BlockScales, gated: bool = False) -> Hopper:
-    scaled = copy.copy(hopper)
-    scaled._scales, scaled._gated = scales, gated
-    return scaled
-
-
 @lru_cache(4096)
 def _choose(
-    use: str, split_limit: int, sizes: tuple[int, ...], gated: bool, by_column: bool, trims: bool
+    use: str,
+    split_limit: int,
+    sizes: tuple[int, ...],
+    gated: bool,
+    by_column: bool,
+    trims: bool,
+    hooks: bool,
 ) -> Tile:
     work = tiles.Work(*sizes)
     offered = _tiles(work.itemsize, use)
     if by_column:  # a scale for each column takes more registers
         offered = tuple(tile for tile in offered if tile.cols <= 128)
-    if use in ("matmul", "all_gather_matmul"):
+    if hooks:  # a user's writer may have them
+        offered = tuple(x for x in offered if x in _tiles(work.itemsize, "writer"))
+    if use == "grouped_matmul":  # a warpgroup with no rows costs little
+        offered = tuple(tile for tile in offered if (tile.rows > 64) == (work.m > 64))
+    elif use in ("matmul", "all_gather_matmul"):
         if work.itemsize == work.stored_itemsize == 2 and work.m > 64:
             found = list(tiles.candidates(work, offered, split_limit))
             others = trimmed.GATED_TILES if gated else trimmed.TILES
             found += trimmed.candidates(work, split_limit, others * trims)
             return min(found, key=partial(estimate, work))
-    else:
+    elif use != "grouped_outer":
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
     return tiles.choose(work, offered, split_limit)
 
@@ -111,7 +114,7 @@ def _choose(
 def _tiles(itemsize: int, use: str) -> tuple[Tile, ...]:
     (rows, cluster, _), every = _USES[use], tiles.TILES_8_BIT if itemsize == 1 else tiles.TILES
     built = [tile for tile in every if tile.rows <= rows and tile.cluster <= cluster]
-    if use == "matmul" and itemsize == 1:  # the local store has no barrier hooks
+    if use in ("matmul", "grouped_matmul") and itemsize == 1:  # the local store has no barrier
         built.insert(0, tiles.WIDEST_8_BIT)
     return tuple(built)
 

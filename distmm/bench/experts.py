@@ -1,0 +1,167 @@
+"""`grouped_matmul`, timed on the two matmuls of one rank's experts."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import distmm
+from distmm.bench import graphs
+from distmm.bench.accuracy import require_agreement
+from distmm.bench.shapes import SHAPES
+from distmm.bench.timing import Case, Row, Setup
+from distmm.kernels.call import FP8, SCALE_BLOCK, dtype_name
+from distmm.splits import ceil_div, round_up
+
+
+class Layer(NamedTuple):
+    name: str
+    experts: int
+    hidden: int
+    inner: int
+
+
+class Contender(NamedTuple):
+    run: Callable[[Any], object]  # takes a weight and its scales
+    result: Callable[[], Tensor]
+
+
+# One rank's share on 8 ranks.
+LAYERS = (
+    Layer("Qwen3-30B", 16, 2048, 768),
+    Layer("Qwen3-235B", 16, 4096, 1536),
+    Layer("DeepSeek-V3", 32, 7168, 2048),
+)
+MEAN_ROWS = (4, 32, 256, 1024)
+# The nth most popular expert gets rows in proportion to n to that power.
+ROUTINGS = {"random": 0.0, "skewed": -1.0}
+_MOST_MASKED = 32  # mean rows for which DeepGEMM has its masked layout
+_PADDED_ROWS = 128  # of each expert, in both of DeepGEMM's layouts
+_CALLS, _WEIGHT_BYTES = 4, 150 << 20  # in a graph, and the least of all its weights together
+
+
+def cases(setup: Setup) -> list[Case]:
+    """A shape of the user's is the mean rows, H and I, of 8 experts."""
+    if torch.cuda.get_device_capability(setup.group.device) != (9, 0):
+        return []
+    chosen = [(Layer(f"{n}x{k}", 8, n, k), m) for m, n, k in setup.shapes if n % 16 == k % 16 == 0]
+    if setup.shapes is SHAPES:
+        chosen = [(layer, rows) for layer in LAYERS for rows in MEAN_ROWS]
+    kinds = [(dtype, routing) for dtype in (graphs.DTYPE, FP8) for routing in ROUTINGS]
+    return [partial(_measure, setup, *each, *kind) for kind in kinds for each in chosen]
+
+
+def _counts(experts: int, mean: int, routing: str) -> list[int]:
+    generator = torch.Generator().manual_seed(mean)
+    shares = (torch.randperm(experts, generator=generator) + 1.0) ** ROUTINGS[routing]
+    picks = torch.multinomial(shares, experts * mean, replacement=True, generator=generator)
+    return picks.bincount(minlength=experts).tolist()
+
+
+def _measure(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing: str) -> Row:
+    device, counts = setup.group.device, _counts(layer.experts, mean, routing)
+    sizes = (2 * layer.inner, layer.hidden), (layer.hidden, layer.inner)
+    copies = ceil_div(
+        _WEIGHT_BYTES, 3 * layer.experts * layer.hidden * layer.inner * dtype.itemsize
+    )
+    weights = [
+        [_weights(device, layer.experts, *size, dtype) for size in sizes]
+        for _ in range(min(copies, _CALLS))
+    ]
+    rows = [_operand(graphs.random(device, sum(counts), k), dtype, 1) for _, k in sizes]
+    contenders, skipped = {}, {}
+    for name, make in _CONTENDERS.items():
+        try:
+            contenders[name] = [make(a, counts, n) for a, (n, _) in zip(rows, sizes, strict=True)]
+        except (ImportError, NotImplementedError) as error:
+            skipped[name] = str(error)
+
+    def both(pair: list[Contender], of: Any) -> None:
+        for contender, weight in zip(pair, of, strict=True):
+            contender.run(weight)
+
+    ways: dict[str, graphs.Way] = {name: partial(both, pair) for name, pair in contenders.items()}
+    turns: Any = (weights * _CALLS)[:_CALLS]
+    times = graphs.replay_times(setup, captured := graphs.capture(device, ways, turns), _CALLS)
+    case, ratios = f"{layer.name}, {mean} rows", {}
+    for name in [*captured][1:]:
+        for ours, theirs in zip(contenders["distmm"], contenders[name], strict=True):
+            require_agreement(ours.result(), theirs.result(), f"distmm beside {name} on {case}", 2)
+        ratios[f"speed-up over {name}"] = times[name].median / times["distmm"].median
+    table = f"grouped_matmul in {dtype_name(dtype)}, {routing} routing"
+    return Row(table, case, times, ratios, f"{mean} rows", skipped)
+
+
+def _weights(device: torch.device, experts: int, n: int, k: int, dtype: torch.dtype) -> Any:
+    stored = graphs.random(device, experts * n, k).mul_(k**-0.5).view(experts, n, k)
+    if dtype != FP8:
+        return stored, None
+    each = [_operand(x, dtype, SCALE_BLOCK) for x in stored]
+    return tuple(map(torch.stack, zip(*each, strict=True)))
+
+
+def _operand(x: Tensor, dtype: torch.dtype, block_rows: int) -> Any:
+    """Its values, and its scales or None."""
+    return distmm.quantize(x, (block_rows, SCALE_BLOCK)) if dtype == FP8 else (x, None)
+
+
+def _offsets(counts: list[int], device: torch.device) -> Tensor:
+    return torch.tensor(counts).cumsum(0).to(device, torch.int32)
+
+
+def _distmm(rows: Any, counts: list[int], n: int) -> Contender:
+    a, scale_a = rows
+    offsets, out = _offsets(counts, a.device), graphs.nans(a.device, len(a), n)
+
+    def run(weight: Any) -> None:
+        b, scale_b = (None if x is None else x.mT for x in weight)
+        distmm.grouped_matmul(a, b, offsets, scale_a=scale_a, scale_b=scale_b, out=out)
+
+    return Contender(run, lambda: out)
+
+
+def _torch(rows: Any, counts: list[int], n: int) -> Contender:
+    a, scales = rows
+    if scales is not None:
+        raise NotImplementedError("grouped_mm takes no FP8")
+    offsets, results = _offsets(counts, a.device), []
+    return Contender(
+        lambda weight: results.append(torch._grouped_mm(a, weight[0].mT, offsets)),
+        lambda: results[-1],
+    )
+
+
+def _deep_gemm(rows: Any, counts: list[int], n: int) -> Contender:
+    """Its rows are padded and its scales laid out beforehand, at no cost."""
+    deep_gemm = importlib.import_module("deep_gemm")
+    deep_gemm._C.set_pdl(True)
+    (a, scales), mean = rows, sum(counts) // len(counts)
+    masked, device = mean <= _MOST_MASKED, a.device
+    rooms = [round_up(max(counts) if masked else count, _PADDED_ROWS) for count in counts]
+    places = torch.cat([torch.arange(x) < y for x, y in zip(rooms, counts, strict=True)]).to(device)
+    lead = (len(counts), rooms[0]) if masked else (sum(rooms),)
+
+    def padded(x: Tensor) -> Tensor:
+        whole = x.new_zeros(len(places), x.shape[1] * x.itemsize, dtype=torch.uint8)
+        whole[places] = x.view(torch.uint8)
+        return whole.view(x.dtype).view(*lead, -1)
+
+    operand: Any = padded(a)
+    if scales is not None:
+        operand = operand, deep_gemm.utils.get_mn_major_tma_aligned_tensor(padded(scales))
+    out = graphs.nans(device, len(places), n)
+    owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(rooms)).to(device)
+    owners, sizes = owners.masked_fill(~places, -1).int(), torch.tensor(counts).to(device).int()
+    kind, layout = "bf16" if scales is None else "fp8_fp4", "masked" if masked else "contiguous"
+    multiply = getattr(deep_gemm, f"m_grouped_{kind}_gemm_nt_{layout}")
+    last = out.view(*lead, n), *((sizes, mean) if masked else (owners,))
+    return Contender(
+        lambda weight: multiply(operand, weight[0] if scales is None else weight, *last),
+        lambda: out[places],
+    )
+
+
+_CONTENDERS = {"distmm": _distmm, "DeepGEMM": _deep_gemm, "torch": _torch}
