@@ -37,9 +37,11 @@ def cutlass(first_compiler):
     return lambda *words: facts[" ".join(map(str, words))]
 
 
-@pytest.mark.parametrize("case", self_check.cases(BLACKWELL), ids=str)
+@pytest.mark.parametrize(
+    "case", [x for x in self_check.cases(BLACKWELL) if not x.epilogues], ids=str
+)
 def test_the_kernel_issues_the_same_descriptors(compiler, cutlass, case):
-    dtype, tile = case
+    dtype, tile, _ = case
     name, rows = CPP_TYPES[dtype], tile.rows * tile.cluster
     product = Product(1, rows, tile.cols, 256 // dtype.itemsize, dtype)
     for majors in itertools.product(range(dtype.itemsize), repeat=2):  # 0 is K, and 1 is M or N

@@ -266,7 +266,7 @@ FAULTS = {
     "a wrong swizzle in the descriptor": fault(
         matmul,
         WRONG_RESULT,
-        ("gemm/operands_sm90.cuh", r"swizzle_128 = 1", "swizzle_128 = 2"),
+        ("gemm/operands_sm90.cuh", r"kSwizzleBytes \? 1 : 2", "kSwizzleBytes ? 2 : 2"),
     ),
     "a wrong swizzle in the tile store": fault(
         matmul,
