@@ -14,7 +14,7 @@ import test_layer_arguments
 import torch
 from support import calls, data, writers
 from support.calls import K, M, N, arguments, array_names, call, mapped, tensors, tracked
-from support.machine import DEVICE
+from support.machine import DEVICE, FULL
 from support.thresholds import BF16, C64, FP8, FP32, GATHER, MATMUL, NORMS, OPERATIONS, name_of
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -57,6 +57,7 @@ def ways_to_pass_an_array():
     for operation, gradients in itertools.product(OPERATIONS, (False, True)):
         # Compiling is slow, so it gets one array of each kind.
         few = ("bias", "residual", "weight") if gradients else ("norm_bias", "scale_a")
+        few = few if FULL or operation in (GATHER, "matmul_all_reduce_norm") else ()
         for name in array_names(operation, FP8):
             for way in [call, calls.call_operator] + [compiled] * (name in few):
                 label = f"{operation}-{name}-{way.__name__}" + "-gradients" * gradients

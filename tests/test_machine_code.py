@@ -1,7 +1,7 @@
 """What NVRTC 12.6 and 13 make of the kernels. One GPU would forgive a missing fence; this doesn't.
 
-Unless DISTMM_TEST_FULL is set, NVRTC 12 builds only one tile of each writer, and NVRTC 13 only
-one of each writer that sends packets.
+Unless DISTMM_TEST_FULL is set, NVRTC 12 builds only one tile of each writer. NVRTC 13 then builds
+only one of each writer that sends packets, and leaves out the others' small tiles.
 """
 
 import os
@@ -13,9 +13,12 @@ from support.launching import PROGRAMS, ROOT, environment, run
 from support.machine import FULL
 
 from distmm.jit import nvrtc
-from distmm.kernels.arch import sm90_trimmed
-from distmm.kernels.arch.sm90_tiles import TILES, TILES_8_BIT
+from distmm.kernels.arch import sm90_tiles, sm90_trimmed
 
+TILES, TILES_8_BIT = (
+    [tile for tile in every if FULL or min(tile.rows, tile.cols) > 64]
+    for every in (sm90_tiles.TILES, sm90_tiles.TILES_8_BIT)
+)
 CUDA_12 = ROOT / ".venv" / "cuda12"
 # The local store has no cluster. Its sample is one whole tile and one trimmed.
 LOCAL = len(TILES) - 1 + len(sm90_trimmed.TILES) if FULL else 2
@@ -196,9 +199,9 @@ def test_the_other_writers_spill_nothing_and_fence_their_flags(compile_to):
 
 @pytest.mark.parametrize("compile_to", [12], ids="NVRTC {}".format, indirect=True)
 def test_the_oldest_nvrtc_builds_the_remaining_kinds_of_kernel(compile_to):
-    options = ("--arch", "sm_90a", "--dtype", "float8_e4m3fn", *OPERATIONS)
+    options = ("--arch", "sm_90a", "--dtype", "float8_e4m3fn", *OPERATIONS, "grouped_matmul")
     folder = compile_to(*options, program=[SAMPLE, "--untiled"])
-    for pattern in ("matmul-*", "*_scatter-*", "scatter-*", "network-post", "meet"):
+    for pattern in ("matmul-*", "grouped-*", "*_scatter-*", "scatter-*", "network-post", "meet"):
         logs = [path.read_text() for path in folder.glob(f"{pattern}.log")]
         assert logs and all(" 0 bytes spill stores" in log for log in logs), pattern
 
