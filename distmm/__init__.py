@@ -33,6 +33,7 @@ from distmm.ops.all_gather import all_gather_matmul
 from distmm.ops.all_reduce import matmul_all_reduce, matmul_all_reduce_norm
 from distmm.ops.grouped import grouped_matmul
 from distmm.ops.matmul import matmul
+from distmm.ops.moe import moe, moe_all_reduce
 from distmm.ops.quantize import quantize
 from distmm.ops.reduce_scatter import matmul_reduce_scatter, matmul_reduce_scatter_norm
 from distmm.registry import Device, register, select
@@ -68,6 +69,8 @@ __all__ = [
     "matmul_all_reduce_norm",
     "matmul_reduce_scatter",
     "matmul_reduce_scatter_norm",
+    "moe",
+    "moe_all_reduce",
     "quantize",
     "record",
     "register",

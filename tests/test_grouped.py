@@ -162,11 +162,8 @@ def test_flops_count_each_row_once(device):
 
 
 def test_the_docs_example():
-    names = docs.run(docs.example("experts.md", "Experts"))
-    x, ids = names["x"].float()[:, None], names["expert_ids"]
-    hidden = activated(x @ names["gate_up"][ids].float().mT, "swiglu")
-    expected = (hidden @ names["down"][ids].float().mT)[:, 0]
-    assert (names["y"] - expected).norm() < 2**-7 * expected.norm()
+    names = docs.run(docs.example("experts.md", "`grouped_matmul(a, b, offsets)`"))
+    torch.testing.assert_close(names["y"], by_expert(names["a"], names["b"], (20, 0, 30)))
 
 
 def test_numpy_arrays():

@@ -36,7 +36,9 @@ def test_the_example_prints_what_the_docs_show(capsys):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_each_operation_shows_the_kernel_that_explain_names(group, dtype):
     values = {"a": ones(4, 8, dtype=dtype), "b": ones(8, 16, dtype=dtype), "group": group}
-    values["weight"] = ones(16, dtype=dtype)
+    values |= {"weight": ones(16, dtype=dtype), "x": values["a"], "w_in": values["b"][None]}
+    values |= {"expert_ids": ones(4, 1, dtype=torch.int32) - 1, "expert_weights": ones(4, 1)}
+    values["w_out"] = ones(1, 8, 8, dtype=dtype)
     for function, operation in OPERATIONS.items():
         given = {name: x for name, x in values.items() if name in operation.arguments}
         if "offsets" in operation.arguments:
@@ -45,7 +47,8 @@ def test_each_operation_shows_the_kernel_that_explain_names(group, dtype):
             function(**given), function(**given)
         (entry,), choice = calls, distmm.explain(function, **given)
         assert (entry.name, entry.dtype, entry.runs) == (function.__name__, dtype, 2)
-        assert entry.shapes[:2] == ((4, 8), given["b"].shape) and entry.kernel is choice.kernel
+        second = given["b" if "b" in given else "expert_ids"]
+        assert entry.shapes[:2] == ((4, 8), second.shape) and entry.kernel is choice.kernel
         assert bool(entry.fallback) == choice.fallback
         if HOPPER and dtype == torch.float32:
             assert "not float32" in entry.fallback

@@ -130,6 +130,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
     } else if constexpr (!Config::waits_for_peers) {
       roll.settle();
       if constexpr (requires { schedule.spare(0); }) schedule.spare(warp - Config::store_warp - 1);
+      if constexpr (requires { loader.spare(); }) loader.spare();
     }
   }
 

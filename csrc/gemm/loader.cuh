@@ -104,7 +104,8 @@ struct OperandSource {
   }
 };
 
-// Either may be any type with the members of an OperandSource.
+// Either may be any type with the members of an OperandSource. For a gathered tile, one also has
+// `gather<Panels>(panels, k)`, which the whole load warp calls to fill a k-block by cp.async.
 template <class A = OperandSource, class B = OperandSource>
 struct TileSource {
   A a;
@@ -120,6 +121,7 @@ struct TileSource {
 // wait.
 // `b_panel_cols` is optional, for a `b` with N contiguous that comes in panels of 32, with the
 // 64-byte swizzle.
+// `spare()` is optional too. The two spare warps call it, if the writer waits for no peer.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {

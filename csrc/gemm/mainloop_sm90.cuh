@@ -74,6 +74,8 @@ struct MainloopSm90 {
                                     : warps == 8 ? 168
                                                  : 128;
   static constexpr int kLendersRegisters = 3 * 168 - 2 * kBorrowed;
+  // Whether each lane of the load warp copies a part of each stage.
+  static constexpr bool kLanesCopy = Scaling::present || Tile::gathered;
 
  public:
   // The mainloop's shared memory, in at most `Bytes`. A small `Guest` fits beside its barriers.
@@ -95,7 +97,7 @@ struct MainloopSm90 {
 
     DISTMM_DEVICE void init() {
       // A stage is refilled by the whole cluster, so each of its warps must free it.
-      ring.init(1 + Scaling::present * kWarpSize, warps * Tile::cluster);
+      ring.init(1 + kLanesCopy * kWarpSize, warps * Tile::cluster);
       if constexpr (Tile::splits_k) split_sum.init();
       if constexpr (sizeof(Element) == 1) promotion.init();
     }
@@ -165,7 +167,7 @@ struct MainloopSm90 {
         load_tile(shared, walk, at, decltype(from){from.a.with(a), from.b.with(b)}, k);
       }
     }
-    if constexpr (Scaling::present) ptx::wait_for_copies();  // the warp outlives its arrivals
+    if constexpr (kLanesCopy) ptx::wait_for_copies();  // the warp outlives its arrivals
   }
 
   // Calls `write(accumulator, tile, shape)` on every warp for each tile of the walk, if the block
@@ -254,10 +256,17 @@ struct MainloopSm90 {
           if constexpr (A) from.a.template load<down, 1>(to.a, landed, 0, at_k);
         }
       }
-      if constexpr (Scaling::present && A) {
+      if constexpr (kLanesCopy && A) {
         DISTMM_UNROLL
         for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
-          scales.fetch(shared.scales[at.lap][at.index][i], first + i * kKBlockElements<Element>);
+          auto& to = shared.stages[at.index][i];
+          const int at_k = first + i * kKBlockElements<Element>;
+          if constexpr (requires { from.a.template gather<down>(to.a, at_k); }) {
+            from.a.template gather<down>(to.a, at_k);
+          } else if constexpr (Tile::gathered) {
+            from.b.template gather<share>(to.b, at_k);
+          }
+          if constexpr (Scaling::present) scales.fetch(shared.scales[at.lap][at.index][i], at_k);
         }
         ptx::mbarrier_arrive_after_copies(landed);
       }

@@ -42,7 +42,10 @@ class OperandReader {
     at_ = {ptx::redux_max<kWarpSize>(at_.index), ptx::redux_max<kWarpSize>(at_.lap)};
   }
 
-  DISTMM_DEVICE void wait_filled() { shared_.ring.wait_filled(at_); }
+  DISTMM_DEVICE void wait_filled() {
+    shared_.ring.wait_filled(at_);
+    if constexpr (Tile::gathered) ptx::fence_proxy_async_shared();  // cp.async precedes wgmma
+  }
 
   // For a k-block of a stage that has landed. See block_scales.cuh.
   DISTMM_DEVICE auto factors(int k_block) const {

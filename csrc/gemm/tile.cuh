@@ -28,9 +28,10 @@ struct ClusterPlace {
 // above the other, which share their columns of b. Or, if `SplitsK`, the launch may make
 // clusters of any size, whose blocks each take a share of one tile's K. If `Trimmed`, the
 // launch may make tiles narrower than `Cols`; see gemm/trim.cuh. If `Ragged`, a tile may start at
-// any row, and the rows past its `shape` belong to another; see gemm/grouped_scheduler.cuh.
+// any row, and the rows past its `shape` belong to another; see gemm/grouped_scheduler.cuh. If
+// `Gathered`, the load warp's lanes copy one of its operands; see gemm/loader.cuh.
 template <int Rows, int Cols, int Cluster, bool SplitsK = false, bool Trimmed = false,
-          bool Ragged = false>
+          bool Ragged = false, bool Gathered = false>
 struct TileShape {
   static constexpr int rows = Rows;
   static constexpr int cols = Cols;
@@ -38,6 +39,7 @@ struct TileShape {
   static constexpr bool splits_k = SplitsK;
   static constexpr bool trimmed = Trimmed;
   static constexpr bool ragged = Ragged;
+  static constexpr bool gathered = Gathered;
   static constexpr bool clustered = Cluster > 1 || SplitsK;
   static_assert(Cluster == 1 || !SplitsK);
 

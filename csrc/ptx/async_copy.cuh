@@ -14,6 +14,15 @@ DISTMM_DEVICE void copy_word_async(void* to, const T* from) {
                : "memory");
 }
 
+// Copies 16 aligned bytes past L1. Unless they `exist`, it reads nothing and writes zeros.
+DISTMM_DEVICE void copy_vector_async(void* to, const void* from, bool exist) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(u32{exist})
+      : "memory");
+}
+
 // One of the barrier's arrivals, which happens once this thread's copies have landed.
 DISTMM_DEVICE void mbarrier_arrive_after_copies(Mbarrier& barrier) {
   asm volatile(

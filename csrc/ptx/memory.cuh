@@ -141,6 +141,12 @@ DISTMM_DEVICE void store_release_gpu(u64* address, u64 value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+DISTMM_DEVICE u64 load_acquire_gpu(const u64* address) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
 DISTMM_DEVICE u64 load_relaxed_gpu(const u64* address) {
   u64 value;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");

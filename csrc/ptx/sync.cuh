@@ -13,6 +13,11 @@ DISTMM_DEVICE u32 warp_ballot(bool vote) { return __ballot_sync(kAllLanes, vote)
 DISTMM_DEVICE int warp_broadcast(int value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
+// The same within each run of `Lanes` lanes, from which `lane` counts.
+template <int Lanes>
+DISTMM_DEVICE int run_broadcast(int value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane, Lanes);
+}
 DISTMM_DEVICE int count_bits(u32 mask) { return __popc(mask); }
 DISTMM_DEVICE int lowest_bit(u32 mask) { return __ffs(mask) - 1; }
 

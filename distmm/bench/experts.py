@@ -1,7 +1,8 @@
 """`grouped_matmul`, timed on the two matmuls of one rank's experts."""
 
 import importlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,11 @@ class Layer(NamedTuple):
     hidden: int
     inner: int
 
+    @property
+    def sizes(self) -> tuple[tuple[int, int], ...]:
+        """N and K of its two matmuls."""
+        return (2 * self.inner, self.hidden), (self.hidden, self.inner)
+
 
 class Contender(NamedTuple):
     run: Callable[[Any], object]  # takes a weight and its scales
@@ -38,54 +44,67 @@ LAYERS = (
 MEAN_ROWS = (4, 32, 256, 1024)
 # The nth most popular expert gets rows in proportion to n to that power.
 ROUTINGS = {"random": 0.0, "skewed": -1.0}
+KINDS = [(dtype, routing) for dtype in (graphs.DTYPE, FP8) for routing in ROUTINGS]
 _MOST_MASKED = 32  # mean rows for which DeepGEMM has its masked layout
 _PADDED_ROWS = 128  # of each expert, in both of DeepGEMM's layouts
-_CALLS, _WEIGHT_BYTES = 4, 150 << 20  # in a graph, and the least of all its weights together
+CALLS, _WEIGHT_BYTES = 4, 150 << 20  # in a graph, and the least of all its weights together
+
+
+def chosen_layers(setup: Setup) -> list[tuple[Layer, int]]:
+    """With their mean rows. A shape of the user's is those rows, H and I, of 8 experts."""
+    if torch.cuda.get_device_capability(setup.group.device) != (9, 0):
+        return []
+    if setup.shapes is SHAPES:
+        return [(layer, rows) for layer in LAYERS for rows in MEAN_ROWS]
+    return [(Layer(f"{n}x{k}", 8, n, k), m) for m, n, k in setup.shapes if n % 16 == k % 16 == 0]
 
 
 def cases(setup: Setup) -> list[Case]:
-    """A shape of the user's is the mean rows, H and I, of 8 experts."""
-    if torch.cuda.get_device_capability(setup.group.device) != (9, 0):
-        return []
-    chosen = [(Layer(f"{n}x{k}", 8, n, k), m) for m, n, k in setup.shapes if n % 16 == k % 16 == 0]
-    if setup.shapes is SHAPES:
-        chosen = [(layer, rows) for layer in LAYERS for rows in MEAN_ROWS]
-    kinds = [(dtype, routing) for dtype in (graphs.DTYPE, FP8) for routing in ROUTINGS]
-    return [partial(_measure, setup, *each, *kind) for kind in kinds for each in chosen]
+    return [partial(_measure, setup, *x, *kind) for kind in KINDS for x in chosen_layers(setup)]
 
 
-def _counts(experts: int, mean: int, routing: str) -> list[int]:
-    generator = torch.Generator().manual_seed(mean)
+def random_picks(experts: int, count: int, routing: str) -> Tensor:
+    generator = torch.Generator().manual_seed(count // experts)
     shares = (torch.randperm(experts, generator=generator) + 1.0) ** ROUTINGS[routing]
-    picks = torch.multinomial(shares, experts * mean, replacement=True, generator=generator)
-    return picks.bincount(minlength=experts).tolist()
+    return torch.multinomial(shares, count, replacement=True, generator=generator)
+
+
+def rotation(device: torch.device, layer: Layer, dtype: torch.dtype) -> list[Any]:
+    """For each call of a graph: both weights as a checkpoint has them, each with its scales."""
+    copies = ceil_div(_WEIGHT_BYTES, 3 * math.prod(layer[1:]) * dtype.itemsize)
+    weights = [
+        [_weights(device, layer.experts, *size, dtype) for size in layer.sizes]
+        for _ in range(min(copies, CALLS))
+    ]
+    return (weights * CALLS)[:CALLS]
+
+
+def pairs(
+    device: torch.device, layer: Layer, picks: Tensor, dtype: torch.dtype, names: Iterable[str]
+) -> tuple[dict[str, list[Contender]], dict[str, str]]:
+    """Each of those contenders' two matmuls, and why any can't run."""
+    counts = picks.bincount(minlength=layer.experts).tolist()
+    rows = [(_operand(graphs.random(device, len(picks), k), dtype, 1), n) for n, k in layer.sizes]
+    contenders, skipped = {}, {}
+    for name in names:
+        try:
+            contenders[name] = [_CONTENDERS[name](a, counts, n) for a, n in rows]
+        except (ImportError, NotImplementedError) as error:
+            skipped[name] = str(error)
+    return contenders, skipped
+
+
+def both(pair: list[Contender], weights: Any) -> None:
+    for contender, weight in zip(pair, weights, strict=True):
+        contender.run(weight)
 
 
 def _measure(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing: str) -> Row:
-    device, counts = setup.group.device, _counts(layer.experts, mean, routing)
-    sizes = (2 * layer.inner, layer.hidden), (layer.hidden, layer.inner)
-    copies = ceil_div(
-        _WEIGHT_BYTES, 3 * layer.experts * layer.hidden * layer.inner * dtype.itemsize
-    )
-    weights = [
-        [_weights(device, layer.experts, *size, dtype) for size in sizes]
-        for _ in range(min(copies, _CALLS))
-    ]
-    rows = [_operand(graphs.random(device, sum(counts), k), dtype, 1) for _, k in sizes]
-    contenders, skipped = {}, {}
-    for name, make in _CONTENDERS.items():
-        try:
-            contenders[name] = [make(a, counts, n) for a, (n, _) in zip(rows, sizes, strict=True)]
-        except (ImportError, NotImplementedError) as error:
-            skipped[name] = str(error)
-
-    def both(pair: list[Contender], of: Any) -> None:
-        for contender, weight in zip(pair, of, strict=True):
-            contender.run(weight)
-
+    device, picks = setup.group.device, random_picks(layer.experts, layer.experts * mean, routing)
+    contenders, skipped = pairs(device, layer, picks, dtype, _CONTENDERS)
     ways: dict[str, graphs.Way] = {name: partial(both, pair) for name, pair in contenders.items()}
-    turns: Any = (weights * _CALLS)[:_CALLS]
-    times = graphs.replay_times(setup, captured := graphs.capture(device, ways, turns), _CALLS)
+    captured = graphs.capture(device, ways, turns := rotation(device, layer, dtype))
+    times = graphs.replay_times(setup, captured, len(turns))
     case, ratios = f"{layer.name}, {mean} rows", {}
     for name in [*captured][1:]:
         for ours, theirs in zip(contenders["distmm"], contenders[name], strict=True):

@@ -22,6 +22,7 @@ from distmm.bench import (
     local,
     lockstep,
     mirror,
+    moe,
     report,
     slow_link,
     split,
@@ -40,6 +41,9 @@ _ONE_GPU: dict[str, Any] = {
     "block-fp8": dense_layers.block_scaled_cases,
     "swiglu": dense_layers.swiglu_cases,
     "grouped": experts.cases,
+    "moe": moe.cases,
+    "moe-training": moe.training_cases,
+    "moe-link": moe.link_cases,
     **{suite: partial(split.cases, suite) for suite in split.SUITES},
     "link": slow_link.cases,
     "held": held.cases,
@@ -54,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "latency: small collectives by each protocol, and through the host's memory; "
         "matmul: one GPU against cuBLAS; fp8: against torch._scaled_mm; block-fp8: with block "
         "scales, against that and DeepGEMM; swiglu: against cuBLAS and a compiled activation; "
-        "grouped: experts' matmuls, against DeepGEMM and torch; split, all-reduce, norm, "
+        "grouped: experts' matmuls, against DeepGEMM and torch; moe: the whole layer, alone "
+        "and on one rank of 8; moe-training: with its backward pass; moe-link: over PCIe; "
+        "split, all-reduce, norm, "
         "all-gather: the reduce-scatter and those operations, on concurrent ranks on shares of one "
         "GPU; link: overlap over PCIe; held: beside a kernel that holds some SMs; host: time in "
         "Python; ranks: every collective on the launched ranks. The default is ranks under a "

@@ -93,5 +93,11 @@ def _sample(operation: Any, dtype: torch.dtype, group: distmm.Group) -> dict[str
     values["weight"] = square.new_empty(64, dtype=default_out_dtype(dtype))
     if "offsets" in operation.arguments:
         values |= {"b": square[None], "offsets": square.new_zeros(1, dtype=torch.int32)}
+    if "w_in" in operation.arguments:
+        x = square.new_empty(64, 64, dtype=default_out_dtype(dtype))
+        values |= {"x": x, "expert_ids": x[:, :1].int(), "expert_weights": x[:, :1]}
+        values |= {"w_in": square[None], "w_out": square[None, :32]}
     required = operation.signature.parameters.keys() - operation.defaults.keys()
-    return {name: values[name] for name in required}
+    return {
+        name: values[name] for name in required | values.keys() & operation.arguments & {"group"}
+    }

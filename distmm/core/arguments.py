@@ -41,6 +41,13 @@ def _integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
 
 
+def whole_number(name: str, value: Any) -> Any:
+    """`index` would fix a symbolic size at its present value."""
+    if (value := value if isinstance(value, torch.SymInt) else _integer(name, value)) < 0:
+        raise ValueError(f"{name} must not be negative, but is {value}")
+    return value
+
+
 def _counts(name: str, value: Any) -> tuple[int, ...]:
     try:  # `index` would fix a symbolic size at its present value
         return tuple([x if isinstance(x, _WHOLE) else operator.index(x) for x in value])

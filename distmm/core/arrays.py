@@ -65,7 +65,8 @@ def not_an_array(name: str, value: Any) -> TypeError:
 
 def as_tensors(kinds: Mapping[str, Any], given: Named) -> Named:
     """The arguments, with torch's tensors as they are and views of other arrays where possible."""
-    library, tensors = _library("a", given["a"]), dict(given)
+    lead = next(iter(kinds))
+    library, tensors = _library(lead, given[lead]), dict(given)
     for name in (*kinds, "out"):
         value = given[name]
         if library == "torch" and type(value) in PLAIN:
@@ -84,10 +85,11 @@ def _convert(name: str, array: Any, kinds: Mapping[str, Any], library: str, so_f
         return array
     if array is None and (name == "out" or not kinds[name].required):
         return None
+    lead = next(iter(kinds))
     if isinstance(array, numbers.Real) and name in kinds and kinds[name].scale:
-        return torch.full((), float(array), dtype=torch.float32, device=so_far["a"].device)
+        return torch.full((), float(array), dtype=torch.float32, device=so_far[lead].device)
     if (found := _library(name, array)) != library:
-        raise TypeError(f"a is a {library} array but {name} is a {found} array; use one kind")
+        raise TypeError(f"{lead} is a {library} array but {name} is a {found} array; use one kind")
     if array.dtype.kind not in "fc" and not (name in kinds and kinds[name].integers):
         raise TypeError(f"{name} has dtype {array.dtype}, but must be floating-point or complex")
     return _as_tensor(name, array, library)
@@ -114,9 +116,9 @@ def view(name: str, array: Any) -> Tensor:
     return torch.from_dlpack(array)
 
 
-def stream_of(array: Any) -> AbstractContextManager[Any]:
+def stream_of(array: Any, name: str = "a") -> AbstractContextManager[Any]:
     """Makes the current stream of the array's library torch's."""
-    cupy = _library("a", array) == "CuPy"
+    cupy = _library(name, array) == "CuPy"
     return _cupy_stream(torch.device("cuda", array.device.id)) if cupy else nullcontext()
 
 

@@ -1,5 +1,6 @@
 """Checks of how a call's arguments go together."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -21,15 +22,15 @@ _RESULT_DTYPES = {
 
 
 def check_arrays(kinds: dict[str, Array], given: arrays.Named, of_group: Any) -> None:
-    """All are dense tensors on the device of the first, `a`, which is the group's if given."""
-    device = None
+    """All are dense tensors on the device of the first, which is the group's if given."""
+    device, lead = None, next(iter(kinds))
     for name, kind in kinds.items():
         if (value := given[name]) is None and not kind.required:
             continue
         for item in value if kind.many and isinstance(value, (list, tuple)) else (value,):
             if isinstance(item, Tensor):
                 place = device or of_group or item.device
-                _check_place(name, item, place, "a" if device else "the group")
+                _check_place(name, item, place, lead if device else "the group")
                 device = place
             elif item is not None or kind.required:
                 raise arrays.not_an_array(name, item)
@@ -42,9 +43,9 @@ def _check_place(name: str, tensor: Tensor, device: torch.device, of: str) -> No
         raise ValueError(f"{name} is on device {tensor.device}, but {of} is on {device}")
 
 
-def check_device(a: Tensor) -> None:
-    if not (a.is_cuda or a.is_cpu):
-        raise ValueError(f"a is on device {a.device}, but must be on the CPU or a CUDA GPU")
+def check_device(name: str, x: Tensor) -> None:
+    if not (x.is_cuda or x.is_cpu):
+        raise ValueError(f"{name} is on device {x.device}, but must be on the CPU or a CUDA GPU")
 
 
 def check_operands(a: Tensor, b: Tensor) -> None:
@@ -81,28 +82,38 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 
 def check_bias(
-    bias: Tensor | None, n: int, out_dtype: torch.dtype, experts: int | None = None
+    bias: Tensor | None, n: int, out_dtype: torch.dtype, experts: int | None = None, side: str = ""
 ) -> None:
     if bias is None:
         return
+    name = f"bias_{side}" if side else "bias"
     form, shape = ("[N]", (n,)) if experts is None else ("[E, N]", (experts, n))
     if bias.shape != shape:
-        raise ValueError(f"bias must have shape {form} = {list(shape)}, but has {list(bias.shape)}")
+        raise ValueError(
+            f"{name} must have shape {form} = {list(shape)}, but has {list(bias.shape)}"
+        )
     if not holds(out_dtype, bias.dtype):
         raise TypeError(
-            f"bias has dtype {dtype_name(bias.dtype)}, which the result's dtype, "
+            f"{name} has dtype {dtype_name(bias.dtype)}, which the result's dtype, "
             f"{dtype_name(out_dtype)}, can't hold; convert it"
         )
 
 
-def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+def check_leads_with_experts(name: str, scale: Tensor | None, experts: int) -> None:
+    if scale is not None and math.prod(scale.shape) != 1 and scale.shape[0] != experts:
+        raise ValueError(f"{name} must lead with E = {experts}, but has shape {list(scale.shape)}")
+
+
+def check_out(
+    out: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, lead: str = "a"
+) -> None:
     if not isinstance(out, Tensor):
         raise arrays.not_an_array("out", out)
-    _check_place("out", out, device, "a")
+    _check_place("out", out, device, lead)
     if out.dtype != dtype:
         raise TypeError(
             f"out has dtype {dtype_name(out.dtype)}, but the result has {dtype_name(dtype)}"
-            + "; out_dtype chooses another" * (dtype.itemsize > 1)
+            + "; out_dtype chooses another" * (dtype.itemsize > 1 and lead == "a")
         )
     if out.shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}, but the result has {list(shape)}")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distmm.comm.group import Group, communicator
 from distmm.core import arrays, checks
-from distmm.core.arguments import Arguments, Array, Option
+from distmm.core.arguments import GROUP, Arguments, Array, Option
 from distmm.core.prepare import Preparation
 from distmm.core.shapes import Shape
 from distmm.kernels import select
@@ -22,7 +22,7 @@ Given = dict[str, Any]
 # Fills the results from the arguments.
 Launch = Callable[[Given, list[Tensor]], None]
 
-_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Result(NamedTuple):
@@ -46,6 +46,7 @@ class Operation:
     # Subclasses for the calls whose options give them other arguments or results; see `resolve`.
     variants: ClassVar[tuple[type["Operation"], ...]] = ()
     suffix: ClassVar[str] = ""  # of a variant's operator
+    weight: ClassVar[str] = "b"  # the argument that may be FP8
     reads_out: ClassVar[bool] = False  # if so its operator takes `out` first, and returns nothing
 
     results: list[Result]
@@ -101,7 +102,7 @@ class Operation:
         names = ("a", "b", "bias") if given["out_dtype"] is None else ("a", "b")
 
         def cast(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype) if tensor.dtype in _AUTOCAST else tensor
+            return tensor.to(dtype) if tensor.dtype in AUTOCAST else tensor
 
         return given | {name: arrays.map_leaves(cast, given[name]) for name in names}
 
@@ -113,6 +114,7 @@ class Operation:
     options: ClassVar[dict[str, Option]]
     frozen: ClassVar[list[tuple[str, Any, Any]]]
     collective: ClassVar[bool]
+    lead: ClassVar[str]  # its first array, whose kind and device the others must have
     arrays_and_out_in: ClassVar[Callable[[Given], tuple[Any, ...]]]
     options_in: ClassVar[Callable[[Given], tuple[Any, ...]]]
 
@@ -141,7 +143,7 @@ class Operation:
         cls.arrays = {name: kind for name, kind in kinds if isinstance(kind, Array)}
         cls.options = {name: kind for name, kind in kinds if isinstance(kind, Option)}
         cls.frozen = [(name, x.convert, x.freeze) for name, x in cls.options.items() if x.freeze]
-        cls.collective = "group" in cls.arguments
+        cls.collective, cls.lead = GROUP in cls.arguments.values(), next(iter(cls.arrays))
         cls.arrays_and_out_in = itemgetter(*cls.arrays, "out")
         cls.options_in = itemgetter(*(name for name, x in cls.options.items() if not x.freeze))
 
@@ -159,8 +161,8 @@ class Operation:
 
     @classmethod
     def autocast(cls, given: Given) -> Given:
-        a = given["a"]
-        if given["out"] is not None or given.get("writer") is not None or a.dtype not in _AUTOCAST:
+        a = given[cls.lead]
+        if given["out"] is not None or given.get("writer") is not None or a.dtype not in AUTOCAST:
             return given
         if a.device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(a.device.type):
             return given
@@ -169,11 +171,12 @@ class Operation:
     @classmethod
     def check(cls, given: Given) -> "Operation":
         """Of a call on real tensors."""
-        comm = communicator(given["group"]) if "group" in given else None
+        group = given.get("group")
+        comm = communicator(group) if cls.collective or group is not None else None
         if comm is not None:
             comm.check()
         checks.check_arrays(cls.arrays, given, comm.device if comm else None)
-        checks.check_device(given["a"])
+        checks.check_device(cls.lead, given[cls.lead])
         return cls(given, *((comm.rank, comm.size) if comm else (0, 1)))
 
     def specify(self, group: Group | None) -> tuple[MatmulCall, list[KernelSpec]]:

@@ -40,7 +40,7 @@ class Plan:
 
     def __init__(self, checked: "Operation", given: "Given") -> None:
         self.checked = checked
-        self.launch, device = checked.load(given.get("group")), given["a"].device
+        self.launch, device = checked.load(given.get("group")), given[checked.lead].device
         self._token = object()  # stands for it in `_apart`, which must not keep it alive
         self.allocators = [_allocator(x.shape, x.dtype, device) for x in checked.results]
 
@@ -115,7 +115,8 @@ def get(operation: "type[Operation]", given: "Given", key: Any, plans: Any) -> P
         plan = get(operation, bare, key_of(operation, bare), plans)
         for result, out in zip(plan.checked.results, operation.outs(given), strict=False):
             if out is not None:
-                checks.check_out(out, result.shape, result.dtype, given["a"].device)
+                device = given[lead := operation.lead].device
+                checks.check_out(out, result.shape, result.dtype, device, lead)
         return keep(plans, key, plan)
     # Without its shapes and counts, the key finds the first plan for such a call at any size.
     sizeless = key and (key[:3], *filterfalse(tuple.__instancecheck__, key))

@@ -41,7 +41,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> selec
 def _as_run(operation: "type[Operation]", given: "Given") -> "Given":
     """With tensors as autocast would leave them, and with no `out`."""
     tensors = arrays.as_tensors(operation.arrays, given | {"out": None})
-    if isinstance(given["a"], torch.Tensor):
+    if isinstance(given[operation.lead], torch.Tensor):
         tensors = operation.autocast(tensors | {"out": given["out"]})
     return tensors | {"out": None}
 
@@ -73,9 +73,9 @@ class Preparation:
         given = operation.bound(args, kwargs)
         operation = operation.resolve(given)
         self._operation, self._group, self._comm = operation, group, communicator(group)
-        if given.get("group", group) is not group:
+        if operation.collective and given["group"] is not group:
             raise ValueError(f"the call's group must be this one, not {given['group']!r}")
-        self._a, self._given = given["a"], _as_run(operation, given)
+        self._a, self._given = given[operation.lead], _as_run(operation, given)
         self._checked = operation.check(self._given | {"group": group})
         with arrays.stream_of(self._a):  # a local matmul's tile depends on the SMs of its stream
             self._call, self._specs = self._checked.specify(given.get("group"))

@@ -1,6 +1,7 @@
 """`alpha * a @ b + bias` on one rank, of which every operation has at least one."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -87,24 +88,50 @@ class Product:
         return dict(self.types, batch=folding.batch, m=folding.m, n=self.shape[-1], k=self.a[-1])
 
 
-class Feeder:
-    """Hands a kernel its tensors in the forms that docs/kernels.md promises."""
+class WeightForms:
+    """Gives a weight, its bias and its scales the forms that docs/kernels.md promises."""
+
+    def __init__(self, call: MatmulCall, fold: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._fold_b, self._dtype, self._scaled = fold, call.out_dtype, call.dtype == FP8
+        self._blocks, self._gated = call.block_scales, call.gated
+
+    def of(self, b: Any, bias: Any, scale: Any) -> tuple[Any, Any, Any]:
+        if not self._gated:
+            return self._formed(b, bias, scale)
+        pairs, biases, factors = zip(*map(self._formed, *self._halves(b, bias, scale)), strict=True)
+        return pairs, None if biases[0] is None else biases, factors
+
+    def _formed(self, b: Tensor, bias: Any, scale: Any) -> tuple[Tensor, Any, Any]:
+        if self._scaled:
+            scale = scales.for_weight(scale, b, self._blocks)
+            scale = self._fold_b(scale) if self._fold_b else scale
+        b = self._fold_b(b) if self._fold_b else b
+        return b, bias if bias is None else dense(bias, self._dtype), scale
+
+    def _halves(self, b: Any, bias: Any, scale: Any) -> tuple[Any, Any, Any]:
+        """The two weights of a gated activation, their biases and their scales."""
+        if isinstance(b, Tensor):
+            biases = (None, None) if bias is None else bias.tensor_split(2, -1)
+            return b.tensor_split(2, -1), biases, scales.halves(scale, b.shape[-1], self._blocks)
+        present = leaves(bias)
+        biases = [torch.zeros_like(*present) if x is None else x for x in bias] if present else None
+        return b, biases or (None, None), scale or (None, None)
+
+
+class Feeder(WeightForms):
+    """Hands a kernel all of its tensors in those forms."""
 
     def __init__(self, call: MatmulCall, folding: Folding, kernel: Bound) -> None:
+        self._flat, self._accumulates = len(folding.product) == 2, call.accumulate
+        super().__init__(call, None if self._flat else folding.fold_b)
         # Python calls a method faster than an object.
-        self.kernel, self._folding, self._dtype = kernel.__call__, folding, call.out_dtype  # type: ignore[operator]
-        self._flat, self._scaled = len(folding.product) == 2, call.dtype == FP8
-        self._blocks, self._gated, self._accumulates = (
-            call.block_scales,
-            call.gated,
-            call.accumulate,
-        )
+        self.kernel, self._folding = kernel.__call__, folding  # type: ignore[operator]
         self._own_scales = getattr(call, "_scales_travel", False)
         # Whether the kernel can take `a`, `b` and a new result as they are.
         self.direct = self._flat and not (self._scaled or call.has_bias or call.writer)
 
     def launch(self, given: Given, results: list[Tensor]) -> None:
-        if self.direct and (given["out"] is None or _writable(results[0])):
+        if self.direct and (given["out"] is None or writable(results[0])):
             self.kernel(given["a"], given["b"], None, results[0])
         else:
             self.feed(given, results[0])
@@ -129,28 +156,8 @@ class Feeder:
 
     def weight(self, given: Given, out: Tensor) -> Weight:
         """All that `feed` would hand over but `a` and its scales. `write_back` must follow."""
-        if not self._gated:
-            b, bias, scale = self._formed(given["b"], given["bias"], given["scale_b"])
-            return Weight(b, bias, self.target_for(out), scale)
-        pairs, biases, factors = zip(*map(self._formed, *self._halves(given)), strict=True)
-        return Weight(pairs, None if biases[0] is None else biases, self.target_for(out), factors)
-
-    def _formed(self, b: Tensor, bias: Any, scale: Any) -> tuple[Tensor, Any, Any]:
-        if self._scaled:
-            scale = scales.for_weight(scale, b, self._blocks)
-            scale = scale if self._flat else self._folding.fold_b(scale)
-        b = b if self._flat else self._folding.fold_b(b)
-        return b, bias if bias is None else dense(bias, self._dtype), scale
-
-    def _halves(self, given: Given) -> tuple[Any, Any, Any]:
-        """The two weights of a gated activation, their biases and their scales."""
-        b, bias, scale = given["b"], given["bias"], given["scale_b"]
-        if isinstance(b, Tensor):
-            biases = (None, None) if bias is None else bias.tensor_split(2, -1)
-            return b.tensor_split(2, -1), biases, scales.halves(scale, b.shape[-1], self._blocks)
-        present = leaves(bias)
-        biases = [torch.zeros_like(*present) if x is None else x for x in bias] if present else None
-        return b, biases or (None, None), scale or (None, None)
+        b, bias, scale = self.of(given["b"], given["bias"], given["scale_b"])
+        return Weight(b, bias, self.target_for(out), scale)
 
     def fold(self, result: Tensor) -> Tensor:
         return result if self._flat else self._folding.fold_result(result)
@@ -158,7 +165,7 @@ class Feeder:
     def target_for(self, out: Tensor) -> Tensor:
         """What the kernel is to fill: `out`, a view of it, or a stand-in for `write_back`."""
         folded = self.fold(out)
-        if _writable(folded):
+        if writable(folded):
             return folded
         stand_in = folded.new_empty(folded.shape)
         return stand_in.copy_(folded) if self._accumulates else stand_in
@@ -168,7 +175,7 @@ class Feeder:
             self._folding.unfold_into(out, target)
 
 
-def _writable(out: Tensor) -> bool:
+def writable(out: Tensor) -> bool:
     return out.stride()[-1] == 1 and not (out.is_neg() or out.is_conj())
 
 

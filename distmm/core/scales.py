@@ -37,11 +37,11 @@ def check_scale_a(a: Tensor, b: Tensor, scale: Tensor | None) -> bool:
     raise _misshapen("scale_a", given, a, forms)
 
 
-def check_scale_b(b: Tensor, scale: Tensor | None) -> tuple[bool, int]:
+def check_scale_b(b: Tensor, scale: Tensor | None, name: str = "scale_b") -> tuple[bool, int]:
     """Returns whether they are block scales, and how many columns may share one: 128 or 1."""
     if scale is None:
         return False, SCALE_BLOCK
-    _check_dtype("scale_b", scale, b)
+    _check_dtype(name, scale, b)
     (*batch, k, n), given = b.shape, list(scale.shape)
     if scale.numel() == 1 or _broadcasts(given, [*batch, 1, n]):
         return False, SCALE_BLOCK if given[-1:] in ([], [1]) else 1
@@ -53,22 +53,27 @@ def check_scale_b(b: Tensor, scale: Tensor | None) -> tuple[bool, int]:
         "each block of 128 x 128": [blocks_in(k), blocks_in(n)],
         "each column's blocks of 128": [blocks_in(k), n],
     }
-    raise _misshapen("scale_b", given, b, forms)
+    raise _misshapen(name, given, b, forms)
 
 
 def check_scales(weights: Sequence[dict[str, Any]], halved: bool) -> BlockScales | None:
     """For one weight or a gated pair. If `halved`, a gated activation takes the halves of one."""
     a, b = weights[0]["a"], weights[0]["b"]
-    scales = [weight["scale_b"] for weight in weights]
     of_a = check_scale_a(a, b, weights[0]["scale_a"])
-    of_b, widths = zip(*[check_scale_b(b, scale) for scale in scales], strict=True)
-    if not (of_a or any(of_b)):
-        return None
+    of_b, blocks = check_weight_scales(b, [weight["scale_b"] for weight in weights], halved)
+    return blocks if of_a or of_b else None
+
+
+def check_weight_scales(
+    b: Tensor, scales: Sequence[Any], halved: bool, name: str = "scale_b"
+) -> tuple[bool, BlockScales]:
+    """Returns whether any changes along K, and their form if they are taken as block scales."""
+    of_b, widths = zip(*[check_scale_b(b, scale, name) for scale in scales], strict=True)
     straddles = halved and of_b[0] and b.shape[-1] > SCALE_BLOCK and b.shape[-1] // 2 % SCALE_BLOCK
     if straddles or min(widths) == 1:
-        return BlockScales(1)
+        return any(of_b), BlockScales(1)
     dtypes = {torch.float32 if scale is None else scale.dtype for scale in scales}
-    return BlockScales(SCALE_BLOCK, dtypes.pop() if len(dtypes) == 1 else torch.float32)
+    return any(of_b), BlockScales(SCALE_BLOCK, dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 
 def for_rows(scale: Any, shape: Sequence[int], device: torch.device) -> Any:
@@ -135,7 +140,7 @@ def _misshapen(
     batch = list(operand.shape[:-2])
     *others, last = (f"{batch + shape} for {what}" for what, shape in forms.items())
     hint = ". For a weight stored [N, K], pass the transpose of its scales too" * (
-        name == "scale_b"
+        name != "scale_a"
     )
     return ValueError(
         f"{name} has shape {given}, but must have one element, or be {', '.join(others)} or "

@@ -19,6 +19,7 @@ class Traits(NamedTuple):
     block_scales: BlockScales | None = None
     gated: bool = False
     ragged: bool = False
+    gathered: bool = False
 
 
 class Architecture(ABC):
@@ -29,6 +30,7 @@ class Architecture(ABC):
     largest_bytes: int  # of a tile that a writer holds
     traits = Traits()
     sends_packets = False  # whether its small collectives take the low-latency protocol
+    gathers_rows = False  # whether its mainloop takes the loaders of csrc/experts
 
     @abstractmethod
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
@@ -55,7 +57,8 @@ class Architecture(ABC):
 
     def tile_shape(self, tile: Tile, splits_k: bool = False) -> str:
         """The C++ type of a tile that isn't trimmed."""
-        flags = ", ".join(str(x).lower() for x in (splits_k, False, self.traits.ragged))
+        chosen = splits_k, False, self.traits.ragged, self.traits.gathered
+        flags = ", ".join(str(x).lower() for x in chosen)
         return f"TileShape<{tile.rows}, {tile.cols}, {tile.cluster}, {flags}>"
 
     def declines(self, call: MatmulCall) -> str | None:

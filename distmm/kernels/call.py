@@ -225,7 +225,61 @@ class AllGatherCall(_OnGroup, MatmulCall):
         return not (self.batch and self.m and self.k)
 
 
-GroupCall = ReduceScatterCall | AllGatherCall
+@dataclass(frozen=True, kw_only=True)
+class MoeCall(MatmulCall):
+    """A private call: a layer of experts, for at most m tokens of n = k values in `out_dtype`.
+
+    `dtype` is the weights', and the bias and the block scales of a `MatmulCall` are those of w_in.
+    """
+
+    experts: int  # of this rank
+    inner: int
+    top_k: int
+    first_expert: int | None  # in an all-reduce, which skips the ids that it doesn't hold
+    has_bias_out: bool
+    block_scales_out: BlockScales | None
+    # In a backward pass: which of w_in, w_out, bias_in and bias_out get gradients, and whether
+    # those of the two weights are transposed.
+    wanted: tuple[bool, ...] | None = None
+    transposed: tuple[bool, ...] = ()
+
+    @property
+    def operation(self) -> str:
+        return "moe"
+
+    @property
+    def ranks(self) -> int:
+        """That exchange tokens."""
+        return 1
+
+    @property
+    def rows(self) -> int:
+        """The most that this rank's experts can get."""
+        return self.ranks * self.m * self.top_k
+
+    @property
+    def width(self) -> int:
+        """Of w_in."""
+        return self.inner * (1 + self.gated)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupMoeCall(_OnGroup, MoeCall):
+    """All ranks have the same m."""
+
+    group: Group
+    signature: str
+
+    @property
+    def operation(self) -> str:
+        return "moe" if self.first_expert is None else "moe_all_reduce"
+
+    @property
+    def ranks(self) -> int:
+        return self.group.size if self.first_expert is None else 1
+
+
+GroupCall = ReduceScatterCall | AllGatherCall | GroupMoeCall
 
 
 def typical_experts(call: GroupedCall) -> MatmulCall:

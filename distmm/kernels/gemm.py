@@ -104,6 +104,7 @@ def gemm_build(
     order: type[Struct] = BandOrder,
     loader: type[Struct] = TensorLoader,
     early: bool = True,
+    loader_header: str | None = None,
     **others: Any,
 ) -> Build:
     """Joins the kernel to a mainloop and a writer: the only place where they meet."""
@@ -116,6 +117,7 @@ def gemm_build(
             scheduler,
             architecture.header,
             header,
+            *filter(None, [loader_header]),
         ),
         prelude=f"using Chosen = {config}<{architecture.mainloop(dtype, tile)}, {name}>;",
         entry="matmul_kernel<Chosen>",
@@ -139,7 +141,8 @@ class Gemm:
         assert build is not None and tile is not None
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
-        self._tensors = loader = getattr(self.loader, "gate", self.loader)
+        self._described = getattr(self.loader, "described", self.loader)
+        self._tensors = loader = getattr(self._described, "gate", self._described)
         # The boxes are those of one weight, of which a gated tile has two.
         m, n, rows = call.m, call.n // (1 + call.gated), tile.rows
         cols = tile.cols // (2 if call.gated else tile.cluster)
@@ -180,10 +183,15 @@ class Gemm:
         self.turns = self._units * tile.cluster * tile.splits  # of all blocks
         self.blocks = min(self.turns, tile.blocks_on(sms))
 
-    def load_from(self, a: Tensor, b: Any) -> object:
-        """Aim the loader; `b` may be a gated pair. Hold the result until the launch is queued."""
-        if gated := type(b) is tuple:
-            aim: object = [(x.data_ptr(), x.stride()) for x in (a, *b)]
+    def load_from(self, a: Tensor | None, b: Any) -> object:
+        """Aim the loader, and hold the result until the launch is queued.
+
+        `b` may be a gated pair. `a` is None for a loader that gathers it.
+        """
+        gated = type(b) is tuple
+        if gated or a is None:
+            tensors = (a, *b) if gated else (b,)
+            aim: object = [(x.data_ptr(), x.stride()) for x in tensors if x is not None]
         else:
             aim = a.data_ptr(), a.stride(), b.data_ptr(), b.stride()
         if aim == self._aim:
@@ -192,12 +200,13 @@ class Gemm:
         a_boxes, b_boxes = (
             (self._b_boxes, self._a_boxes) if swapped else (self._a_boxes, self._b_boxes)
         )
-        rows, up_copy = describe_operand(a, True, a_boxes), None
+        up_copy = None
         if gated:
             weight, (up, up_edge, up_copy) = describe_pair(b, False, b_boxes)
-            self.loader.up_map, self.loader.up_edge_map = up[0], (up_edge or up)[0]
+            self._described.up_map, self._described.up_edge_map = up[0], (up_edge or up)[0]
         else:
             weight = describe_operand(b, False, b_boxes)
+        rows = weight if a is None else describe_operand(a, True, a_boxes)
         (loader.a_map, loader.a), a_edge, a_copy = weight if swapped else rows
         (loader.b_map, loader.b), b_edge, b_copy = rows if swapped else weight
         if a_edge:
@@ -209,7 +218,11 @@ class Gemm:
         return a_copy, b_copy, up_copy
 
     def scale_by(self, scale_a: Tensor, scale_b: Any) -> None:
-        (m, n), loader = self._lines, self._tensors
+        self._tensors.scale_a = Scale.of(scale_a, -2, self._lines[0])
+        self.scale_weight_by(scale_b)
+
+    def scale_weight_by(self, scale_b: Any) -> None:
+        n = self._lines[1]
         if type(scale_b) is tuple:
-            scale_b, self.loader.up_scale = scale_b[0], Scale.of(scale_b[1], -1, n)
-        loader.scale_a, loader.scale_b = Scale.of(scale_a, -2, m), Scale.of(scale_b, -1, n)
+            scale_b, self._described.up_scale = scale_b[0], Scale.of(scale_b[1], -1, n)
+        self._tensors.scale_b = Scale.of(scale_b, -1, n)

@@ -127,11 +127,11 @@ class FusedOuter(FusedMatmul):
     ) -> object:
         kernel.order.offsets = Offsets.of(named["offsets"], self._call.k)
         tensors = kernel.loader.tensors
-        (tensors.a_map, a), (tensors.b_map, b) = map(_by_rows, (a, b))
+        (tensors.a_map, a), (tensors.b_map, b) = map(by_rows, (a, b))
         return a, b
 
 
-def _by_rows(matrix: Tensor) -> tuple[Any, Tensor]:
+def by_rows(matrix: Tensor) -> tuple[Any, Tensor]:
     """Its descriptor, and what that describes: the matrix or a copy."""
     if (found := describe_ragged(matrix, (PANEL_SIDE,), 3)) is None:
         matrix = padded_like(matrix).copy_(matrix)

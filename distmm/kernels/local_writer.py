@@ -55,6 +55,10 @@ class LocalWriter(NamedTuple):
         return cls("", user.cpp, user.params_type, inlined=user.inlined)
 
 
+def cpp_activation(name: Any) -> str:
+    return f"Gated<{_FUNCTIONS[GATED[name]]}>" if name in GATED else _FUNCTIONS[name]
+
+
 @cache
 def built_in(
     out: torch.dtype,
@@ -67,8 +71,7 @@ def built_in(
         return LocalWriter(
             "writers/local_store.cuh", f"LocalStore<{CPP_TYPES[out]}>", LocalStoreParams
         )
-    gated = activation in GATED
-    function = f"Gated<{_FUNCTIONS[GATED[activation]]}>" if gated else _FUNCTIONS[activation]
+    gated, function = activation in GATED, cpp_activation(activation)
     if accumulates:
         header, name, maps = "accumulating", "Accumulating", 1
     elif keeps:

@@ -143,9 +143,12 @@ class FusedMatmul(Kernel):
         assert tile is not None and spec.build is not None
         params = spec.build.parameters[-1]()
         kernel = self._new_gemm(spec, BandOrder(_band(call, tile, spec.sms)), params)
-        store = StoreBinding(call, tile, kernel.c_tma_ops.maps, params, self._writer)
+        store = self._new_store(tile, kernel, params)
         self._gemms[current_stream(self._gpu.index)] = kernel, store
         return kernel, store
+
+    def _new_store(self, tile: Tile, kernel: gemm.Gemm, params: Any) -> StoreBinding:
+        return StoreBinding(self._call, tile, kernel.c_tma_ops.maps, params, self._writer)
 
     def _new_gemm(self, spec: KernelSpec, bands: BandOrder, params: Struct) -> gemm.Gemm:
         return gemm.Gemm(self._gpu, spec, bands, params)

@@ -14,14 +14,14 @@ from distmm.kernels.call import GATED
 from distmm.kernels.fallback.activations import FUNCTIONS
 from distmm.torch_ops.autograd import Gradient
 
-_NAME = one_of(*FUNCTIONS, *GATED)
-ACTIVATION: Arguments = {"activation": Option("str?", _NAME.convert, (type(None),))}
+NAME = one_of(*FUNCTIONS, *GATED)
+ACTIVATION: Arguments = {"activation": Option("str?", NAME.convert, (type(None),))}
 
 
 def check_call(given: Given) -> None:
     """What the public function refuses, though its operator has a list for every `b`."""
     if given["activation"] is not None:
-        _NAME.convert("activation", given["activation"])
+        NAME.convert("activation", given["activation"])
     if given["writer"] is not None:
         name = "activation" if given["activation"] else "accumulate"
         raise ValueError(f"{name} can't be used with a writer, which decides what is stored")
@@ -48,33 +48,3 @@ class NotKept(Gradient):
             "this call kept nothing for its activation's gradient, since its inputs seemed to "
             "require none; trace or export it with inputs that do"
         )
-
-
-def of_inputs(name: str, kept: Tensor, of_result: Any, of_kept: Any, weights: int) -> list[Any]:
-    """The gradient of the product with each of that many weights, or None where none arrived.
-
-    `kept` is the activation's input. It gets a gradient of its own only in a second derivative.
-    """
-    if of_result is None:
-        return [None] * weights if of_kept is None else list(of_kept.tensor_split(weights, -1))
-    if name in GATED:
-        gate, up = kept.tensor_split(2, -1)
-        of_up = of_result * FUNCTIONS[GATED[name]](gate)
-        parts = [_of_input(GATED[name], gate, of_result * up), of_up]
-        parts = parts if weights == 2 else [torch.cat(parts, -1)]
-    else:
-        parts = [_of_input(name, kept, of_result)]
-    if of_kept is None:
-        return parts
-    return [x + y for x, y in zip(parts, of_kept.tensor_split(weights, -1), strict=True)]
-
-
-def _of_input(name: str, x: Tensor, arrived: Tensor) -> Any:
-    aten = torch.ops.aten
-    if name == "relu":
-        return aten.threshold_backward(arrived, x, 0)
-    if name != "silu":
-        return aten.gelu_backward(arrived, x, approximate="none" if name == "gelu" else "tanh")
-    if not torch.is_grad_enabled():  # it has no derivative of its own
-        return aten.silu_backward(arrived, x)
-    return arrived * x.sigmoid() * (1 + x * (1 - x.sigmoid()))

@@ -11,7 +11,7 @@ from distmm.comm import names
 from distmm.core import shapes
 from distmm.core.operation import Given
 from distmm.core.weights import is_gated
-from distmm.ops.activation import of_inputs
+from distmm.kernels.fallback.activations import of_inputs
 from distmm.ops.gradients import OfList
 
 

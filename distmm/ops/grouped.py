@@ -1,6 +1,5 @@
 """`grouped_matmul`."""
 
-import math
 from typing import Any, ClassVar
 
 import torch
@@ -106,21 +105,20 @@ def _check_experts(weight: Given, out_dtype: torch.dtype) -> None:
             f"offsets must have shape [E] = [{experts}], but has {list(offsets.shape)}"
         )
     checks.check_bias(bias, n, out_dtype, experts)
-    if scale is not None and math.prod(scale.shape) != 1 and scale.shape[0] != experts:
-        raise ValueError(f"scale_b must lead with E = {experts}, but has shape {list(scale.shape)}")
+    checks.check_leads_with_experts("scale_b", scale, experts)
 
 
 def _with_broadcast_scales(given: Given) -> Given:
-    """One for each expert, or for each of its columns, gets the dimensions of `b`."""
     if given["scale_b"] is None:
         return given
+    return given | {"scale_b": map_leaves(broadcast_scale, given["scale_b"])}
 
-    def broadcast(scale: Tensor) -> Tensor:
-        while scale.ndim in (1, 2):
-            scale = scale[:, None]
-        return scale
 
-    return given | {"scale_b": map_leaves(broadcast, given["scale_b"])}
+def broadcast_scale(scale: Tensor) -> Tensor:
+    """One for each expert, or for each of its columns, gets the dimensions of the weights."""
+    while scale.ndim in (1, 2):
+        scale = scale[:, None]
+    return scale
 
 
 @defines(Grouped)

@@ -11,8 +11,8 @@ from distmm.core.arguments import DTYPE, NUMBER, OPERANDS, Array
 from distmm.core.operation import Given, Launch, Operation, Result
 from distmm.core.product import Product, check_types
 from distmm.kernels.call import MatmulCall, OuterCall, accumulator, made
+from distmm.kernels.fallback.activations import of_inputs
 from distmm.kernels.spec import Bound
-from distmm.ops.activation import of_inputs
 from distmm.ops.gradients import transposed
 from distmm.torch_ops import operators
 from distmm.torch_ops.autograd import Gradient

@@ -12,8 +12,9 @@ from distmm.core.operation import Given, Launch, Operation, Result
 from distmm.core.product import Feeder, Product, check_types
 from distmm.core.writer import Writer, code_of, narrowed
 from distmm.kernels.call import MatmulCall, made
+from distmm.kernels.fallback.activations import of_inputs
 from distmm.kernels.spec import Bound
-from distmm.ops.activation import ACTIVATION, NotKept, check_call, needs_gradients, of_inputs
+from distmm.ops.activation import ACTIVATION, NotKept, check_call, needs_gradients
 from distmm.ops.gradients import OfList, OfProduct
 from distmm.torch_ops.route import defines
 

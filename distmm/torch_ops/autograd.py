@@ -105,7 +105,7 @@ def refuse_transforms(operation: type[Operation], tensors: list[Tensor], allowed
 
 
 def _set_up(ctx: Any, operation: type[Operation], given: Given, results: list[Tensor]) -> None:
-    b = given["b"]
+    b = given[operation.weight]
     if FP8 in ([x.dtype for x in b] if type(b) is list else (b.dtype,)):
         name = next(x for x in operation.arrays if any(map(_requires_grad, leaves(given[x]))))
         raise ValueError(

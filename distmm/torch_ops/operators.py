@@ -45,7 +45,7 @@ def parameters_of(operation: type[Operation]) -> str:
     parameters = []
     for name, kind in _parameters(operation):
         parameter = f"{kind.schema} {name}" if kind else "str group_name"
-        if name in operation.defaults:
+        if kind and name in operation.defaults:
             default = operation.defaults[name]
             parameter += f"={json.dumps(default) if isinstance(default, str) else default}"
         parameters.append(parameter)
@@ -57,13 +57,13 @@ def parameters_of(operation: type[Operation]) -> str:
 
 def run_named(operation: type[Operation], given: Given) -> list[Tensor]:
     if operation.collective:
-        given["group"] = group_named(given["group"], given["a"].device)
+        given["group"] = group_named(given["group"], given[operation.lead].device)
     return run(operation, given)
 
 
 def new_results(operation: type[Operation], given: Given) -> list[Tensor]:
     results = _checked(operation, given).results
-    return [given["a"].new_empty(x.shape, dtype=x.dtype) for x in results]
+    return [given[operation.lead].new_empty(x.shape, dtype=x.dtype) for x in results]
 
 
 def flops_of(operation: type[Operation], given: Given) -> int:

@@ -58,7 +58,7 @@ def defines(operation: type[Operation]) -> Callable[[_Function], _Function]:
             return chosen.pack(given, _route(chosen, given))
 
         function = _by_name(operation.signature, enter)
-        function.__kwdefaults__ = operation.defaults
+        function.__defaults__, function.__kwdefaults__ = declared.__defaults__, operation.defaults
         OPERATIONS[functools.update_wrapper(function, declared)] = operation
         return cast(_Function, function)
 
@@ -76,7 +76,7 @@ def _by_name(signature: inspect.Signature, enter: Callable[[Given], Any]) -> Any
 def _route(operation: type[Operation], given: Given) -> list[Any]:
     if operation.collective and not isinstance(given["group"], (Group, Named)):
         communicator(given["group"])
-    if not isinstance(given["a"], Tensor):
+    if not isinstance(given[operation.lead], Tensor):
         return _untraced(_on_other_arrays, operation, given)
     tensors = arrays.as_tensors(operation.arrays, given)
     if is_dynamo_compiling() or _autocasting():
@@ -89,10 +89,10 @@ def _route(operation: type[Operation], given: Given) -> list[Any]:
 
 def _on_other_arrays(operation: type[Operation], given: Given) -> list[Any]:
     """NumPy's or CuPy's."""
-    with arrays.stream_of(given["a"]):
+    with arrays.stream_of(given[operation.lead], operation.lead):
         results = _on_tensors(operation, arrays.as_tensors(operation.arrays, given))
         pairs = zip_longest(results, _outs(operation, given))
-        return [arrays.given_back(x, given["a"], out) for x, out in pairs]
+        return [arrays.given_back(x, given[operation.lead], out) for x, out in pairs]
 
 
 def _on_tensors(operation: type[Operation], given: Given) -> list[Any]:
@@ -118,7 +118,7 @@ def _on_tensors(operation: type[Operation], given: Given) -> list[Any]:
 
 def _eagerly(operation: type[Operation], given: Given, tracked: bool) -> list[Any]:
     if isinstance(given.get("group"), Named):
-        given = given | {"group": group_named(given["group"].name, given["a"].device)}
+        given = given | {"group": group_named(given["group"].name, given[operation.lead].device)}
     step = autograd.run_tracked if tracked else run
     if not profiler._is_profiler_enabled:
         return step(operation, given)
@@ -129,16 +129,16 @@ def _eagerly(operation: type[Operation], given: Given, tracked: bool) -> list[An
 
 def _by_operator(operation: type[Operation], given: Given) -> list[Any]:
     # The dispatcher would take a tensor on the meta device as a request for shapes alone.
-    a, group = given["a"], given.get("group")
+    a, group = given[operation.lead], given.get("group")
     known = group.device if isinstance(group, Group) and a.is_meta else None
     checks.check_arrays(operation.arrays, given, known)
-    checks.check_device(a)
+    checks.check_device(operation.lead, a)
     outs = _outs(operation, given)
     call = operators.call if given.get("writer") is None else writers.call
     results = call(operation, operation.for_operator(operation.converted(given)))
     for i, out in enumerate(outs):
         if out is not None and out is not results[i]:
-            checks.check_out(out, results[i].shape, results[i].dtype, a.device)
+            checks.check_out(out, results[i].shape, results[i].dtype, a.device, operation.lead)
             results[i] = out.copy_(results[i])
     return results
 

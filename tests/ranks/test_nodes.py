@@ -1,11 +1,12 @@
 """Ranks that are told they are on several nodes."""
 
+import random
 import warnings
 from functools import partial
 
 import pytest
 import torch
-from support import data, operations
+from support import data, moe, operations
 from support.machine import DEVICE
 from support.nodes import captured, on_gpus, on_nodes
 
@@ -62,6 +63,18 @@ def test_random_shapes_strides_and_splits(nodes, seed):
 def test_the_other_operations(nodes, name, m):
     call = operations.case(nodes, name, m, 72, 41)
     call.check(nodes.run(call.call))
+
+
+def test_every_token_picks_experts_on_one_node(names, new_world):
+    with new_world() as world:
+        (group,), rng = world.groups, random.Random(0)
+        whole = moe.random_layer(rng, "relu", (2 * world.size, 72, 40), BF16, world.device)
+        own = whole.share(2 * group.rank, 2).given | {"group": group}
+        each = [moe.random_tokens(rng, 30, 3, 72, [0, 1], BF16, world.device) for _ in names]
+        tokens = each[group.rank]
+        moe.assert_right(distmm.moe(**tokens, **own), moe.promised(tokens, whole), whole)
+        total = distmm.moe_all_reduce(**each[0], **own, first_expert=2 * group.rank)
+        moe.assert_right(total, moe.promised(each[0], whole), whole)
 
 
 def test_fp8_scales_follow_their_rows(nodes):

@@ -27,9 +27,9 @@ class Mirror(Machine):
 
 
 @contextmanager
-def _standing_in(machine, compiler, kernel, describer, steps=None):
+def _standing_in(machine, compiler, kernel, describer, **choices):
     target = distmm.Device("gpu", "cuda", compiler.architecture.arch if kernel else "")
-    with machine, pytest.MonkeyPatch.context() as patch, forcing(tile=kernel, steps=steps):
+    with machine, pytest.MonkeyPatch.context() as patch, forcing(tile=kernel, **choices):
         patch.setattr(f"{describer}.describe", lambda device: target)
         patch.setattr("distmm.jit.driver.gpu", lambda index: machine.gpus[0])
         patch.setattr(compiler.architecture, "declines", lambda call: None)
@@ -46,10 +46,11 @@ def local(compiler, tile, seed=0, clusters=1):
 
 
 @contextmanager
-def mirror(compiler, kernel, steps=None, **keywords):
+def mirror(compiler, kernel, steps=None, packets=None, **keywords):
     """torch multiplies wherever cuBLAS or a local `matmul` would."""
     machine = Mirror(compiler, 0, [2], eager=True)
-    with _standing_in(machine, compiler, kernel, "distmm.comm.devices", steps) as patch:
+    choices = {"steps": steps, "packets": packets}
+    with _standing_in(machine, compiler, kernel, "distmm.comm.devices", **choices) as patch:
         patch.setattr("distmm.testing.mirrors.activate_gpu", lambda _: torch.device("cuda", 0))
         patch.setattr("distmm.testing.mirrors.DeviceMemory", lambda gpu: machine)
         patch.setattr(prepare, "_load", lambda gpu, builds: None)

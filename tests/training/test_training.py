@@ -30,6 +30,7 @@ def test_two_ranks():
         "symm_mem",
         "async_tp",
         "llama",
+        "experts",
     ]
     assert run_ranks(2, files, markers) > 100
 

@@ -1,6 +1,7 @@
 """Gives an architecture every operation."""
 
 from distmm.kernels.architecture import Architecture
+from distmm.kernels.experts.fused import FusedMoe
 from distmm.kernels.gather import FusedAllGather
 from distmm.kernels.grouped import FusedGrouped, FusedOuter
 from distmm.kernels.scatter import FusedReduction
@@ -9,7 +10,7 @@ from distmm.registry import KernelClass, register_builtin
 
 _REDUCTIONS = ("reduce_scatter", "reduce_scatter_norm", "all_reduce", "all_reduce_norm")
 _KERNELS: dict[str, KernelClass] = {"matmul": FusedMatmul, "all_gather_matmul": FusedAllGather}
-_KERNELS |= {"grouped_matmul": FusedGrouped, "grouped_outer": FusedOuter}
+_KERNELS |= {"grouped_matmul": FusedGrouped, "grouped_outer": FusedOuter, "moe": FusedMoe}
 _KERNELS |= {f"matmul_{name}": FusedReduction for name in _REDUCTIONS}
 
 

@@ -39,7 +39,7 @@ class Hopper(Architecture):
     header = "gemm/trimmed_sm90.cuh"
     dtypes = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
     largest_bytes = tiles.LARGEST_BYTES
-    sends_packets = True
+    sends_packets = gathers_rows = True
 
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]

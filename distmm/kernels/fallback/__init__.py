@@ -1,5 +1,5 @@
 """The kernels for every call that the fused ones decline."""
 
-from distmm.kernels.fallback import composed, cpu, cublas, experts, multinode
+from distmm.kernels.fallback import composed, cpu, cublas, experts, moe, moe_all_reduce, multinode
 
-__all__ = ["composed", "cpu", "cublas", "experts", "multinode"]
+__all__ = ["composed", "cpu", "cublas", "experts", "moe", "moe_all_reduce", "multinode"]

@@ -23,7 +23,7 @@ from distmm.kernels.call import (
 from distmm.kernels.chunks import Transfer, gather_build
 from distmm.kernels.fallback.arithmetic import normalise
 from distmm.kernels.fallback.gather_in_steps import GatherInSteps
-from distmm.kernels.fallback.join import Join
+from distmm.kernels.fallback.join import Join, transport_of
 from distmm.kernels.norm import KEYWORDS
 from distmm.kernels.quantize import BY_ROWS, quantize_by_torch
 from distmm.kernels.select import Explanation
@@ -99,17 +99,10 @@ class GatherThenMatmul(Collective):
 
     @classmethod
     def amend(cls, choice: Explanation, call: AllGatherCall) -> Explanation:
-        comm, local = call.comm, select.explain(changed(call, MatmulCall))
-        link, transport = comm.node_link, comm.network.backend
-        if link is not None and comm.node_by_node:
-            transport = f"{link.fabric.name} within a node, {transport} between nodes"
-        elif link is not None and comm.unlinked is None:
-            transport = link.fabric.name
-        else:
-            local = replace(local, fallback=True)
+        local = transport_of(call.comm, select.explain(changed(call, MatmulCall)))
         if GatherInSteps.suits(call):
             choice = replace(choice, kernel=GatherInSteps)
-        return select.with_first_part(choice, replace(local, transport=transport), call)
+        return select.with_first_part(choice, local, call)
 
     @classmethod
     def specify(cls, call: AllGatherCall) -> KernelSpec:

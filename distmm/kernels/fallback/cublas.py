@@ -67,10 +67,14 @@ class PortableReduceScatter(ExchangeKernel):
         self._scatter = Launch(binding.link.gpu, spec.build, self._partial, binding.exchange)
 
     def _launch(self, a: Tensor, b: Tensor, bias: Bias, out: Tensor, **scales: Tensor) -> None:
-        call, binding, link = self._call, self._binding, self._binding.link
-        binding.reserve()
+        call = self._call
+        self._binding.reserve()
         partial = a.new_empty(self._padded, dtype=call.wire_dtype)[..., : call.n]
         multiply(call, a, b, None, partial if a.ndim == 3 else partial[0], **scales)
+        self._reduce(partial, bias, out)
+
+    def _reduce(self, partial: Tensor, bias: Bias, out: Tensor) -> None:
+        binding, link = self._binding, self._binding.link
         self._partial.data = partial.data_ptr()
         binding.aim(bias, out)
         stream = current_stream(link.gpu.index)

@@ -1,6 +1,7 @@
 """An all-gather with no matmul, by whatever transport the group has."""
 
 import ctypes
+from dataclasses import replace
 from itertools import accumulate
 from typing import cast
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from distmm.comm import faults
+from distmm.comm.communicator import Communicator
 from distmm.comm.gloo_transport import bytes_of
 from distmm.comm.host_link import Flags, HostLink
 from distmm.comm.topology import node_of
 from distmm.comm.workspace import Need
 from distmm.kernels.chunks import DeviceGather, Transfer
+from distmm.kernels.select import Explanation
 from distmm.kernels.slots import VECTOR_BYTES
 from distmm.kernels.spec import Kernel, KernelSpec
 from distmm.splits import round_up
@@ -48,6 +51,18 @@ class Join(Kernel):
                 place.copy_(data[: place.numel()].view(place.shape))
         if target is not gathered:
             gathered.copy_(target)
+
+
+def transport_of(comm: Communicator, local: Explanation) -> Explanation:
+    """That of a local kernel, for when a `Join` comes before or after it."""
+    link, backend = comm.node_link, comm.network.backend
+    if link is not None and comm.node_by_node:
+        return replace(
+            local, transport=f"{link.fabric.name} within a node, {backend} between nodes"
+        )
+    if link is not None and comm.unlinked is None:
+        return replace(local, transport=link.fabric.name)
+    return replace(local, transport=backend, fallback=True)
 
 
 def _transport(call: Transfer) -> KernelSpec:

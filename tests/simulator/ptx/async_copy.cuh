@@ -11,6 +11,10 @@ DISTMM_DEVICE void copy_word_async(void* to, const T* from) {
   static_cast<T*>(to)[reinterpret_cast<u64>(from) % 4 / sizeof(T)] = *from;
 }
 
+DISTMM_DEVICE void copy_vector_async(void* to, const void* from, bool exist) {
+  *static_cast<Bytes16*>(to) = exist ? *static_cast<const Bytes16*>(from) : Bytes16{};
+}
+
 DISTMM_DEVICE void mbarrier_arrive_after_copies(Mbarrier& barrier) { mbarrier_arrive(barrier); }
 
 DISTMM_DEVICE void wait_for_copies() {}

@@ -79,6 +79,9 @@ DISTMM_DEVICE u64 atomic_cas_relaxed_gpu(u64* address, u64 expected, u64 value) 
 DISTMM_DEVICE void store_release_gpu(u64* address, u64 value) {
   model::store(address, 8, value, model::Order::release, model::Scope::gpu);
 }
+DISTMM_DEVICE u64 load_acquire_gpu(const u64* address) {
+  return model::load(address, 8, model::Order::acquire, model::Scope::gpu);
+}
 DISTMM_DEVICE u64 load_relaxed_gpu(const u64* address) {
   return model::load(address, 8, model::Order::relaxed, model::Scope::gpu);
 }

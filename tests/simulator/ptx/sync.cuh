@@ -11,6 +11,10 @@ DISTMM_DEVICE u32 warp_ballot(bool vote) { return model::ballot(kAllLanes, vote)
 DISTMM_DEVICE int warp_broadcast(int value, int lane) {
   return model::shuffle(kAllLanes, value, lane);
 }
+template <int Lanes>
+DISTMM_DEVICE int run_broadcast(int value, int lane) {
+  return warp_broadcast(value, lane_index() / Lanes * Lanes + lane);
+}
 DISTMM_DEVICE int count_bits(u32 mask) { return __builtin_popcount(mask); }
 DISTMM_DEVICE int lowest_bit(u32 mask) { return __builtin_ffs(mask) - 1; }
 DISTMM_DEVICE int warp_index() { return warp_broadcast(thread_index() / kWarpSize, 0); }
