@@ -10,6 +10,7 @@ from support.moe import BF16, FP64
 
 import distmm
 from distmm.comm.communicator import Settings
+from distmm.comm.device_link import DryLink
 from distmm.comm.group import communicator
 from distmm.core.operation import Operation
 from distmm.errors import MismatchError, PeerTimeoutError
@@ -177,6 +178,20 @@ def test_a_mirror_gives_what_ranks_with_equal_experts_would(compiler):
     expected = moe.promised(tokens | {"expert_ids": tokens["expert_ids"] % experts}, layer)
     with public.mirror(compiler, SMALL, packets=False) as (_, group):
         moe.assert_right(distmm.moe(**tokens, **layer.given, group=group), expected, layer)
+
+
+def test_a_dry_run_reads_no_routes_from_recycled_memory(compiler, monkeypatch):
+    """`split_gpu` makes one before each new call."""
+    rng, new_empty = random.Random(0), torch.Tensor.new_empty
+    layer = moe.random_layer(rng, "relu", SIZES, BF16, CPU)
+    tokens = moe.random_tokens(rng, 20, 3, SIZES[1], [0, 3], BF16, CPU)
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda *args, **named: new_empty(*args, **named).fill_(-(2**20))
+    )
+    with public.mirror(compiler, SMALL, packets=False) as (machine, group):
+        communicator(group).link = DryLink(communicator(group).link)
+        distmm.moe(**tokens, **layer.given, group=group)
+        assert machine.now_ns > 0
 
 
 def pushed(compiler, seed):

@@ -249,8 +249,8 @@ class Router:
         if link is not None:
             warps = ceil_div(call.m * call.top_k, 32) + link.size
             self._queue(self._route[0], min(ceil_div(warps, 2 * _DISPATCH_WARPS), sms), stream)
-            if link.dry:
-                offsets.zero_()
+            if link.dry:  # the matmuls still run, and read what the route would have set
+                table[words:].zero_()
         part = TokenPart(job.routes, job.inboxes, 0, self._mail.part)
         return Routed(offsets, part, job.pull, (ids, weights, sources, own))
 
