@@ -194,6 +194,17 @@ def test_a_dry_run_reads_no_routes_from_recycled_memory(compiler, monkeypatch):
         assert machine.now_ns > 0
 
 
+def test_a_workspace_beyond_the_loaders_reach_is_refused_every_time(compiler, monkeypatch):
+    rng = random.Random(0)
+    given = moe.random_tokens(rng, 20, 3, SIZES[1], [0, 3], BF16, CPU)
+    given |= moe.random_layer(rng, "relu", SIZES, BF16, CPU).given
+    monkeypatch.setattr("distmm.kernels.experts.routing.FURTHEST_BYTES", 1024)
+    with public.mirror(compiler, SMALL) as (_, group):
+        for _ in range(2):
+            with pytest.raises(ValueError, match="workspace of at most 1024 bytes"):
+                distmm.moe(**given, group=group)
+
+
 def pushed(compiler, seed):
     exchange(compiler, seed, True)
 

@@ -200,7 +200,7 @@ class Router:
         if link is None or link.fabric.workspace is self._workspace:
             return
         call, inbox = cast(GroupMoeCall, self._call), self._mail.inbox
-        workspace = self._workspace = link.reserve(call.signature, self._mail.need(call))
+        workspace = link.reserve(call.signature, self._mail.need(call))
         flag_bytes, job.buffer_bytes, _ = workspace.capacity
         buffers = [view + flag_bytes for view in workspace.views]
         if job.buffer_bytes + link.size * inbox > FURTHEST_BYTES:
@@ -213,6 +213,7 @@ class Router:
             job.origins[peer], job.slots[peer] = buffer + taker * inbox, buffer
         job.call, sums.buffer_bytes = link.call(call.signature), job.buffer_bytes
         sums.call = link.call(faults.extend(call.signature, step="combine"))
+        self._workspace = workspace
 
     def dispatch(self, tokens: Tokens) -> Routed:
         call, job, link = self._call, self._dispatch, self._link
