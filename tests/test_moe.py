@@ -148,6 +148,19 @@ def test_it_compiles_whole_with_any_number_of_tokens(device):
         data.assert_same(*(moe.gradients(f, given, given["x"]) for f in each))
 
 
+def test_one_compilation_serves_every_max_tokens(device):
+    torch.compiler.reset()
+    (tokens, layer), graphs = small(device), []
+
+    @torch.compile(fullgraph=True, dynamic=True, backend=lambda x, _: graphs.append(x) or x)
+    def compiled(most):
+        return distmm.moe(**tokens, **layer.given, group=group, max_tokens=most)
+
+    with distmm.init(device=device) as group:
+        data.assert_same(compiled(10), compiled(11))
+    assert len(graphs) == 1
+
+
 def test_autocast_and_numpy(device):
     tokens, layer = small(device, FP32, "relu", biased=True)
     with torch.autocast(device.type, BF16):
@@ -202,6 +215,7 @@ BAD = [
     ("scale_in", lambda _: 2.0, TypeError, "scale_in is for float8_e4m3fn"),
     ("activation", lambda _: None, ValueError, "activation must be"),
     ("max_tokens", lambda _: 8, ValueError, "x has 9 tokens, but max_tokens is 8"),
+    ("max_tokens", lambda _: 2**64, ValueError, "max_tokens must fit in int64"),
     ("max_tokens", lambda _: 9.5, TypeError, "max_tokens must be an integer"),
     ("group", lambda _: "all", TypeError, "group must be what distmm.init returns"),
 ]

@@ -42,9 +42,11 @@ def _integer(name: str, value: Any) -> int:
 
 
 def whole_number(name: str, value: Any) -> Any:
-    """`index` would fix a symbolic size at its present value."""
-    if (value := value if isinstance(value, torch.SymInt) else _integer(name, value)) < 0:
+    """`index` would fix a symbolic size at its present value. Dynamo shows one as an int."""
+    if (value := value if type(value) in _WHOLE else _integer(name, value)) < 0:
         raise ValueError(f"{name} must not be negative, but is {value}")
+    if value >= 2**63:
+        raise ValueError(f"{name} must fit in int64, but is {value}")
     return value
 
 
