@@ -17,7 +17,7 @@ from distmm.kernels.exchange import BandOrder
 from distmm.kernels.local_writer import StoreBinding, built_in
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.store import FusedMatmul, matmul_build
-from distmm.kernels.tensors import PANEL_SIDE, Layout, describe_ragged, padded_like
+from distmm.kernels.tensors import PANEL_SIDE, Layout, describe_ragged, padded_like, row_major
 from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
 from distmm.splits import ceil_div, round_up
@@ -91,7 +91,9 @@ class FusedGrouped(FusedMatmul):
         order.offsets = Offsets.of(named.pop("offsets"), self._call.m)
         for i, (*place, nbytes) in enumerate(() if self._call.accumulate else store.targets):
             order.tails[i] = ZeroedTail(*place, round_up(nbytes, ALIGNMENT))
-        return super()._aim(kernel, store, a, b, **named)
+        # A tile starts at any row, but TMA starts only on 16 bytes of the contiguous dimension.
+        a = row_major(a)
+        return a, super()._aim(kernel, store, a, b, **named)
 
 
 @cache

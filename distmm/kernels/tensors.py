@@ -34,6 +34,13 @@ def padded_like(tensor: Tensor, alignment: int = ALIGNMENT) -> Tensor:
     return tensor.new_empty(*outer, round_up(cols, alignment // tensor.itemsize))[..., :cols]
 
 
+def row_major(matrix: Tensor) -> Tensor:
+    """The matrix or a copy, which `describe_operand` won't take as transposed."""
+    if not matrix.numel() or _as_tma_sees(_matrix(matrix), swapped=False):
+        return matrix
+    return padded_like(matrix).copy_(matrix)
+
+
 def line_bytes(cols: int, itemsize: int) -> int:
     """Of the boxes that move so many columns. Half of a gated tile may need the narrower kind."""
     return math.gcd(cols * itemsize, SWIZZLE_BYTES)

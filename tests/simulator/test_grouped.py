@@ -35,6 +35,15 @@ def test_uneven_experts(compiler):
         check_bad_offsets(CPU)
 
 
+@pytest.mark.parametrize("k", [1, 72])
+def test_experts_start_anywhere_in_an_a_whose_columns_are_contiguous(compiler, k):
+    counts = 3, 0, 13
+    a, b = data.integers((k, sum(counts)), BF16, 0).T, data.integers((len(counts), k, 8), BF16, 1)
+    with local(compiler, SMALL):
+        result = distmm.grouped_matmul(a, b, offsets_of(counts, CPU))
+    data.assert_same(result, by_expert(a.double(), b.double(), counts).to(BF16))
+
+
 @pytest.mark.every_architecture
 def test_gradients(compiler):
     with local(compiler, SMALL, clusters=2):
