@@ -1,18 +1,52 @@
-"""Our entries for the functions that run a layer of experts. They report, and run transformers'."""
+"""Our entries for the functions that run one device's experts."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor
 
-from distmm.transformers import reports
+from distmm.ops.moe import moe
+from distmm.transformers import layouts, reports, scales
 
 
 def in_place_of(theirs: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(theirs)
-    def forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        reports.of_class(type(experts).__name__, "distmm doesn't take transformers' experts")
-        return theirs(experts, *args, **kwargs)
+    def forward(
+        experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any, **more: Any
+    ) -> Any:
+        x, ids, weights = hidden_states, top_k_index, top_k_weights
+        found = "it got further arguments" if more else layouts.arguments(experts, x, weights)
+        if isinstance(found, str):
+            reports.of_experts(experts, found)
+            if x.device.type == "cpu" and _can_dequantise(experts):
+                return _dequantised(experts, x, ids, weights)
+            return theirs(experts, x, ids, weights, **more)
+        if experts._is_expert_parallel:  # an id past the last stands for another rank's expert
+            ids = torch.where(ids < experts.num_experts, ids, -1)
+        return moe(x, ids, weights, **found).to(x.dtype)
 
     return forward
+
+
+def _can_dequantise(experts: Any) -> bool:
+    return layouts.is_fp8(experts) and not (
+        scales.format_obstacle(experts, experts.down_proj, experts.down_proj_scale_inv)
+        or layouts.block_obstacle(experts)
+    )
+
+
+def _dequantised(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+    """transformers has no FP8 kernels for a CPU, and would have dequantised as it loaded."""
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    wide = copy.copy(experts)
+    wide._parameters = {
+        name: scales.dequantised(
+            getattr(experts, name), getattr(experts, f"{name}_scale_inv"), x.dtype
+        )
+        for name in layouts.names(experts).values()
+    }
+    return grouped_mm_experts_forward(wide, x, ids, weights)

@@ -4,16 +4,19 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from distmm.transformers import experts, styles
+from distmm.core.arguments import whole_number
+from distmm.transformers import expert_parallel, experts, quantizer, styles
 
 _OLDEST = "5.27"
 
 # Each registry's module and name, and what makes our entry from the one that is there.
 _REGISTRIES: tuple[tuple[str, str, Callable[[Any], Any]], ...] = (
     ("distributed.tensor_parallel", "ALL_PARALLEL_STYLES", styles.in_place_of),
+    ("distributed.expert_parallel", "EPImplementationInterface", expert_parallel.in_place_of),
     ("integrations.moe", "ALL_EXPERTS_FUNCTIONS", experts.in_place_of),
     ("integrations.finegrained_fp8", "ALL_FP8_EXPERTS_FUNCTIONS", experts.in_place_of),
 )
+_QUANTIZERS = "quantizers.auto", "AUTO_QUANTIZER_MAPPING"
 
 
 class _Swap(NamedTuple):
@@ -22,18 +25,32 @@ class _Swap(NamedTuple):
     theirs: Any
     ours: Any
 
+    def put(self, entry: Any) -> None:
+        if isinstance(self.registry, dict):
+            self.registry[self.key] = entry
+        else:
+            self.registry.register(self.key, entry)
+
 
 _swaps: list[_Swap] = []
 
 
-def enable() -> None:
-    """From now on, `from_pretrained` gives models whose row-parallel layers run through distmm.
+def enable(*, max_tokens: int | None = None) -> None:
+    """Run the row-parallel layers, experts and FP8 layers of models loaded from now on in distmm.
 
-    Every rank must call it. A second call changes nothing.
+    Every rank must call it. A second call changes only `max_tokens`.
+
+    Args:
+        max_tokens: The most tokens in any rank's batch, for experts whose ranks have different
+            batches. Without it, their hosts tell each other their counts at every such layer.
     """
+    if max_tokens is not None and (max_tokens := whole_number("max_tokens", max_tokens)) < 1:
+        raise ValueError(f"max_tokens must be positive, but is {max_tokens}")
+    expert_parallel.max_tokens = max_tokens
     if _swaps:
         return
     _check_version()
+    loaders = _registry(*_QUANTIZERS)
     _swaps.extend(
         [
             _Swap(registry, key, theirs, make(theirs))
@@ -42,15 +59,16 @@ def enable() -> None:
             for key, theirs in registry.items()
         ]
     )
+    _swaps.append(_Swap(loaders, "fp8", loaders["fp8"], quantizer.in_place_of(loaders["fp8"])))
     for swap in _swaps:
-        swap.registry.register(swap.key, swap.ours)
+        swap.put(swap.ours)
 
 
 def disable() -> None:
-    """Undo `enable` for the models that are loaded from now on."""
+    """Undo `enable` for the models that are loaded from now on, and for one device's experts."""
     for swap in _swaps:
         if swap.registry.get(swap.key) is swap.ours:  # else the program has since put in its own
-            swap.registry.register(swap.key, swap.theirs)
+            swap.put(swap.theirs)
     _swaps.clear()
 
 
@@ -68,11 +86,14 @@ def _check_version() -> None:
 
 
 def _registry(module: str, name: str) -> Any:
-    """A new instance, which has the entries that `register` sets and no instance's overrides."""
+    """A dict, or a new instance, with the entries that `register` sets and no one's overrides."""
     try:
-        return type(getattr(importlib.import_module(f"transformers.{module}"), name))()
+        found = getattr(importlib.import_module(f"transformers.{module}"), name)
     except (ImportError, AttributeError) as error:
         raise _unusable(f"this one has no transformers.{module}.{name}") from error
+    if isinstance(found, dict):
+        return found
+    return found() if isinstance(found, type) else type(found)()
 
 
 def _unusable(reason: str) -> ImportError:

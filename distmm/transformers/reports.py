@@ -11,7 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from distmm.comm import names
 from distmm.core import fallbacks
 
+MISSCALED = "its packed shards end within FP8 blocks, which transformers then scales wrongly"
 _PATH = "transformers' own path"
+_PARALLEL = "_distmm_parallel"
 
 
 def reporter(layer: nn.Module, mesh: DeviceMesh | None) -> fallbacks.FallBack:
@@ -19,7 +21,7 @@ def reporter(layer: nn.Module, mesh: DeviceMesh | None) -> fallbacks.FallBack:
     group_name = None
     if mesh is not None and mesh.ndim == 1:
         group_name = names.of_process_group(mesh.get_group())
-    return fallbacks.reporter(_name_of(layer), _PATH, group_name)
+    return fallbacks.reporter(_name_of(layer), _PATH, group_name, loud=(MISSCALED,))
 
 
 def on_each_call(layer: nn.Module, mesh: DeviceMesh | None, reason: str) -> None:
@@ -33,8 +35,19 @@ def on_each_call(layer: nn.Module, mesh: DeviceMesh | None, reason: str) -> None
     layer.forward = forward
 
 
+def for_parallel_experts(experts: nn.Module, mesh: DeviceMesh) -> fallbacks.FallBack:
+    """From now on `of_experts` leaves this layer out, so that a call is counted once."""
+    setattr(experts, _PARALLEL, True)
+    return reporter(experts, mesh)
+
+
+def of_experts(experts: nn.Module, reason: str) -> None:
+    if not hasattr(experts, _PARALLEL):
+        _of_class(type(experts).__name__, reason)
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def of_class(name: str, reason: str) -> None:
+def _of_class(name: str, reason: str) -> None:
     """For a layer that no style is applied to, so that neither its path nor a group is known."""
     fallbacks.note(name, reason)
 

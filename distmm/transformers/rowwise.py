@@ -12,7 +12,7 @@ from distmm.comm import names
 from distmm.core import arrays, fallbacks
 from distmm.nn import fused
 from distmm.ops.all_reduce import matmul_all_reduce
-from distmm.transformers import reports
+from distmm.transformers import fp8, reports
 
 _ROLE = "_distmm_rowwise"
 
@@ -26,7 +26,7 @@ class _Role(NamedTuple):
     fall_back: fallbacks.FallBack
 
 
-def take_over(layer: nn.Module, mesh: DeviceMesh, style: Any) -> None:
+def take_over(layer: nn.Module, mesh: DeviceMesh, style: Any, is_fp8: bool) -> None:
     """`layer` has the style's forward pass, which stays for the calls that ours can't take."""
     if mesh.ndim != 1 or style.output_layouts != Replicate() or not style.use_local_output:
         reason = "its style doesn't sum over a 1-D mesh into a plain tensor on every rank"
@@ -35,7 +35,7 @@ def take_over(layer: nn.Module, mesh: DeviceMesh, style: Any) -> None:
     group_name, fall_back = names.of_process_group(mesh.get_group()), reports.reporter(layer, mesh)
     takes_shards = style.input_layouts == Shard(-1)
     setattr(layer, _ROLE, _Role(mesh, group_name, style, takes_shards, layer.forward, fall_back))
-    layer.forward = MethodType(_forward, layer)
+    layer.forward = MethodType(_fp8_forward if is_fp8 else _forward, layer)
 
 
 def _forward(layer: nn.Linear, input: Any) -> Any:
@@ -49,6 +49,14 @@ def _forward(layer: nn.Linear, input: Any) -> Any:
     group: Any = names.Named(role.group_name)
     own = _own_features(layer, input, role)
     return matmul_all_reduce(own, fused.local(weight).T, group, bias=fused.local(bias))
+
+
+def _fp8_forward(layer: nn.Linear, input: Any) -> Any:
+    role = getattr(layer, _ROLE)
+    if fp8.obstacle(layer, input.to_local() if isinstance(input, DTensor) else input):
+        return role.theirs(input)  # which reaches the layer's own product, and that reports
+    group: Any = names.Named(role.group_name)
+    return matmul_all_reduce(group=group, **fp8.arguments(layer, _own_features(layer, input, role)))
 
 
 def _own_features(layer: nn.Linear, x: Tensor, role: _Role) -> Tensor:

@@ -52,3 +52,17 @@ def mesh(group):
 def _fresh_compiler():
     if UNDER_TORCHRUN:
         torch.compiler.reset()
+
+
+@pytest.fixture
+def transformers_enabled(group, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # which transformers would download for a GPU
+    if (
+        DEVICE == "cuda"
+    ):  # transformers takes this for the GPU's number, but the ranks may share one
+        monkeypatch.setenv("LOCAL_RANK", str(group.device.index))
+    else:  # it also takes a GPU wherever there is one
+        monkeypatch.setattr(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))
+    distmm.transformers.enable()
+    yield
+    distmm.transformers.disable()

@@ -1,108 +1,47 @@
 """Stock transformers and peft after `distmm.transformers.enable`, against one process."""
 
 import sys
-from collections import Counter
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 from support import data, docs, downloads
-from support.machine import DEVICE, HOPPER
+from support.machine import DEVICE
+from support.models import (
+    DTYPE,
+    LAYERS,
+    MARKS,
+    REDUCE,
+    SIZES,
+    adapted,
+    assert_like_one_process,
+    checkpoint,
+    load,
+    runs,
+    styled,
+    text,
+    train,
+    whole,
+)
 from support.styles import Doubled
-from support.training import assert_as_accurate_overall
 from torch import nn
-from torch.distributed.tensor import DTensor, Shard
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig, StaticCache
+from torch.distributed.tensor import Shard
+from transformers import LlamaConfig, StaticCache
 from transformers.distributed import DistributedConfig
+from transformers.distributed.expert_parallel import EPImplementationInterface
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, RowwiseParallel
 from transformers.integrations.finegrained_fp8 import FP8Linear
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import distmm
 
-REDUCE, LAYERS, VOCABULARY = "matmul_all_reduce", 2, 96
-# The fused kernel needs 16 bits. On a CPU, 32 show smaller errors.
-DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 96,
-    "intermediate_size": 192,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 3,
-    "head_dim": 16,
-    "eos_token_id": None,
-}
-
-pytestmark = pytest.mark.filterwarnings("ignore:Passing `tp_plan` directly")
-
-
-@pytest.fixture(autouse=True)
-def _enabled(group, monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # which transformers would download for a GPU
-    if (
-        DEVICE == "cuda"
-    ):  # transformers takes this for the GPU's number, but the ranks may share one
-        monkeypatch.setenv("LOCAL_RANK", str(group.device.index))
-    else:  # it also takes a GPU wherever there is one
-        monkeypatch.setattr(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))
-    distmm.transformers.enable()
-    yield
-    distmm.transformers.disable()
-
-
-def checkpoint(config, tmp_path_factory):
-    """A folder that rank 0 saves a random model in, with values that 16 bits can hold."""
-    folder = [None]
-    if dist.get_rank() == 0:
-        torch.manual_seed(0)
-        model, folder[0] = (
-            AutoModelForCausalLM.from_config(config),
-            tmp_path_factory.mktemp("model"),
-        )
-        for name, parameter in model.named_parameters():
-            if name.endswith("bias"):
-                nn.init.normal_(parameter, std=0.02)
-        model.bfloat16().save_pretrained(folder[0])
-    dist.broadcast_object_list(folder, device=torch.device("cpu"))
-    return folder[0]
+pytestmark = MARKS
 
 
 @pytest.fixture(scope="module")
 def llama(group, tmp_path_factory):
     return checkpoint(LlamaConfig(**SIZES, mlp_bias=True), tmp_path_factory)
-
-
-def load(folder, dtype=DTYPE, **options):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
-    return model if options else model.to(DEVICE)
-
-
-def text(*shape):
-    return torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def runs(calls):
-    counts = Counter()
-    for entry in calls:
-        counts[entry.name] += entry.runs
-        assert not (entry.kernel and entry.fallback) or (DEVICE == "cuda" and not HOPPER), calls
-    return counts
-
-
-def assert_like_one_process(results, compute):
-    """`compute(dtype)` gives the same list of results from one process."""
-    truths = compute(torch.float64)
-    if torch.float32 == DTYPE:
-        torch.testing.assert_close(results, [truth.to(DTYPE) for truth in truths])
-    else:
-        for each in zip(results, compute(DTYPE), truths, strict=True):
-            assert_as_accurate_overall(*each)
 
 
 @pytest.mark.pretrained
@@ -133,20 +72,6 @@ def test_generate(llama):
     )
 
 
-def train(model, steps=3):
-    """The last step's logits, and all its gradients as one vector."""
-    parameters = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
-    optimizer, tokens, losses = torch.optim.SGD(parameters, 0.1, foreach=False), text(4, 12), []
-    for _ in range(steps):
-        optimizer.zero_grad()
-        output = model(tokens, labels=tokens)
-        output.loss.backward()
-        optimizer.step()
-        losses.append(output.loss.item())
-    assert losses[-1] < losses[0]
-    return [output.logits, torch.cat([whole(x.grad).flatten() for x in parameters])]
-
-
 def test_training(llama):
     model = load(llama, distributed_config=DistributedConfig(tp_size=dist.get_world_size()))
     with distmm.record() as calls:
@@ -156,18 +81,6 @@ def test_training(llama):
 
 
 def test_a_lora_adapter_trains_with_no_plan_of_its_own(llama):
-    def adapted(model):
-        config = peft.LoraConfig(r=8, target_modules=["q_proj", "o_proj", "up_proj", "down_proj"])
-        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
-        for seed, parameter in enumerate(x for x in model.parameters() if x.requires_grad):
-            values = data.normal(parameter.shape, torch.bfloat16, seed) / 16
-            own = parameter.detach()
-            if isinstance(own, DTensor):
-                (layout,), own = own.placements, own.to_local()
-                values = values.chunk(dist.get_world_size(), layout.dim)[dist.get_rank()]
-            own.copy_(values)
-        return model
-
     with distmm.record() as calls:
         results = train(adapted(load(llama, tp_plan="auto")))
     counts = runs(calls)
@@ -206,13 +119,6 @@ def test_a_decode_step_replays_from_a_graph(llama, group):
     assert_like_one_process(
         [torch.cat(logits, 1)], lambda dtype: [load(llama, dtype)(tokens).logits[:, start:]]
     )
-
-
-def styled(layer, style, mesh):
-    """As transformers and peft apply a style."""
-    for name, _ in list(layer.named_parameters()):
-        style.shard_param(layer, name, mesh)
-    return style.install_forward(layer, mesh)
 
 
 def linear(kind=nn.Linear):
@@ -290,26 +196,18 @@ def test_a_strict_group_names_the_layer_that_falls_back(llama, mesh):
         layer(torch.ones(192 // mesh.size(), dtype=DTYPE, device=DEVICE))
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="in 16 bits a rounding may change a token's experts")
-@torch.no_grad()
-def test_experts_keep_their_path_beside_fused_attention(group, tmp_path_factory):
-    config = Qwen3MoeConfig(**SIZES, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=16)
-    folder, tokens = checkpoint(config, tmp_path_factory), text(2, 6)
-    model = load(
-        folder, distributed_config=DistributedConfig(tp_size=group.size, ep_size=group.size)
-    )
-    with distmm.record() as calls:
-        logits = model(tokens).logits
-    assert runs(calls) == {REDUCE: LAYERS, "Qwen3MoeExperts": LAYERS} and "experts" in str(calls)
-    torch.testing.assert_close(logits, load(folder)(tokens).logits)
-
-
 def test_disable_puts_back_what_was_there(llama):
     distmm.transformers.disable()
-    before = dict(ALL_PARALLEL_STYLES), dict(ALL_EXPERTS_FUNCTIONS)
+    registries = (
+        ALL_PARALLEL_STYLES,
+        ALL_EXPERTS_FUNCTIONS,
+        EPImplementationInterface(),
+        AUTO_QUANTIZER_MAPPING,
+    )
+    before = list(map(dict, registries))
     distmm.transformers.enable(), distmm.transformers.enable()
     distmm.transformers.disable()
-    assert (dict(ALL_PARALLEL_STYLES), dict(ALL_EXPERTS_FUNCTIONS)) == before
+    assert list(map(dict, registries)) == before
     with torch.no_grad(), distmm.record() as calls:
         load(llama, tp_plan="auto")(text(1, 3))
     assert not calls

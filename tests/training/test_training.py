@@ -37,12 +37,13 @@ def test_two_ranks():
 
 def test_transformers_on_three_ranks():
     """Without the pretrained model, this skips only after the other cases have passed."""
+    files = ["transformers", "transformers_experts", "transformers_fp8"]
     try:
         model, settings = downloads.smollm()
     except pytest.skip.Exception:
-        assert run_ranks(3, ["transformers"], "not pretrained") >= 17
+        assert run_ranks(3, files, "not pretrained") >= 17
         raise
-    assert run_ranks(3, ["transformers"], "", DISTMM_TEST_SMOLLM=model, **settings) >= 18
+    assert run_ranks(3, files, "", DISTMM_TEST_SMOLLM=model, **settings) >= 18
 
 
 def test_four_ranks():

@@ -1,0 +1,126 @@
+"""What the tests of `distmm.transformers` share."""
+
+from collections import Counter
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from support import data
+from support.machine import DEVICE, HOPPER
+from support.training import assert_as_accurate_overall
+
+REDUCE, LAYERS, VOCABULARY = "matmul_all_reduce", 2, 96
+# The fused kernel needs 16 bits. On a CPU, 32 show smaller errors.
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 96,
+    "intermediate_size": 192,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 16,
+    "eos_token_id": None,
+}
+
+SLICED = {
+    "model.layers.*.mlp.experts.gate_up_proj": "packed_colwise",
+    "model.layers.*.mlp.experts.down_proj": "rowwise",
+    "model.layers.*.mlp.experts": "moe_tp_experts",
+}
+MARKS = [
+    pytest.mark.filterwarnings("ignore:Passing `tp_plan` directly"),
+    pytest.mark.usefixtures("transformers_enabled"),
+]
+
+
+def checkpoint(config, tmp_path_factory):
+    """A folder that rank 0 saves a random model in, with values that 16 bits can hold."""
+    folder = [None]
+    if dist.get_rank() == 0:
+        torch.manual_seed(0)
+        model, folder[0] = (
+            AutoModelForCausalLM.from_config(config),
+            tmp_path_factory.mktemp("model"),
+        )
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                nn.init.normal_(parameter, std=0.02)
+        model.bfloat16().save_pretrained(folder[0])
+    dist.broadcast_object_list(folder, device=torch.device("cpu"))
+    return folder[0]
+
+
+def load(folder, dtype=DTYPE, **options):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    return model if options else model.to(DEVICE)
+
+
+def text(*shape):
+    return torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def runs(calls):
+    counts = Counter()
+    for entry in calls:
+        counts[entry.name] += entry.runs
+        assert not (entry.kernel and entry.fallback) or (DEVICE == "cuda" and not HOPPER), calls
+    return counts
+
+
+def assert_like_one_process(results, compute):
+    """`compute(dtype)` gives the same list of results from one process."""
+    truths = compute(torch.float64)
+    if torch.float32 == DTYPE:
+        torch.testing.assert_close(results, [truth.to(DTYPE) for truth in truths])
+    else:
+        for each in zip(results, compute(DTYPE), truths, strict=True):
+            assert_as_accurate_overall(*each)
+
+
+def stock(folder, dtype):
+    """One process, and none of distmm: experts that are `"eager"` reach no registry."""
+    return load(folder, dtype, experts_implementation="eager").to(DEVICE)
+
+
+def train(model, steps=3):
+    """The last step's logits, and all its gradients as one vector."""
+    parameters = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    optimizer, tokens, losses = torch.optim.SGD(parameters, 0.1, foreach=False), text(4, 12), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        output = model(tokens, labels=tokens)
+        output.loss.backward()
+        optimizer.step()
+        losses.append(output.loss.item())
+    assert losses[-1] < losses[0]
+    return [output.logits, torch.cat([whole(x.grad).flatten() for x in parameters])]
+
+
+def adapted(model, layers=("q_proj", "o_proj", "up_proj", "down_proj")):
+    config = peft.LoraConfig(r=8, target_modules=list(layers))
+    model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    for seed, parameter in enumerate(x for x in model.parameters() if x.requires_grad):
+        values = data.normal(parameter.shape, torch.bfloat16, seed) / 16
+        own = parameter.detach()
+        if isinstance(own, DTensor):
+            (layout,), own = own.placements, own.to_local()
+            values = values.chunk(dist.get_world_size(), layout.dim)[dist.get_rank()]
+        own.copy_(values)
+    return model
+
+
+def styled(layer, style, mesh):
+    """As transformers and peft apply a style."""
+    for name, _ in list(layer.named_parameters()):
+        style.shard_param(layer, name, mesh)
+    return style.install_forward(layer, mesh)
