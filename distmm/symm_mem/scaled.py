@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distmm.comm import names
 from distmm.core import shapes
+from distmm.core.scales import blocks_in
 from distmm.kernels.call import FP8, dtype_name
 from distmm.ops.all_reduce import matmul_all_reduce
 from distmm.ops.reduce_scatter import matmul_reduce_scatter
@@ -33,8 +34,8 @@ def fused_all_gather_scaled_matmul(
 ) -> tuple[Tensor, list[Tensor]]:
     """Return the gathered `A`, and its scaled product with each of `Bs`, plus that one's bias.
 
-    `A_scale` has one element, or one for each row of either this rank's `A` or the gathered one.
-    Each list has an entry for each of `Bs`.
+    `A_scale` has one element, or one for each row, or for each 128 of K in each row, of either
+    this rank's `A` or the gathered one. Each list has an entry for each of `Bs`.
     """
     check_list("Bs", Bs)
     lists = {"B_scales": B_scales, "biases": biases, "result_scales": result_scales}
@@ -47,19 +48,23 @@ def fused_all_gather_scaled_matmul(
     _check_operand("A", A)
     rank, size = names.place(group.name)
     dim, counts = shapes.check_gather(tuple(A.shape), gather_dim, None, rank, size)
-    rows = (*A.shape[:-1], 1)
-    all_rows = (*rows[:dim], sum(counts), *rows[dim + 1 :]) if dim < A.ndim - 1 else rows
-    _check_scale("A_scale", A_scale, rows, all_rows)
+    own = _forms_of_a(A)
+    if dim < A.ndim - 1:
+        _check_scale(
+            "A_scale", A_scale, *own, *[(*x[:dim], sum(counts), *x[dim + 1 :]) for x in own]
+        )
+    else:
+        _check_scale("A_scale", A_scale, own[0])
     for i, B in enumerate(Bs):
         _check_operand(f"Bs[{i}]", B)
-        _check_scale(f"B_scales[{i}]", B_scales[i], (1, B.shape[-1]))
+        _check_scale(f"B_scales[{i}]", B_scales[i], *_forms_of_b(B))
         _check_result(f"result_scales[{i}]", result_scales[i], f"out_dtypes[{i}]", out_dtypes[i])
 
     row_scales: Tensor | None = A_scale
-    if A_scale.shape != rows and A_scale.numel() == 1:
+    if A_scale.shape not in own and A_scale.numel() == 1:
         # torch applies this rank's scale to every rank's rows, where ours would travel with them.
         row_scales, B_scales = None, [scale * A_scale.view(()) for scale in B_scales]
-    elif A_scale.shape != rows:
+    elif A_scale.shape not in own:
         row_scales = A_scale.narrow(dim, rank * A.shape[dim], A.shape[dim])
     dtype = _computed_in(out_dtypes)
     biases = [bias if bias is None else bias.flatten().to(dtype) for bias in biases]
@@ -93,8 +98,8 @@ def fused_scaled_matmul_reduce_scatter(
     group = group_of(group_name)
     _check_operand("A", A)
     _check_operand("B", B)
-    _check_scale("A_scale", A_scale, (*A.shape[:-1], 1))
-    _check_scale("B_scale", B_scale, (1, B.shape[-1]))
+    _check_scale("A_scale", A_scale, *_forms_of_a(A))
+    _check_scale("B_scale", B_scale, *_forms_of_b(B))
     _check_result("result_scale", result_scale, "out_dtype", out_dtype)
     rows = (A.shape if output_shape is None else output_shape)[:-1]
     if math.prod(rows) != math.prod(A.shape[:-1]):
@@ -112,7 +117,7 @@ def fused_scaled_matmul_reduce_scatter(
         group,
         op=reduce_op,
         scatter_dim=orig_scatter_dim,
-        scale_a=A_scale if A_scale.numel() == 1 else A_scale.reshape(*rows, 1),
+        scale_a=A_scale if A_scale.numel() == 1 else A_scale.reshape(*rows, A_scale.shape[-1]),
         scale_b=B_scale,
         bias=bias,
         out_dtype=dtype,
@@ -124,6 +129,17 @@ def _check_operand(name: str, operand: Any) -> None:
     _check_dtype(name, operand, FP8)
     if operand.ndim < 2:
         raise ValueError(f"{name} must have at least 2 dimensions, but has {list(operand.shape)}")
+
+
+def _forms_of_a(A: Tensor) -> list[tuple[int, ...]]:
+    """A scale for each row, or for each 128 of K in it."""
+    return [(*A.shape[:-1], width) for width in (1, blocks_in(A.shape[-1]))]
+
+
+def _forms_of_b(B: Tensor) -> list[tuple[int, ...]]:
+    """A scale for each column, for each 128 of K in it, or for each block of 128 x 128."""
+    k, n = B.shape[-2:]
+    return [(1, n), (blocks_in(k), n), (blocks_in(k), blocks_in(n))]
 
 
 def _check_scale(name: str, scale: Any, *fitting: tuple[int, ...]) -> None:

@@ -194,6 +194,39 @@ def test_the_scaled_scatter(group, name, scaled, rows, dim, op, by_rows):
         data.assert_same(shard, theirs._fused_scaled_matmul_reduce_scatter_fallback(*arguments))
 
 
+def in_blocks(rank, columns):
+    """Operands with ragged last blocks, their scales, and what both stand for."""
+    a, b = whole_numbers(rank, 2, 8, 272), whole_numbers(10 + rank, 144, 272).T
+    of_a, of_b = powers(rank, 2, 8, 3), powers(rank + 1, 3, -(-144 // columns))
+    each_of_a = of_a.repeat_interleave(128, -1)[..., :272]
+    each_of_b = of_b.repeat_interleave(128, 0).repeat_interleave(columns, 1)[:272, :144]
+    return a.to(FP8), b.to(FP8), of_a, of_b, (a * each_of_a).double(), (b * each_of_b).double()
+
+
+@pytest.mark.parametrize(
+    ("columns", "dim", "replicated"), [(128, 0, False), (128, 1, True), (1, 1, False)]
+)
+def test_block_scales(group, name, scaled, columns, dim, replicated):
+    everyone = [in_blocks(rank, columns) for rank in range(group.size)]
+    a, b, of_a, of_b, _, true_b = everyone[group.rank]
+    all_a, of_all, true_a = (torch.cat([x[i].double() for x in everyone], dim) for i in (0, 2, 4))
+    scale, options = (
+        of_all.float() if replicated else of_a,
+        ([None], [None], [torch.float32], [False]),
+    )
+    with distmm.record() as calls:
+        whole, (product,) = scaled.fused_all_gather_scaled_matmul(
+            a, [b], scale, [of_b], dim, name, *options
+        )
+        shard = scaled.fused_scaled_matmul_reduce_scatter(
+            a, b, of_a, of_b, "sum", dim, 0, name, [2, 8, 144], out_dtype=torch.float32
+        )
+    assert [entry.name for entry in calls] == ["all_gather_matmul", "matmul_reduce_scatter"]
+    data.assert_same((whole.double(), product.double()), (all_a, true_a @ true_b))
+    total = sum(x[4] @ x[5] for x in everyone)
+    data.assert_same(shard.double(), total.chunk(group.size, dim)[group.rank])
+
+
 def test_bad_scaled_arguments(name):
     a, one = integers(4, 16).to(FP8), torch.ones((), device=DEVICE)
     good = {"A": a, "A_scale": one, "group_name": name}
