@@ -11,19 +11,26 @@ from torch import Tensor
 from distmm.ops.moe import moe
 from distmm.transformers import layouts, reports, scales
 
+_FURTHER = "it got further arguments than the tokens and their routing"
+
 
 def in_place_of(theirs: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(theirs)
     def forward(
-        experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any, **more: Any
+        experts: Any,
+        hidden_states: Any,
+        top_k_index: Any,
+        top_k_weights: Any,
+        *rest: Any,
+        **more: Any,
     ) -> Any:
         x, ids, weights = hidden_states, top_k_index, top_k_weights
-        found = "it got further arguments" if more else layouts.arguments(experts, x, weights)
+        found = _FURTHER if rest or more else layouts.arguments(experts, x, weights)
         if isinstance(found, str):
             reports.of_experts(experts, found)
             if x.device.type == "cpu" and _can_dequantise(experts):
                 return _dequantised(experts, x, ids, weights)
-            return theirs(experts, x, ids, weights, **more)
+            return theirs(experts, x, ids, weights, *rest, **more)
         if experts._is_expert_parallel:  # an id past the last stands for another rank's expert
             ids = torch.where(ids < experts.num_experts, ids, -1)
         return moe(x, ids, weights, **found).to(x.dtype)

@@ -88,8 +88,8 @@ def _forward(layer: Any, input: Any) -> Any:
     if not readable or (cut is None and weight.device.type != "cpu"):
         return type(layer).forward(layer, input)
     # transformers' FP8 kernels serve neither a CPU nor such a shard. This is its other path.
-    weight = scales.dequantised(_local(weight), _local(scale), input.dtype, cut)
-    bias = None if layer.bias is None else _local(layer.bias).to(input.dtype)
+    weight = scales.dequantised(weight, scale, input.dtype, cut)
+    bias = None if layer.bias is None else layer.bias.to(input.dtype)
     return functional.linear(input, weight, bias)
 
 

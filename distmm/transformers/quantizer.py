@@ -45,4 +45,4 @@ def _needs_their_kernels(path: str, layer: nn.Module) -> bool:
             or layouts.obstacle(layer)
             or layouts.block_obstacle(layer)
         )
-    return isinstance(layer, nn.Linear) and type(layer) is not nn.Linear
+    return isinstance(layer, nn.Linear) and "GroupedLinear" in type(layer).__name__

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig
 
 from support import data
 from support.machine import DEVICE, HOPPER
@@ -37,6 +37,25 @@ MARKS = [
     pytest.mark.filterwarnings("ignore:Passing `tp_plan` directly"),
     pytest.mark.usefixtures("transformers_enabled"),
 ]
+
+
+def with_experts(experts, top_k, **sizes):
+    """The configurations of two models that each have one layer of experts."""
+    sizes = SIZES | sizes | {"num_experts_per_tok": top_k}
+    ranks = dict.fromkeys(["q_lora_rank", "kv_lora_rank"], 32)
+    heads = dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 16)
+    return {
+        "qwen": Qwen3MoeConfig(
+            **sizes | {"num_hidden_layers": 1, "head_dim": 32}, num_experts=experts
+        ),
+        "deepseek": DeepseekV3Config(
+            **sizes | ranks | heads | {"num_key_value_heads": 6},
+            n_routed_experts=experts,
+            n_group=1,
+            topk_group=1,
+            first_k_dense_replace=1,
+        ),
+    }
 
 
 def checkpoint(config, tmp_path_factory):

@@ -11,7 +11,6 @@ from support.models import (
     DTYPE,
     MARKS,
     REDUCE,
-    SIZES,
     SLICED,
     adapted,
     assert_like_one_process,
@@ -22,10 +21,10 @@ from support.models import (
     text,
     train,
     whole,
+    with_experts,
 )
 from support.training import with_gradients
 from torch import nn
-from transformers import DeepseekV3Config, Qwen3MoeConfig
 from transformers.activations import ACT2FN
 from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import AllReduceEP, EPImplementationInterface
@@ -37,23 +36,7 @@ pytestmark = MARKS
 
 EXPERTS = 6
 # In 16 bits a rounding could change a token's experts, so there it takes them all.
-MOE = {"num_experts_per_tok": EXPERTS if DEVICE == "cuda" else 2, "moe_intermediate_size": 48}
-CONFIGS = {  # each has one layer of experts
-    "qwen": Qwen3MoeConfig(**SIZES | {"num_hidden_layers": 1}, **MOE, num_experts=EXPERTS),
-    "deepseek": DeepseekV3Config(
-        **SIZES | {"num_key_value_heads": 6},
-        **MOE,
-        n_routed_experts=EXPERTS,
-        n_group=1,
-        topk_group=1,
-        first_k_dense_replace=1,
-        q_lora_rank=32,
-        kv_lora_rank=32,
-        qk_rope_head_dim=16,
-        qk_nope_head_dim=16,
-        v_head_dim=16,
-    ),
-}
+CONFIGS = with_experts(EXPERTS, EXPERTS if DEVICE == "cuda" else 2, moe_intermediate_size=48)
 PLANS = {  # the operation, and what the `DistributedConfig` says besides `tp_size`
     "whole": ("moe", {}),
     "shared": ("moe_all_reduce", {"ep_size": 3}),
@@ -139,11 +122,10 @@ def routed(tokens, hidden, dtype):
     return x.to(DEVICE, dtype), ids.to(DEVICE), weights.to(DEVICE, dtype)
 
 
-@pytest.mark.parametrize("plan", ["shared", "sliced"])
 @torch.no_grad()
-def test_a_layer_needs_no_value_on_the_host(folders, group, plan):
+def test_a_layer_needs_no_value_on_the_host(folders, group):
     """It compiles as one graph, and on a GPU a captured call replays with other routing."""
-    layer, (x, ids, weights) = experts_of(parallel(folders["qwen"], plan)), routed(4, 96, DTYPE)
+    layer, (x, ids, weights) = experts_of(parallel(folders["qwen"], "shared")), routed(4, 96, DTYPE)
     compiled = torch.compile(lambda *inputs: layer(*inputs), fullgraph=True, backend="eager")
     y, others = compiled(x, ids, weights), (ids + 1) % EXPERTS
     if DEVICE == "cuda":

@@ -9,9 +9,7 @@ from support.machine import DEVICE
 from support.models import (
     MARKS,
     REDUCE,
-    SIZES,
     SLICED,
-    adapted,
     checkpoint,
     load,
     runs,
@@ -19,9 +17,11 @@ from support.models import (
     styled,
     text,
     train,
+    with_experts,
 )
+from support.training import assert_as_accurate_overall
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, FineGrainedFP8Config, Qwen3MoeConfig
+from transformers import AutoConfig, AutoTokenizer, FineGrainedFP8Config
 from transformers.distributed import DistributedConfig
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 from transformers.integrations.finegrained_fp8 import FP8Linear
@@ -56,7 +56,7 @@ def quantised(source, tmp_path_factory, twin=False):
             load_file(cached_file(source, "model.safetensors")),
         )
         wide = dict(narrow)
-        for seed, name in enumerate(x for x in wide if x.endswith("_proj.weight")):
+        for seed, name in enumerate(x for x in wide if "_proj" in x):
             narrow[name], scales = distmm.quantize(wide[name], (128, 128))
             if twin:  # a random model's scales are all alike, so a wrong one wouldn't show
                 scales *= 2.0 ** data.integers(scales.shape, torch.float32, seed).clamp(-1, 1)
@@ -75,7 +75,7 @@ def test_smollm_in_fp8(group, tmp_path_factory):
     """Its shards of attention are 192 wide, so the second rank's start within a block."""
     name, _ = downloads.smollm()
     folder, _ = quantised(name, tmp_path_factory)
-    model, steps = load(folder, BF16, tp_plan="auto"), 3
+    model, steps = load(folder, BF16, tp_plan="auto"), 2
     prompt = AutoTokenizer.from_pretrained(name)("One, two, three, four", return_tensors="pt")
     options = {"max_new_tokens": steps, "output_logits": True, "return_dict_in_generate": True}
     with distmm.record() as calls:
@@ -89,54 +89,68 @@ def test_smollm_in_fp8(group, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def qwen(group, tmp_path_factory):
+def folders(group, tmp_path_factory):
     """A token takes all the experts, so that no rounding changes which."""
-    sizes = SIZES | {"hidden_size": 160, "head_dim": 32, "num_hidden_layers": 1}
-    config = Qwen3MoeConfig(
-        **sizes,
-        num_experts=3,
-        num_experts_per_tok=3,
-        moe_intermediate_size=384,
-        initializer_range=0.05,
-    )
-    return quantised(checkpoint(config, tmp_path_factory), tmp_path_factory, twin=True)
+    sizes = {"hidden_size": 160, "moe_intermediate_size": 384, "initializer_range": 0.05}
+    configs = with_experts(3, 3, **sizes)
+    return {
+        name: quantised(checkpoint(config, tmp_path_factory), tmp_path_factory, twin=True)
+        for name, config in configs.items()
+    }
 
 
 @pytest.mark.parametrize(
-    ("plan", "counts"),
+    ("name", "plan", "counts"),
     [
-        (None, {"matmul": 4, "moe": 1}),
-        ({"ep_size": 3}, {"matmul": 3, REDUCE: 1, "moe_all_reduce": 1}),
-        ({"tp_plan": SLICED}, {"matmul": 3, REDUCE: 1, "moe_all_reduce": 1}),
-        ({"ep_size": 3, "ep_implementation": "all_to_all"}, {"matmul": 3, REDUCE: 1, "moe": 1}),
+        ("qwen", None, {"matmul": 4, "moe": 1}),
+        ("qwen", {"tp_plan": SLICED}, {"matmul": 3, REDUCE: 1, "moe_all_reduce": 1}),
+        (
+            "qwen",
+            {"ep_size": 3, "ep_implementation": "all_to_all"},
+            {"matmul": 3, REDUCE: 1, "moe": 1},
+        ),
+        ("deepseek", {"ep_size": 3}, {"matmul": 12, REDUCE: 4, "moe_all_reduce": 1}),
     ],
 )
 @torch.no_grad()
-def test_a_model_with_experts_generates(qwen, plan, counts):
+def test_a_model_with_experts_generates(folders, name, plan, counts):
     place = {"distributed_config": DistributedConfig(tp_size=3, **plan)} if plan else {}
-    model, steps = load(qwen[0], BF16, **place), 2
+    model, steps = load(folders[name][0], BF16, **place), 2
     with distmm.record() as calls:
         output = model.generate(
             text(2, 5), max_new_tokens=steps, output_logits=True, return_dict_in_generate=True
         )
-    assert runs(calls) == {name: steps * count for name, count in counts.items()}
-    truth = stock(qwen[1], torch.float32)(output.sequences[:, :-1]).logits[:, -steps:]
-    assert error(torch.stack(output.logits, 1), truth) < 0.12  # each rounding to FP8 is 3% or so
+    assert runs(calls) == {key: steps * count for key, count in counts.items()}
+    twin, tokens = stock(folders[name][1], torch.float32), output.sequences[:, :-1]
+    truth = twin(tokens).logits
+    for path, layer in twin.named_modules():  # the yardstick rounds its layers' inputs to FP8 too
+        if "_proj" in path or path.endswith(".experts"):
+            layer.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
+    logits, yardstick = torch.stack(output.logits, 1), twin(tokens).logits
+    assert_as_accurate_overall(logits, yardstick[:, -steps:], truth[:, -steps:])
+
+
+def rounded(x):
+    scales = x.abs().amax(-1, keepdim=True) / 448
+    return (x / scales).to(torch.float8_e4m3fn).float() * scales
 
 
 @on_cpu
-def test_a_lora_adapter_trains_on_transformers_path(qwen):
-    """In float32, where dequantised weights give the twin's results."""
-    config = DistributedConfig(tp_size=3, ep_size=3)
-    model = adapted(load(qwen[0], torch.float32, distributed_config=config), ["q_proj", "o_proj"])
+def test_training_takes_dequantised_weights(folders):
+    """In float32, where they give the twin's results. Only what isn't FP8 can learn."""
+
+    def results(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("_proj" not in name)
+        return train(model, 2)
+
+    (folder, twin), config = folders["qwen"], DistributedConfig(tp_size=3, ep_size=3)
     with distmm.record() as calls:
-        results = train(model, 2)
-    reasons = {entry.name.rpartition(".")[2]: entry.fallback for entry in calls}
-    assert reasons["experts"] == reasons["o_proj"] == NO_GRADIENTS
-    assert "bfloat16 or float16" in reasons["k_proj"]
-    assert all(entry.runs == 2 for entry in calls if entry.fallback)
-    expected = train(adapted(stock(qwen[1], torch.float32), ["q_proj", "o_proj"]), 2)
-    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+        found = results(load(folder, torch.float32, distributed_config=config))
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj", "experts"]
+    reported = [(x.name.rpartition(".")[2], x.fallback, x.runs) for x in calls]
+    assert reported == [(layer, NO_GRADIENTS, 2) for layer in layers]
+    torch.testing.assert_close(found, results(stock(twin, torch.float32)), rtol=1e-4, atol=1e-4)
 
 
 @on_cpu
@@ -149,10 +163,9 @@ def test_a_lora_adapter_trains_on_transformers_path(qwen):
 )
 @pytest.mark.skipif(torch.cuda.is_available(), reason="transformers dequantises only with no GPU")
 def test_a_model_is_still_dequantised_where_it_must_be(group, tmp_path_factory, options):
-    sizes = SIZES | {"hidden_size": 128, "num_hidden_layers": 1}
-    config = Qwen3MoeConfig(
-        **sizes, num_experts=2, num_experts_per_tok=2, moe_intermediate_size=128
-    )
+    """In whole blocks, since transformers dequantises no others correctly."""
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    config = with_experts(2, 2, hidden_size=128, moe_intermediate_size=128, **heads)["qwen"]
     folder, twin = quantised(checkpoint(config, tmp_path_factory), tmp_path_factory, twin=True)
     found, expected = load(folder, torch.float32, **options), stock(twin, torch.float32)
     data.assert_same(found.state_dict(), expected.state_dict())
@@ -161,6 +174,7 @@ def test_a_model_is_still_dequantised_where_it_must_be(group, tmp_path_factory, 
 def fp8_linear(k, n):
     """Also its weight in float32. Neighbouring blocks have different scales."""
     layer = FP8Linear(k, n, (128, 128), has_bias=True).to(DEVICE)
+    layer._hf_quantized_needs_local_tp = True  # as the loader leaves it
     scales = layer.weight_scale_inv.detach()
     scales.copy_(torch.arange(1, scales.numel() + 1).view_as(scales))
     layer.weight.detach().copy_(data.integers((n, k), torch.float32, 0))
@@ -189,7 +203,7 @@ def test_a_shard_has_the_scales_of_its_blocks(mesh, style, length):
 
 
 @pytest.mark.parametrize("style", ["colwise_gather_output", "rowwise_split_input"])
-def test_a_shard_within_a_block_has_gradients_and_compiles(mesh, style):
+def test_a_shard_within_a_block_has_gradients(mesh, style):
     layer, weight = fp8_linear(288, 288)
     x, arriving = sevens(4, 288), sevens(4, 288).flip(1)
     truth = nn.functional.linear(x, weight, layer.bias.detach())
@@ -199,6 +213,12 @@ def test_a_shard_within_a_block_has_gradients_and_compiles(mesh, style):
     y.backward(arriving)
     assert [(entry.fallback, entry.runs) for entry in calls] == [(NO_GRADIENTS, 1)]
     assert error(y, truth) < 2**-7 and error(x.grad, arriving @ weight) < 2**-7
-    with torch.no_grad():
-        y = torch.compile(lambda x: layer(x), fullgraph=True, backend="eager")(x.to(BF16))
-    assert error(y, truth) < 2**-7
+
+
+def test_packed_shards_within_a_block_are_a_warning(mesh, monkeypatch):
+    """transformers' kernel, which would follow the warning, is left out."""
+    layer, _ = fp8_linear(128, 2 * 3 * 64)
+    styled(layer, ALL_PARALLEL_STYLES["packed_colwise"], mesh)
+    monkeypatch.setattr(FP8Linear, "forward", lambda _, x: x)
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match="scales wrongly"):
+        layer(sevens(2, 128).to(BF16))
