@@ -15,8 +15,6 @@ from distmm.ops.moe import moe, moe_all_reduce
 from distmm.splits import ceil_div
 from distmm.transformers import layouts, reports
 
-max_tokens: int | None = None  # as `enable` got it
-
 
 def in_place_of(theirs: Callable[..., Any]) -> Callable[..., Any]:
     def make(experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> Any:
@@ -40,7 +38,6 @@ class _Implementation:
             self._obstacle = f"distmm doesn't take the ep_implementation {type(theirs).__name__}"
         self._shares_batch = not self._obstacle and theirs.shares_batch
         self._sums = self._shares_batch and type(theirs) is not AllToAllEP
-        self._max_tokens = max_tokens
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
         found = self._obstacle or layouts.arguments(self._experts, x, weights)
@@ -63,8 +60,6 @@ class _Implementation:
     def _largest_batch(self, x: Tensor) -> int:
         if self._shares_batch:
             return x.shape[0]
-        if self._max_tokens is not None:
-            return self._max_tokens
         ask = torch.compiler.disable(_ask_hosts) if torch.compiler.is_compiling() else _ask_hosts
         return ask(x, self._group.name)
 

@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from distmm.core.arguments import whole_number
 from distmm.transformers import expert_parallel, experts, quantizer, styles
 
 _OLDEST = "5.27"
@@ -35,18 +34,11 @@ class _Swap(NamedTuple):
 _swaps: list[_Swap] = []
 
 
-def enable(*, max_tokens: int | None = None) -> None:
+def enable() -> None:
     """Run the row-parallel layers, experts and FP8 layers of models loaded from now on in distmm.
 
-    Every rank must call it. A second call changes only `max_tokens`.
-
-    Args:
-        max_tokens: The most tokens in any rank's batch, for experts whose ranks have different
-            batches. Without it, their hosts tell each other their counts at every such layer.
+    Every rank must call it. A second call changes nothing.
     """
-    if max_tokens is not None and (max_tokens := whole_number("max_tokens", max_tokens)) < 1:
-        raise ValueError(f"max_tokens must be positive, but is {max_tokens}")
-    expert_parallel.max_tokens = max_tokens
     if _swaps:
         return
     _check_version()

@@ -84,9 +84,7 @@ def test_generate_and_train(folders, name, plan):
     assert_like_one_process(results, alone)
 
 
-@pytest.mark.parametrize("max_tokens", [None, 16])
-def test_ranks_with_batches_of_different_sizes(folders, group, max_tokens):
-    distmm.transformers.enable(max_tokens=max_tokens)
+def test_ranks_with_batches_of_different_sizes(folders, group):
     model = load(folders["qwen"], distributed_config=DistributedConfig(fsdp_size=3, ep_size=3))
     batches = [text(2, length) for length in (3, 7, 2)]
 
@@ -227,8 +225,3 @@ def test_each_layout_on_one_device(form, reason):
     assert not reason or reason in next(iter(calls)).fallback
     distmm.transformers.disable()
     assert_like_one_process(found, results)
-
-
-def test_max_tokens_must_be_positive():
-    with pytest.raises(ValueError, match="max_tokens must be positive, but is 0"):
-        distmm.transformers.enable(max_tokens=0)

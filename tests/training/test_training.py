@@ -41,9 +41,9 @@ def test_transformers_on_three_ranks():
     try:
         model, settings = downloads.smollm()
     except pytest.skip.Exception:
-        assert run_ranks(3, files, "not pretrained") >= 58
+        assert run_ranks(3, files, "not pretrained") >= 57
         raise
-    assert run_ranks(3, files, "", DISTMM_TEST_SMOLLM=model, **settings) >= 60
+    assert run_ranks(3, files, "", DISTMM_TEST_SMOLLM=model, **settings) >= 59
 
 
 def test_four_ranks():
