@@ -52,7 +52,8 @@ def test_each_form_has_its_own_instructions(kernels):
             "tcgen05.fence::before_thread_sync",
             "tcgen05.fence::after_thread_sync",
         }, name
-        assert f"cp.async.bulk.tensor.3d{'.cta_group::2' * paired}.shared::cluster.global" in ptx
+        load = f"{4 if 'outer' in name else 3}d{'.cta_group::2' * paired}"
+        assert f"cp.async.bulk.tensor.{load}.shared::cluster.global" in ptx
         assert "cp.async.bulk.tensor.4d.global.shared::cta" in ptx and "wgmma" not in ptx
 
 

@@ -48,7 +48,7 @@ def test_every_tile(device, force, dtype, tile):
     for counts, k in ((UNEVEN, 584), ([rng.randint(0, 8) for _ in range(70)], 136)):
         check_grouped(rng, None, counts, 300, k, 1224, dtype, BF16, device, forms=forms)
     if dtype == BF16:
-        check_gradients(rng, UNEVEN, 300, 1096, 1224, dtype, device)
+        check_gradients(rng, UNEVEN, 300, 1096, 1224, dtype, device, biased=tile.cols <= 128)
 
 
 @pytest.mark.parametrize(
@@ -194,3 +194,14 @@ def test_a_bad_argument_is_named(change, error, message):
     given = dict(zip(("a", "b", "offsets"), operands("cpu", (3, 0, 9)), strict=True))
     with pytest.raises(error, match=message):
         grouped_matmul(**given | change)
+
+
+@pytest.mark.gpu
+def test_nothing_needs_to_be_mapped_before_a_tensor(device):
+    a, b, offsets = operands(device, (13, 287), n=512, tail=0)
+    buffers = [a.new_zeros(64 << 20) for _ in range(4)]
+    out = max(buffers, key=torch.Tensor.data_ptr)[: 300 * 512].view(300, 512)
+    del buffers
+    torch.cuda.empty_cache()
+    grouped_matmul(a, b, offsets, out=out, accumulate=True)
+    data.assert_same(out, by_expert(a.double(), b.double(), (13, 287)).to(BF16))

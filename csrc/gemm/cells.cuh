@@ -13,12 +13,17 @@ constexpr int kCellBytes = kSwizzleBytes;
 template <class Element>
 constexpr int kCellCols = kCellBytes / sizeof(Element);
 
-// A *ragged* map lets each copy say where a matrix's rows end. Its second dimension is one box
-// high, and its third slides that window down the matrix, to end at that row. So TMA clips the rest
-// of a box that starts low in the window. This gives the place of the box that starts `at`.
+// A *ragged* map lets each copy say where a matrix's rows end. Its second dimension is a window of
+// this many rows, and its third slides that window down the matrix, to end at that row. So TMA
+// clips the rest of a box that starts low in the window. The map's address must be the matrix's,
+// since a load that is clipped faults if nothing is mapped there. So the window is moved up by its
+// own height through the fourth coordinate, which is always this too, and whose stride wraps.
+constexpr int kRaggedWindow = 1 << 30;
+
+// The place in such a map of the box that starts `at`.
 DISTMM_DEVICE Coord in_ragged_map(Coord at, int end) {
   const int rows = greater(0, lesser(end - at.row, kCellRows));
-  return {at.row + rows, kCellRows - rows, at.col};
+  return {at.row + rows, kRaggedWindow - rows, at.col};
 }
 
 // A part of the output that starts at a cell's first column. In memory it is a series of row-major

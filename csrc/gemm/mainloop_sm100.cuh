@@ -189,11 +189,11 @@ struct MainloopSm100 {
     } else {
       ptx::mbarrier_arrive_expect(landed, bytes);
     }
-    const auto copy = [&](void* panel, const ptx::TensorMap& map, int x, int y, int z) {
+    const auto copy = [&](void* panel, const ptx::TensorMap& map, auto... at) {
       if constexpr (kPaired) {
-        ptx::tma_load_pair(panel, map, landed, x, y, z);
+        ptx::tma_load_pair(panel, map, landed, at...);
       } else {
-        ptx::tma_load(panel, map, landed, x, y, z);
+        ptx::tma_load(panel, map, landed, at...);
       }
     };
     DISTMM_UNROLL

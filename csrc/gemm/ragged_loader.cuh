@@ -16,14 +16,14 @@ struct RaggedSource : OperandSource {
     const Coord at = in_ragged_map({0, k, first + skip * kPanelSide}, batch);
     DISTMM_UNROLL
     for (int i = 0; i < Panels; ++i)
-      copy(panels[i], map, at.col + i * kPanelSide, at.row, at.batch);
+      copy(panels[i], map, at.col + i * kPanelSide, at.row, at.batch, kRaggedWindow);
   }
 
   template <int Panels, int Blocks>
   DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int, int k) const {
     static_assert(Blocks == 1);
-    for_each_box<Panels>(panels, 0, k, [&](void* to, const auto&, int x, int y, int z) {
-      ptx::tma_load(to, map, landed, x, y, z);
+    for_each_box<Panels>(panels, 0, k, [&](void* to, const auto&, auto... at) {
+      ptx::tma_load(to, map, landed, at...);
     });
   }
 };

@@ -112,4 +112,14 @@ DISTMM_DEVICE void tma_load_pair(void* to, const TensorMap& map, Mbarrier& lande
       : "memory");
 }
 
+DISTMM_DEVICE void tma_load_pair(void* to, const TensorMap& map, Mbarrier& landed, int x, int y,
+                                 int z, int w) {
+  asm volatile(
+      "{ .reg .b32 first; mapa.shared::cluster.u32 first, %2, 0;"
+      " cp.async.bulk.tensor.4d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [first]; }" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
 }  // namespace distmm::ptx

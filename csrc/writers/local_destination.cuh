@@ -15,7 +15,7 @@ struct LocalDestination {
   DISTMM_DEVICE void store(const SharedCell& cell) const {
     if (!tensor.touches<Element>(cell.at)) return;
     const Coord to = in_map(cell.at);
-    if (ptx::lane_index() == 0) cell.store_by_tma(map, to, 0);
+    if (ptx::lane_index() == 0) cell.store_by_tma(map, to, Ragged * kRaggedWindow);
   }
 
   DISTMM_DEVICE Coord in_map(Coord at) const {

@@ -46,11 +46,13 @@ def encode(
     strides: Sequence[int],
     box_lines: int,
     line_bytes: int = SWIZZLE_BYTES,
+    spanned: int = 0,
 ) -> "ctypes.Array[ctypes.c_uint64]":
     """Describe a tensor that moves in swizzled boxes of `box_lines` lines of 128 or 64 bytes.
 
     `sizes` run from the contiguous dimension outwards. `strides` are in bytes, and leave that
-    dimension out. The GPU's context must be current.
+    dimension out. `spanned` is the tensor's bytes, if those don't tell them. The GPU's context must
+    be current.
     """
     tensor = _TYPES[itemsize], len(sizes), address, [*map(_wide, sizes)], [*map(_wide, strides)]
     encoded = check(
@@ -58,7 +60,7 @@ def encode(
     )
     words = TensorMap.from_buffer_copy(TensorMap.from_address(encoded.getPtr()))
     if words[1] & _FAULTY_BIT:
-        spanned = sum(map(mul, sizes, (itemsize, *strides))) - sum(strides)
+        spanned = spanned or sum(map(mul, sizes, (itemsize, *strides))) - sum(strides)
         if spanned < _SMALL_BYTES and version() <= _LAST_FAULTY_DRIVER:
             words[1] &= ~_FAULTY_BIT
     return words

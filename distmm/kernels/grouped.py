@@ -135,7 +135,7 @@ class FusedOuter(FusedMatmul):
 
 def by_rows(matrix: Tensor) -> tuple[Any, Tensor]:
     """Its descriptor, and what that describes: the matrix or a copy."""
-    if (found := describe_ragged(matrix, (PANEL_SIDE,), 3)) is None:
+    if (found := describe_ragged(matrix, (PANEL_SIDE,))) is None:
         matrix = padded_like(matrix).copy_(matrix)
-        found = describe_ragged(matrix, (PANEL_SIDE,), 3)
+        found = describe_ragged(matrix, (PANEL_SIDE,))
     return found, matrix

@@ -119,7 +119,7 @@ class StoreBinding:
             if self._trimmed:
                 maps[1] = describe_target(target, (ROW_STEP,))
             if self._ragged:
-                maps[i], size = describe_ragged(target, self._box, 4), target.itemsize
+                maps[i], size = describe_ragged(target, self._box), target.itemsize
                 self.targets.append(
                     (target.data_ptr(), target.stride(0) * size, target.shape[1] * size)
                 )

@@ -19,6 +19,7 @@ Ints = tuple[int, ...]
 Matrix = tuple[int, int, Ints, Ints]
 
 PANEL_SIDE = 64
+_RAGGED_WINDOW = 2**30
 # Descriptors are kept by address, since torch's allocator hands out the same few again and again.
 _KEPT_MAPS = 8192
 
@@ -100,9 +101,9 @@ def describe_output(out: Tensor, box: Ints = (CELL_ROWS,)) -> tuple[Any, Tensor]
     return describe_target(target, box), target
 
 
-def describe_ragged(tensor: Tensor, box: Ints, dimensions: int) -> Any:
+def describe_ragged(tensor: Tensor, box: Ints) -> Any:
     """A ragged descriptor (csrc/gemm/cells.cuh) of a matrix, or None if TMA can't address it."""
-    return _ragged(_matrix(tensor), box, dimensions)
+    return _ragged(_matrix(tensor), box)
 
 
 def describe_target(target: Tensor, box: Ints) -> Any:
@@ -143,14 +144,15 @@ def _output(matrix: Matrix, box: Ints, callers: bool) -> Any:
 
 
 @lru_cache(_KEPT_MAPS)
-def _ragged(matrix: Matrix, box: Ints, dimensions: int) -> Any:
+def _ragged(matrix: Matrix, box: Ints) -> Any:
     if (found := _as_tma_sees(matrix, swapped=False)) is None:
         return None
     (address, itemsize, _, _), ((cols, rows, _), (pitch, _)) = matrix, found
-    sizes = (cols, CELL_ROWS, rows + 1, 1)[:dimensions]
-    # No copy reaches the part of the first windows that lies before the matrix.
-    start = (address - CELL_ROWS * pitch) % 2**64
-    return tensor_map.encode(start, itemsize, sizes, [pitch] * (dimensions - 1), *box)
+    sizes = (cols, _RAGGED_WINDOW, rows + 1, _RAGGED_WINDOW + 1)
+    back = -pitch % (2**64 // _RAGGED_WINDOW)
+    lines, width = (*box, SWIZZLE_BYTES)[:2]
+    strides = pitch, pitch, back
+    return tensor_map.encode(address, itemsize, sizes, strides, lines, width, rows * pitch)
 
 
 def _as_tma_sees(matrix: Matrix, swapped: bool) -> tuple[Ints, Ints] | None:

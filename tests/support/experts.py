@@ -50,7 +50,7 @@ def check_grouped(
     assert data.surroundings_intact(out, 999)
 
 
-def check_gradients(rng, counts, tail, k, n, dtype, device):
+def check_gradients(rng, counts, tail, k, n, dtype, device, biased=True):
     """Exact, on small integers. The rows past the last expert's hold NaN, in both directions."""
     used, experts = sum(counts), len(counts)
     shapes = (used + tail, k), (experts, k, n), (experts, n), (used + tail, n)
@@ -58,12 +58,12 @@ def check_gradients(rng, counts, tail, k, n, dtype, device):
     a, b, bias, given = (
         data.laid_out(x.to(dtype), rng.choice(data.LAYOUTS), device) for x in (*truth, arriving)
     )
-    leaves = [x.requires_grad_() for x in (with_nan_from(used, a), b, bias)]
+    leaves = [x.requires_grad_() for x in (with_nan_from(used, a), b, bias)[: 2 + biased]]
     result = distmm.grouped_matmul(a, b, offsets_of(counts, device), alpha=0.5, bias=bias)
     found = torch.autograd.grad(result, leaves, with_nan_from(used, given))
     a, b, bias = (x.requires_grad_() for x in truth)
     expected = torch.autograd.grad(by_expert(a, b, counts, bias, 0.5), truth, arriving)
-    data.assert_same(list(found), [x.to(dtype) for x in expected])
+    data.assert_same(list(found), [x.to(dtype) for x in expected[: 2 + biased]])
 
 
 def check_bad_offsets(device, dtype=torch.int64):

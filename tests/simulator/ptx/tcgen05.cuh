@@ -45,4 +45,9 @@ DISTMM_DEVICE void tma_load_pair(void* to, const TensorMap& map, Mbarrier& lande
   model::tensor_load_in_pair(to, &map, &landed, {3, {x, y, z}}, 0);
 }
 
+DISTMM_DEVICE void tma_load_pair(void* to, const TensorMap& map, Mbarrier& landed, int x, int y,
+                                 int z, int w) {
+  model::tensor_load_in_pair(to, &map, &landed, {4, {x, y, z, w}}, 0);
+}
+
 }  // namespace distmm::ptx

@@ -230,6 +230,7 @@ void require_last_launch_ended(const Thread& thread);  // before it touches glob
 const char* attempt(const std::function<void()>& body);
 
 // memory.cpp
+bool is_mapped(const void* address);
 void touch_global(const void* address, size_t bytes, const View& before, const Access& access);
 void land_stores_known_to(const View& view);
 

@@ -86,6 +86,11 @@ u64 atomic(Thread& thread, void* address, int bytes, Order order, Scope scope, U
 
 }  // namespace
 
+bool is_mapped(const void* address) {
+  const auto found = machine->allocations.lower_bound(address);
+  return found != machine->allocations.end() && found->second.holds(address, 1);
+}
+
 void touch_global(const void* address, size_t bytes, const View& before, const Access& access) {
   const auto found = machine->allocations.lower_bound(address);
   if (found == machine->allocations.end() || !found->second.holds(address, bytes)) {

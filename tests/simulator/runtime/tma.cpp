@@ -69,6 +69,8 @@ Copy issue(Thread& thread, const void* opaque, const void* shared, Coordinates b
 }
 
 void load_into(Thread& thread, Block& block, const Copy& copy, Block& signalled, void* object) {
+  // On an H100, a load that is clipped then faults.
+  if (!is_mapped(copy.map.base)) undefined(thread, "a load's tensor map starts in no allocation");
   Mbarrier& barrier = mbarrier_at(thread, signalled, thread.block->offset_of(object, 8));
   ++block.copies_in_flight;
   ++signalled.copies_in_flight;
