@@ -90,7 +90,7 @@ def reachable(lines, start, stop="trap"):
 
 def check_waits_for_the_last_launch(folder):
     """The simulator can't see a load that the compiler has moved ahead of the wait."""
-    found = list(folder.glob("*-*x*x*.ptx"))
+    found = {*folder.glob("*-*x*x*.ptx"), *folder.glob("moe_*.ptx")}
     assert found
     for path in found:
         lines = path.read_text().splitlines()
@@ -204,6 +204,15 @@ def test_the_oldest_nvrtc_builds_the_remaining_kinds_of_kernel(compile_to):
     for pattern in ("matmul-*", "grouped-*", "*_scatter-*", "scatter-*", "network-post", "meet"):
         logs = [path.read_text() for path in folder.glob(f"{pattern}.log")]
         assert logs and all(" 0 bytes spill stores" in log for log in logs), pattern
+
+
+@pytest.mark.parametrize("compile_to", [12, 13], ids="NVRTC {}".format, indirect=True)
+def test_the_experts_kernels_wait_for_the_last_launch_and_keep_their_registers(compile_to):
+    options = ("--arch", "sm_90a", "--operation", "moe", "--dtype", "bfloat16", "float8_e4m3fn")
+    folder = compile_to(*options, program=[SAMPLE, "--untiled"])
+    check_waits_for_the_last_launch(folder)
+    for log in texts(folder, "moe_in*.log", 2) + texts(folder, "moe_combine*.log", 2):
+        assert " 0 bytes spill stores" in log and "Performance Loss" not in log
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120a"])

@@ -19,7 +19,7 @@ struct Combine {
   Call call;
 };
 
-// One more leaves the barrier meanwhile.
+// In a group, the last of them only leaves the barrier.
 constexpr int kCombineWarps = 8;
 
 namespace detail {
@@ -66,18 +66,19 @@ DISTMM_DEVICE void combine_kernel(const Combine& job) {
   ptx::allow_next_launch();
   const Picks& picks = job.picks;
   const int warp = ptx::warp_index(), lane = ptx::lane_index();
+  constexpr int warps = kCombineWarps - !Alone;
   const u8* slots = job.slots;
   bool failed = false;
   if constexpr (!Alone) {
     LaunchBarrier& barrier = ptx::dynamic_shared<LaunchBarrier>();
     failed = !barrier.pass(job.call);
     slots += barrier.epoch() % 2 * job.buffer_bytes;
-    if (warp == kCombineWarps) return void(barrier.leave(job.call));
+    if (warp == warps) return void(barrier.leave(job.call));
   }
   const int pieces = ceil_div(job.vectors, kWarpSize);
   DISTMM_NO_UNROLL
-  for (i64 item = ptx::block_index() * kCombineWarps + warp; item < i64{picks.tokens} * pieces;
-       item += ptx::grid_blocks() * kCombineWarps) {
+  for (i64 item = ptx::block_index() * warps + warp; item < i64{picks.tokens} * pieces;
+       item += ptx::grid_blocks() * warps) {
     const int token = item / pieces, piece = item % pieces, at = piece * kWarpSize + lane;
     if (at < job.vectors) {
       ptx::store_weak(job.out + token * job.out_stride + i64{at} * 16,

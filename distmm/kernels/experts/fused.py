@@ -32,6 +32,7 @@ from distmm.kernels.experts.products import (
 from distmm.kernels.experts.routing import Mail, Router, routing_builds, summable
 from distmm.kernels.experts.windows import within_limit
 from distmm.kernels.local_writer import built_in
+from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec, LinkKernel
 from distmm.kernels.tensors import padded_like
 from distmm.splits import ceil_div
@@ -98,7 +99,8 @@ class FusedMoe(LinkKernel):
             with_traits(cls.architecture, Traits(scales, x, True)) for x in (True, False)
         )
         for tile in cls.architecture.tiles(dtype, "grouped_matmul"):
-            yield matmuls.from_tokens_build(first, dtype, tile, built_in(out, False, "swiglu"))
+            if dtype != FP8 or tile.rows == CELL_ROWS:
+                yield matmuls.from_tokens_build(first, dtype, tile, built_in(out, False, "swiglu"))
             yield matmuls.to_slots_build(last, dtype, out, tile)
         for alone in (True, False):
             yield from routing_builds(out, dtype == FP8, alone)

@@ -10,7 +10,7 @@ from torch import Tensor
 from distmm.jit.build import Build, Struct, fields
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture, with_traits
-from distmm.kernels.call import MatmulCall, changed, dtype_name
+from distmm.kernels.call import FP8, MatmulCall, changed, dtype_name
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.experts.routing import Pull, Routed, TokenPart
 from distmm.kernels.grouped import FusedGrouped, FusedOuter, GroupedOrder, Offsets, by_rows
@@ -19,10 +19,14 @@ from distmm.kernels.scatter import SLACK_CYCLES, Pace
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout
 from distmm.kernels.tile import Tile
+from distmm.splits import ceil_div
 
 _HEADER = "experts/token_loader.cuh"
 # Less than a reduction's, since an expert's last tile may take half the time of a whole one.
 _PACE = 0.75
+# Up to this mean, a tile has one warpgroup. With two, FP8 leaves the load warp too few registers to
+# gather with, and the matmul took 1.3 to 1.6 times as long on an H100.
+_FP8_MEAN_ROWS = 48
 
 
 class LinearEpilogueParams(Struct):
@@ -103,7 +107,10 @@ class FromTokens(_OnRoutes, FusedGrouped):
 
     @classmethod
     def specify(cls, call: MatmulCall) -> KernelSpec:
-        spec = super().specify(changed(call, m=call.m // cls.ranks))
+        usual: Any = changed(call, m=call.m // cls.ranks)
+        if call.dtype == FP8:  # as if each run of rows were an expert of its own
+            usual = changed(usual, experts=max(usual.experts, ceil_div(usual.m, _FP8_MEAN_ROWS)))
+        spec = super().specify(usual)
         assert spec.tile is not None
         arch, store = cls.architecture.for_call(call), LocalWriter.of(call, spec.tile)
         return spec._replace(call=call, build=from_tokens_build(arch, call.dtype, spec.tile, store))

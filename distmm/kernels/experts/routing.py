@@ -25,7 +25,7 @@ from distmm.splits import ceil_div, round_up
 
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _VECTOR = 8  # values of a token
-_DISPATCH_WARPS, _COMBINE_WARPS, _COMBINE_BLOCKS_AN_SM = 16, 8, 4
+_DISPATCH_WARPS, _COMBINE_WARPS, _COMBINE_BLOCKS_AN_SM = 16, 7, 2
 # What a warp has in flight: picks that it sorts, vectors that it sends, and vectors that it sums.
 _SORTED, _SENT, _SUMMED = 256, 128, 32
 _SENT_PICK_BYTES = 16
@@ -118,7 +118,7 @@ def routing_builds(dtype: torch.dtype, quantizes: bool, alone: bool) -> tuple[Bu
         includes=("experts/combine.cuh",),
         entry=f"combine_kernel<{element}, {str(alone).lower()}>",
         parameters=(Combine,),
-        threads=f"(kCombineWarps + {int(not alone)}) * kWarpSize",
+        threads="kCombineWarps * kWarpSize",
         shared_bytes="sizeof(LaunchBarrier)",
         early=True,
     )
