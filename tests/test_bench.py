@@ -15,7 +15,7 @@ from distmm.bench.timing import Row, Time
 from distmm.cli.main import main
 from distmm.registry import OPERATIONS
 
-COLLECTIVES = {operation.name for operation in OPERATIONS.values() if operation.collective}
+COLLECTIVES = {x.name for x in OPERATIONS.values() if x.collective and x.lead == "a"}
 BENCH = ("-m", "distmm", "bench")
 
 

@@ -22,7 +22,8 @@ _widths = itertools.count(256, 64)
 
 
 def cases(setup: Setup) -> list[Case]:
-    return [*(partial(_measure, setup, f, kind) for kind in _KINDS for f in OPERATIONS), _compile]
+    dense = [f for f, x in OPERATIONS.items() if x.lead == "a" and "offsets" not in x.arguments]
+    return [*(partial(_measure, setup, f, kind) for kind in _KINDS for f in dense), _compile]
 
 
 def _compile() -> Row:

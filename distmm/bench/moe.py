@@ -201,4 +201,4 @@ def _check_slots(buffers: list[Tensor], tokens: Any, expected: Tensor, case: str
     pitch = round_up(hidden, CELL_BYTES // expected.itemsize)
     near, far = (x.view(expected.dtype)[: ids.numel() * pitch].to(ids.device) for x in buffers)
     slots = (near + far).view(*ids.shape, pitch)[..., :hidden]
-    require_agreement((slots * weights[..., None]).sum(1), expected, f"moe over PCIe on {case}")
+    require_agreement(expected, (slots * weights[..., None]).sum(1), f"moe over PCIe on {case}")
