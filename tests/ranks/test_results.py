@@ -153,7 +153,8 @@ def test_a_call_past_the_workspace_limit_runs_in_shards(new_world, world, dim):
         assert 0 < limited.groups[0].workspace_bytes <= limit
 
 
-def test_workspace_is_twice_the_slots(new_world):
+def test_workspace_is_twice_the_slots(new_world, force):
+    force(packets=False)
     with new_world() as world:
         for m in (24, 2400, 4800):
             world.check(world.operands((m, 8), (8, 512)))
@@ -173,7 +174,16 @@ def test_rising_needs_grow_the_workspace_seldom(new_world, world, limited):
 
 
 @pytest.mark.gpu
-def test_padded_rows_do_not_swell_the_workspace(new_world):
+def test_packets_take_at_most_16_mib_of_a_reduce_scatters_workspace(new_world):
+    with new_world() as world:
+        for m in (24, 2400, 4800):
+            world.check(world.operands((m, 8), (8, 512)))
+        assert world.groups[0].workspace_bytes <= (16 << 20) + (4 << 20)
+
+
+@pytest.mark.gpu
+def test_padded_rows_do_not_swell_the_workspace(new_world, force):
+    force(packets=False)
     with new_world() as world:
         world.check(world.operands((96000, 8), (8, 65)))
         assert world.groups[0].workspace_bytes <= 2 * 96000 * 65 * 2 + (4 << 20)
