@@ -19,6 +19,7 @@ from distmm.comm.communicator import Settings
 from distmm.comm.group import communicator
 from distmm.jit import driver
 from distmm.kernels.call import FP8, dtype_name
+from distmm.kernels.fallback.arithmetic import spread
 from distmm.kernels.slots import CELL_BYTES
 from distmm.ops.moe import Exchanging
 from distmm.splits import round_up
@@ -90,8 +91,8 @@ def _check(result: Tensor, tokens: Any, pair: Any, what: str) -> None:
 
 
 def _widened(weights: Tensor, scales: Tensor) -> Tensor:
-    factors = scales.to(graphs.DTYPE).repeat_interleave(128, 1).repeat_interleave(128, 2)
-    return weights.to(graphs.DTYPE).mul_(factors[:, : weights.shape[1], : weights.shape[2]])
+    _, rows, cols = weights.shape
+    return weights.to(graphs.DTYPE).mul_(spread(spread(scales.to(graphs.DTYPE), 1, rows), 2, cols))
 
 
 def _forward(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing: str) -> Row:

@@ -87,7 +87,7 @@ def _kernels(group: distmm.Group) -> Table:
 
 
 def _sample(operation: Any, dtype: torch.dtype, group: distmm.Group) -> dict[str, Any]:
-    """A value for each argument that the operation requires."""
+    """A value for each argument that the operation requires, and the group if it takes one."""
     square = torch.empty(64, 64, dtype=dtype, device=group.device)
     values = {"a": square, "b": square, "group": group}
     values["weight"] = square.new_empty(64, dtype=default_out_dtype(dtype))
@@ -97,7 +97,4 @@ def _sample(operation: Any, dtype: torch.dtype, group: distmm.Group) -> dict[str
         x = square.new_empty(64, 64, dtype=default_out_dtype(dtype))
         values |= {"x": x, "expert_ids": x[:, :1].int(), "expert_weights": x[:, :1]}
         values |= {"w_in": square[None], "w_out": square[None, :32]}
-    required = operation.signature.parameters.keys() - operation.defaults.keys()
-    return {
-        name: values[name] for name in required | values.keys() & operation.arguments & {"group"}
-    }
+    return {name: value for name, value in values.items() if name in operation.arguments}

@@ -22,7 +22,7 @@ Given = dict[str, Any]
 # Fills the results from the arguments.
 Launch = Callable[[Given, list[Tensor]], None]
 
-AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Result(NamedTuple):
@@ -100,11 +100,7 @@ class Operation:
     def narrowed(cls, given: Given, dtype: torch.dtype) -> Given:
         """The arguments as autocast gives them to `torch.addmm`."""
         names = ("a", "b", "bias") if given["out_dtype"] is None else ("a", "b")
-
-        def cast(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype) if tensor.dtype in AUTOCAST else tensor
-
-        return given | {name: arrays.map_leaves(cast, given[name]) for name in names}
+        return cast_to(given, names, dtype)
 
     # The rest is the same for every operation.
 
@@ -162,7 +158,7 @@ class Operation:
     @classmethod
     def autocast(cls, given: Given) -> Given:
         a = given[cls.lead]
-        if given["out"] is not None or given.get("writer") is not None or a.dtype not in AUTOCAST:
+        if given["out"] is not None or given.get("writer") is not None or a.dtype not in _AUTOCAST:
             return given
         if a.device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(a.device.type):
             return given
@@ -188,6 +184,15 @@ class Operation:
         return self.bind(call, *map(KernelSpec.bind, specs))
 
     preparation: ClassVar[Any] = classmethod(Preparation)  # for `Group`, which can't import it
+
+
+def cast_to(given: Given, names: tuple[str, ...], dtype: torch.dtype) -> Given:
+    """With those of the named arguments' tensors cast that autocast would cast."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype in _AUTOCAST else tensor
+
+    return given | {name: arrays.map_leaves(cast, given[name]) for name in names}
 
 
 def first_rows(given: Given, m: int) -> Given:

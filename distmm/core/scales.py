@@ -10,7 +10,7 @@ from distmm.kernels.call import FP8, SCALE_BLOCK, BlockScales, dtype_name
 from distmm.kernels.fallback.arithmetic import spread
 from distmm.splits import ceil_div
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float8_e8m0fnu)
+SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float8_e8m0fnu)
 _LONGEST_STRIDE = 2**30  # the kernel keeps the one along K in 32 bits, as bytes
 
 
@@ -122,8 +122,8 @@ def _check_dtype(name: str, scale: Tensor, operand: Tensor) -> None:
         raise TypeError(
             f"{name} is for {dtype_name(FP8)} operands, not {dtype_name(operand.dtype)}"
         )
-    if scale.dtype not in _DTYPES:
-        *others, last = map(dtype_name, _DTYPES)
+    if scale.dtype not in SCALE_DTYPES:
+        *others, last = map(dtype_name, SCALE_DTYPES)
         raise TypeError(
             f"{name} has dtype {dtype_name(scale.dtype)}, but must be {', '.join(others)} or {last}"
         )

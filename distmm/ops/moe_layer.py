@@ -11,7 +11,7 @@ from distmm.comm.group import communicator
 from distmm.core import checks, scales, shapes
 from distmm.core.arguments import GROUP, Arguments, Array, Option, whole_number
 from distmm.core.arrays import map_leaves
-from distmm.core.operation import AUTOCAST, Given, Launch, Operation, Result, powers_below
+from distmm.core.operation import Given, Launch, Operation, Result, cast_to, powers_below
 from distmm.core.product import WeightForms, writable
 from distmm.kernels.call import (
     FP8,
@@ -51,22 +51,21 @@ class Layer(Operation):
     weight = "w_in"
 
     def check_options(self, given: Given) -> None:
-        x, ids, _, w_in, w_out = map(given.get, _ARRAYS)
+        x, ids, weights, w_in, w_out = (given[name] for name in _ARRAYS)
         _check_dtype("x", x, _DTYPES)
         _check_dtype("expert_ids", ids, (torch.int32, torch.int64))
-        if not given["expert_weights"].is_floating_point():
+        if not weights.is_floating_point():
             raise TypeError(
-                f"expert_weights has dtype {dtype_name(given['expert_weights'].dtype)}, but must "
-                "be floating-point"
+                f"expert_weights has dtype {dtype_name(weights.dtype)}, but must be floating-point"
             )
-        dtype = given["x"].dtype
+        dtype = x.dtype
         _check_dtype("w_in", w_in, (dtype, FP8)[: 1 + (dtype.itemsize == 2)])
-        _check_dtype("w_out", w_out, (given["w_in"].dtype,))
+        _check_dtype("w_out", w_out, (w_in.dtype,))
         self._fields: Given = {
-            "device": given["x"].device,
+            "device": x.device,
             "batch": 1,
             "alpha": 1.0,
-            "dtype": given["w_in"].dtype,
+            "dtype": w_in.dtype,
             "out_dtype": dtype,
             "activation": given["activation"],
             "has_bias": given["bias_in"] is not None,
@@ -150,11 +149,7 @@ class Layer(Operation):
 
     @classmethod
     def narrowed(cls, given: Given, dtype: torch.dtype) -> Given:
-        def cast(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype) if tensor.dtype in AUTOCAST else tensor
-
-        names = "x", "w_in", "w_out", "bias_in", "bias_out"
-        return given | {name: map_leaves(cast, given[name]) for name in names}
+        return cast_to(given, ("x", "w_in", "w_out", "bias_in", "bias_out"), dtype)
 
 
 def _check_dtype(name: str, tensor: Any, allowed: tuple[torch.dtype, ...]) -> None:

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from distmm.core.scales import blocks_in
+from distmm.core.scales import SCALE_DTYPES, blocks_in
 from distmm.kernels.call import FP8, SCALE_BLOCK
 from distmm.kernels.fallback.arithmetic import spread
 from distmm.splits import chunk_counts
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float8_e8m0fnu)
 
 
 class Cut(NamedTuple):
@@ -45,7 +43,7 @@ def format_obstacle(layer: Any, weight: Tensor, scale: Any) -> str | None:
         return "it is an FP8 layer whose weights are not in float8_e4m3fn"
     if not is_our_scheme(layer.block_size, layer.activation_scheme):
         return "distmm takes only FP8 in blocks of 128 x 128, with dynamic scales for the inputs"
-    if scale.dtype not in _DTYPES:
+    if scale.dtype not in SCALE_DTYPES:
         return "its FP8 scales are not in float32, bfloat16 or float8_e8m0fnu"
     return None
 
