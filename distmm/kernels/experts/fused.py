@@ -26,8 +26,8 @@ from distmm.kernels.experts.products import (
     Results,
     Tokens,
     grouped_calls,
-    in_order,
     outer_calls,
+    outer_operands,
 )
 from distmm.kernels.experts.routing import Mail, Router, routing_builds, summable
 from distmm.kernels.experts.windows import within_limit
@@ -39,6 +39,12 @@ from distmm.splits import ceil_div
 
 # Up to so many bytes, the dispatch sends all of a rank's tokens, and the matmul pulls none.
 _PUSHED_BYTES = 2 << 20
+# By whether each of the two operands is gathered from the tokens.
+_OUTER_KERNELS = {
+    (True, False): matmuls.TokensFirstOuter,
+    (False, True): matmuls.OuterOfTokens,
+    (False, False): matmuls.OuterOfRoutes,
+}
 
 
 class FusedMoe(LinkKernel):
@@ -70,11 +76,11 @@ class FusedMoe(LinkKernel):
         parts.append(specified(matmuls.ToSlots, last))
         if call.wanted is not None:
             parts.append(ThroughActivation.specify(call))
-            as_a, as_b = matmuls.TokensFirstOuter, matmuls.OuterOfTokens
-            kinds = [x for x, _ in in_order(call, (as_a, as_b), (as_b, as_a), *[(as_b, as_b)] * 2)]
-            kinds[2] = matmuls.OuterOfRoutes
-            outers = zip(kinds, outer_calls(call, call.rows), strict=True)
-            parts += [specified(kind, outer) for kind, outer in outers if outer]
+            gathered = outer_operands(
+                call, x=True, inputs=False, hidden=False, arriving=True, ones=False, weights=False
+            )
+            outers = zip(gathered, outer_calls(call, call.rows), strict=True)
+            parts += [specified(_OUTER_KERNELS[pair], outer) for pair, outer in outers if outer]
         elif call.dtype == FP8:
             parts.append(QuantizeHidden.specify(call))
         alone = not isinstance(call, GroupMoeCall)
@@ -156,7 +162,7 @@ class FusedMoe(LinkKernel):
         to_slots(inputs, first.b.mT, None, routed, offsets=routed.offsets)
         ones, weights = (None, None) if columns is None else (columns[:, :1], columns[:, 8:9])
         x, arriving = routed.landed, routed.gradients
-        pairs = in_order(call, (x, inputs), (hidden, arriving), (ones, inputs), (weights, arriving))
+        pairs = outer_operands(call, x, inputs, hidden, arriving, ones, weights)
         wanted = [x for x in zip(pairs, results[BY_TOKEN:], strict=True) if x[1] is not None]
         for outer, (pair, result) in zip(outers, wanted, strict=True):
             outer(*pair, None, result, offsets=routed.offsets)

@@ -14,7 +14,13 @@ from distmm.kernels.call import FP8, MatmulCall, changed, dtype_name
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.experts.routing import Pull, Routed, TokenPart
 from distmm.kernels.grouped import FusedGrouped, FusedOuter, GroupedOrder, Offsets, by_rows
-from distmm.kernels.local_writer import LocalWriter, StandIns, StoreBinding, built_in
+from distmm.kernels.local_writer import (
+    LocalStoreParams,
+    LocalWriter,
+    StandIns,
+    StoreBinding,
+    built_in,
+)
 from distmm.kernels.scatter import SLACK_CYCLES, Pace
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout
@@ -29,12 +35,8 @@ _PACE = 0.75
 _FP8_MEAN_ROWS = 48
 
 
-class LinearEpilogueParams(Struct):
-    _fields_ = (("bias", c_uint64),)
-
-
 class SlotStoreParams(Struct):
-    _fields_ = (("linear", LinearEpilogueParams), ("routes", c_uint64), ("pace", Pace))
+    _fields_ = (("linear", LocalStoreParams), ("routes", c_uint64), ("pace", Pace))
 
 
 def _gathering(arch: Architecture) -> Architecture:

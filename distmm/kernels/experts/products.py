@@ -53,12 +53,18 @@ def outer_calls(call: MoeCall, rows: int) -> list[OuterCall | None]:
     plain: Any = changed(
         call, OuterCall, batch=call.experts, k=rows, has_bias=False, activation=None
     )
-    sides = in_order(call, (call.n, call.width), (call.inner, call.n), (1, call.width), (1, call.n))
+    sides = outer_operands(call, call.n, call.width, call.inner, call.n, 1, 1)
     pairs = zip(sides, call.wanted or (), strict=False)
     return [changed(plain, m=m, n=n) if wanted else None for (m, n), wanted in pairs]
 
 
-def in_order(call: MoeCall, *pairs: tuple[Any, Any]) -> list[tuple[Any, Any]]:
-    """The operands of those four. A weight's gradient is laid out as the weight is."""
+def outer_operands(
+    call: MoeCall, x: Any, inputs: Any, hidden: Any, arriving: Any, ones: Any, weights: Any
+) -> list[tuple[Any, Any]]:
+    """The operands of those four, or any fact about them, in pairs.
+
+    A weight's gradient is laid out as the weight is.
+    """
+    pairs = (x, inputs), (hidden, arriving), (ones, inputs), (weights, arriving)
     swaps = (*call.transposed, False, False)
     return [pair[::-1] if swap else pair for pair, swap in zip(pairs, swaps, strict=True)]

@@ -17,8 +17,8 @@ from distmm.kernels.experts.products import (
     Results,
     Tokens,
     grouped_calls,
-    in_order,
     outer_calls,
+    outer_operands,
 )
 from distmm.kernels.fallback.activations import activated, of_inputs
 from distmm.kernels.quantize import quantized
@@ -161,7 +161,7 @@ class SortedMoe(Collective):
         _combine(picks, slots, torch.ones_like(picks.known), results[0])
         results[1].copy_(torch.where(picks.known, picks.returned(dots)[..., 0], 0))
         ones = torch.ones_like(weights)
-        pairs = in_order(call, (x, inputs), (hidden, arriving), (ones, inputs), (weights, arriving))
+        pairs = outer_operands(call, x, inputs, hidden, arriving, ones, weights)
         outers = outer_calls(call, len(x))
         for outer, pair, result in zip(outers, pairs, results[BY_TOKEN:], strict=True):
             if outer and outer.k and not outer.empty:
