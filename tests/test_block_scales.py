@@ -1,12 +1,10 @@
 """`quantize`, and `matmul` with block scales, on the GPU where there is one."""
 
 import random
-import re
 
 import pytest
 import torch
-from support import data, scaled
-from support.launching import ROOT
+from support import data, docs, scaled
 from support.scaled import A_FORMS, B_FORMS, FP8, FP32, SCALE_DTYPES
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -51,7 +49,7 @@ def test_every_tile_reads_a_checkpoints_scales_in_place(device, force, tile):
 
 
 def test_the_docs_example():
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "fp8.md").read_text(), re.DOTALL)[1])
+    docs.run(docs.example("fp8.md", "FP8"))
 
 
 def normal_operands(m, n, k, device):

@@ -12,7 +12,7 @@ from distmm.kernels.call import ROWS
 from distmm.kernels.chunks import DeviceGather, Transfer
 
 from .collectives import AllGather, Collectives, Reduction
-from .machine import Held
+from .machine import Held, ModelError
 from .test_planted_faults import WRONG_RESULT, check_fault, fault, race, without
 from .workloads import PORTABLE, SMALL, Product, Scatter, expect
 
@@ -142,4 +142,4 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(compiler, name):
-    check_fault(compiler, FAULTS[name])
+    check_fault(compiler, FAULTS[name], (ModelError, AssertionError))

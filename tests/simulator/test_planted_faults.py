@@ -106,10 +106,12 @@ def fault(scenario, symptom, *edits):
     return Fault(scenario, symptom, edits)
 
 
-def check_fault(compiler, planted):
+def check_fault(
+    compiler, planted, errors=(ModelError, AssertionError, MismatchError, PeerTimeoutError)
+):
     for edit in planted.edits:
         compiler = compiler.patched(*edit)
-    with pytest.raises((ModelError, AssertionError, MismatchError, PeerTimeoutError)) as caught:
+    with pytest.raises(errors) as caught:
         for seed in SEEDS:
             planted.scenario(compiler, seed)
     assert re.search(planted.symptom, str(caught.value), re.DOTALL), caught.value

@@ -4,6 +4,7 @@ import pytest
 
 from distmm.kernels.arch.sm100 import BLACKWELL
 
+from .machine import ModelError
 from .test_planted_faults import SEEDS, WRONG_RESULT, check_fault, fault, race, without
 from .workloads import SMALL, Product, Tile, check_matmul
 
@@ -79,4 +80,4 @@ def test_the_scenarios_pass_with_nothing_planted(compiler, scenario):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(compiler, name):
-    check_fault(compiler, FAULTS[name])
+    check_fault(compiler, FAULTS[name], (ModelError, AssertionError))

@@ -57,9 +57,8 @@ def _fresh_compiler():
 @pytest.fixture
 def transformers_enabled(group, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")  # which transformers would download for a GPU
-    if (
-        DEVICE == "cuda"
-    ):  # transformers takes this for the GPU's number, but the ranks may share one
+    if DEVICE == "cuda":
+        # transformers takes this for the GPU's number, but the ranks may share one.
         monkeypatch.setenv("LOCAL_RANK", str(group.device.index))
     else:  # it also takes a GPU wherever there is one
         monkeypatch.setattr(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))
