@@ -141,6 +141,7 @@ def test_a_table_may_have_gaps_and_negative_figures():
         "moe",
         "moe-training",
         "moe-link",
+        "whole-layer",
         "split",
         "all-reduce",
         "norm",

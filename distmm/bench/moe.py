@@ -70,13 +70,22 @@ def _ours(tokens: Any, pair: Any, **named: Any) -> Any:
     return distmm.moe(x, ids, weights, w_in.mT, w_out.mT, **named)
 
 
-def _torchs(tokens: Any, pair: Any) -> Any:
-    (x, ids, weights), ((w_in, _), (w_out, _)) = tokens, pair
+def outputs_by_expert(x: Tensor, ids: Tensor, w_in: Tensor, w_out: Tensor) -> tuple[Tensor, Tensor]:
+    """torch's row for each pick, sorted by expert, and which pick each is.
+
+    The rows of ids past the last expert's come last, and may hold anything.
+    """
     keys, order = ids.flatten().sort()
     ends = torch.arange(len(w_in), device=x.device)
     offsets = torch.searchsorted(keys, ends, right=True, out_int32=True)
-    gate, up = torch._grouped_mm(x.index_select(0, order // TOP_K), w_in.mT, offsets).chunk(2, 1)
-    rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, w_out.mT, offsets)
+    rows = x.index_select(0, order // ids.shape[1])
+    gate, up = torch._grouped_mm(rows, w_in.mT, offsets).chunk(2, 1)
+    return torch._grouped_mm(torch.nn.functional.silu(gate) * up, w_out.mT, offsets), order
+
+
+def _torchs(tokens: Any, pair: Any) -> Any:
+    (x, ids, weights), ((w_in, _), (w_out, _)) = tokens, pair
+    rows, order = outputs_by_expert(x, ids, w_in, w_out)
     slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, -1)
     return torch.bmm(weights.to(x.dtype)[:, None], slots)[:, 0]
 

@@ -26,6 +26,7 @@ from distmm.bench import (
     report,
     slow_link,
     split,
+    whole_layer,
 )
 from distmm.bench.collectives import COLLECTIVES
 from distmm.bench.shapes import SHAPES, parse_shape
@@ -44,6 +45,7 @@ _ONE_GPU: dict[str, Any] = {
     "moe": moe.cases,
     "moe-training": moe.training_cases,
     "moe-link": moe.link_cases,
+    "whole-layer": whole_layer.cases,
     **{suite: partial(split.cases, suite) for suite in split.SUITES},
     "link": slow_link.cases,
     "held": held.cases,
@@ -60,7 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "scales, against that and DeepGEMM; swiglu: against cuBLAS and a compiled activation; "
         "grouped: experts' matmuls, against DeepGEMM and torch; moe: the whole layer, alone "
         "and on one rank of 8; moe-training: with its backward pass; moe-link: over PCIe; "
-        "split, all-reduce, norm, "
+        "whole-layer: a decoder layer on one rank of 8, against compiled torch with no "
+        "communication; split, all-reduce, norm, "
         "all-gather: the reduce-scatter and those operations, on concurrent ranks on shares of one "
         "GPU; link: overlap over PCIe; held: beside a kernel that holds some SMs; host: time in "
         "Python; ranks: every collective on the launched ranks. The default is ranks under a "

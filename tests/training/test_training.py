@@ -31,6 +31,7 @@ def test_two_ranks():
         "async_tp",
         "llama",
         "experts",
+        "whole_layer",
     ]
     assert run_ranks(2, files, markers) > 100
 
