@@ -115,6 +115,6 @@ def _measure(setup: Setup, sizes: Sizes) -> Row:
     if not decodes:
         ratios |= {f"{form.ours} over {form.torchs}": x / y for form, (x, y) in pairs.items()}
     phase = "decode" if decodes else "prefill"
-    table, case = f"A whole layer on mirror({RANKS}), {phase}", f"{sizes.share.name}, {len(qkv)}"
+    table, name = f"A whole layer on mirror({RANKS}), {phase}", sizes.share.name
     details = {"sequences": sizes.sequences, "new tokens": sizes.new, "length": sizes.length}
-    return Row(table, f"{case} tokens", times, ratios, sizes.share.name, details=details)
+    return Row(table, f"{name}, M = {len(qkv)}", times, ratios, name, details=details)
