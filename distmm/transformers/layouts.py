@@ -92,26 +92,28 @@ def _call_obstacle(experts: Any, x: Tensor, weights: Tensor, found: dict[str, An
 
 
 def _has_plain_gate(experts: Any) -> bool:
-    from transformers.integrations import finegrained_fp8, moe
+    # Not from a package of transformers: torch 2.11's compiler can't import its lazy modules.
+    from transformers.integrations.finegrained_fp8 import FP8Experts
+    from transformers.integrations.moe import _default_apply_gate
 
     if "_apply_gate" in vars(experts):
         return False
     gate = type(experts)._apply_gate
-    if gate is finegrained_fp8.FP8Experts._apply_gate:
+    if gate is FP8Experts._apply_gate:
         return all(getattr(experts, option) is None for option in _FP8_GATE_OPTIONS)
-    return gate is moe._default_apply_gate
+    return gate is _default_apply_gate
 
 
 def _activation(experts: Any) -> str | None:
-    from transformers import activations as theirs
+    from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 
     kinds = {
         nn.ReLU: "relu",
         nn.SiLU: "silu",
-        theirs.SiLUActivation: "silu",
-        theirs.GELUActivation: "gelu",
-        theirs.GELUTanh: "gelu_tanh",
-        theirs.NewGELUActivation: "gelu_tanh",
+        SiLUActivation: "silu",
+        GELUActivation: "gelu",
+        GELUTanh: "gelu_tanh",
+        NewGELUActivation: "gelu_tanh",
     }
     name = "silu" if experts.act_fn is functional.silu else kinds.get(type(experts.act_fn))
     return _WITH_GATE.get(name) if name and experts.has_gate else name
