@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig
+from torch.distributed.tensor import DTensor, Shard
+from transformers import AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig, StaticCache
 
+import distmm
 from support import data
-from support.machine import DEVICE, HOPPER
-from support.training import assert_as_accurate_overall
+from support.machine import DEVICE
+from support.training import assert_as_accurate_overall, is_fused
 
 REDUCE, LAYERS, VOCABULARY = "matmul_all_reduce", 2, 96
 # The fused kernel needs 16 bits. On a CPU, 32 show smaller errors.
@@ -85,15 +86,56 @@ def text(*shape):
 
 
 def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
+    if not isinstance(x, DTensor):
+        return x
+    layout, mesh = x.placements[0], x.device_mesh
+    if mesh.ndim > 1 or (packed := getattr(layout, "split_factor", 1)) == 1:
+        return x.full_tensor()
+    # Each rank has a slice of the gate and one of the rest, which torch 2.11 can't join.
+    parts = [part.contiguous() for part in x.to_local().chunk(packed, layout.dim)]
+    joined = [DTensor.from_local(part, mesh, [Shard(layout.dim)]).full_tensor() for part in parts]
+    return torch.cat(joined, layout.dim)
 
 
 def runs(calls):
     counts = Counter()
     for entry in calls:
         counts[entry.name] += entry.runs
-        assert not (entry.kernel and entry.fallback) or (DEVICE == "cuda" and not HOPPER), calls
+        assert not entry.kernel or is_fused(entry), calls
     return counts
+
+
+@torch.no_grad()
+def decoded_by_a_graph(model, tokens, start):
+    """The logits from position `start` on, and how often one step runs each operation.
+
+    A CPU has no graphs, and takes the same steps one by one.
+    """
+    length, places = tokens.shape[1], torch.arange(tokens.shape[1], device=DEVICE)
+    cache = StaticCache(config=model.config, max_cache_len=length)
+
+    def decode(new, positions):
+        """Between the embedding and the head, whose collectives are torch's."""
+        mask = (places <= positions[:, None])[None, None]
+        return model.model(None, mask, positions[None], cache, new).last_hidden_state
+
+    embedded = model.model.embed_tokens(tokens)
+    decode(embedded[:, : start - 1], places[: start - 1])
+    token, position = embedded[:, start - 1 : start].clone(), places[start - 1 : start].clone()
+    hidden, logits = decode(token, position), []
+    with distmm.record() as calls:
+        if DEVICE == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                hidden = decode(token, position)
+        for i in range(start, length):
+            token.copy_(embedded[:, i : i + 1]), position.fill_(i)
+            graph.replay() if DEVICE == "cuda" else hidden.copy_(decode(token, position))
+            logits.append(model.lm_head(hidden))
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    steps = 1 if DEVICE == "cuda" else length - start
+    return torch.cat(logits, 1), {name: count / steps for name, count in runs(calls).items()}
 
 
 def assert_like_one_process(results, compute):

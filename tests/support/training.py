@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import data
-from support.machine import DEVICE
+from support.machine import DEVICE, HOPPER
 
 
 def leaf(*shape, dtype=torch.float64, seed=0):
@@ -27,6 +27,14 @@ def assert_as_accurate_overall(result, torchs, truth):
     """As `data.assert_as_accurate`, but by the errors' norms. A model's largest one is erratic."""
     assert result.shape == truth.shape
     assert (result - truth).norm() <= 2 * (torchs - truth).norm()
+
+
+def is_fused(entry):
+    """Whether a recorded call took this device's best kernel, which on Hopper is distmm's own."""
+    if not HOPPER:
+        return DEVICE == "cuda" or not entry.fallback
+    # The kernel of `moe_all_reduce` counts as a fallback if that of its experts is one.
+    return not entry.fallback and entry.kernel.__name__.startswith(("Hopper", "MoeThenSum"))
 
 
 class Collectives(TorchDispatchMode):

@@ -8,9 +8,9 @@ import torch._inductor.config
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as theirs
 from support import data, docs
-from support.machine import DEVICE, FULL, HOPPER
+from support.machine import DEVICE, FULL
 from support.styles import block
-from support.training import assert_as_accurate_overall
+from support.training import assert_as_accurate_overall, is_fused
 from torch.distributed.tensor import parallel
 
 import distmm
@@ -49,7 +49,7 @@ def integers(*shape, dtype=torch.bfloat16):
 def fused(calls):
     counts = Counter()
     for entry in calls:
-        assert not entry.fallback or (DEVICE == "cuda" and not HOPPER), calls
+        assert is_fused(entry), calls
         counts[entry.name] += entry.runs
     return counts
 

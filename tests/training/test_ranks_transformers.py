@@ -16,6 +16,7 @@ from support.models import (
     adapted,
     assert_like_one_process,
     checkpoint,
+    decoded_by_a_graph,
     load,
     runs,
     styled,
@@ -26,7 +27,7 @@ from support.models import (
 from support.styles import Doubled
 from torch import nn
 from torch.distributed.tensor import Shard
-from transformers import LlamaConfig, StaticCache
+from transformers import LlamaConfig
 from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import EPImplementationInterface
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, RowwiseParallel
@@ -89,36 +90,11 @@ def test_a_lora_adapter_trains_with_no_plan_of_its_own(llama):
 
 
 @torch.no_grad()
-def test_a_decode_step_replays_from_a_graph(llama, group):
-    """A CPU has no graphs, and takes the same steps one by one."""
-    model, tokens, start = load(llama, tp_plan="auto"), text(2, 12), 6
-    length, places = tokens.shape[1], torch.arange(tokens.shape[1], device=DEVICE)
-    cache = StaticCache(config=model.config, max_cache_len=length)
-
-    def decode(new, positions):
-        """Between the embedding and the head, whose collectives are torch's."""
-        mask = (places <= positions[:, None])[None, None]
-        return model.model(None, mask, positions[None], cache, new).last_hidden_state
-
-    embedded = model.model.embed_tokens(tokens)
-    decode(embedded[:, : start - 1], places[: start - 1])
-    token, position = embedded[:, start - 1 : start].clone(), places[start - 1 : start].clone()
-    hidden, logits = decode(token, position), []
-    with distmm.record() as calls:
-        if DEVICE == "cuda":
-            with torch.cuda.graph(
-                graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"
-            ):
-                hidden = decode(token, position)
-        for i in range(start, length):
-            token.copy_(embedded[:, i : i + 1]), position.fill_(i)
-            graph.replay() if DEVICE == "cuda" else hidden.copy_(decode(token, position))
-            logits.append(model.lm_head(hidden))
-    group.synchronize()
-    assert runs(calls) == {REDUCE: 2 * LAYERS * (1 if DEVICE == "cuda" else length - start)}
-    assert_like_one_process(
-        [torch.cat(logits, 1)], lambda dtype: [load(llama, dtype)(tokens).logits[:, start:]]
-    )
+def test_a_decode_step_replays_from_a_graph(llama):
+    tokens, start = text(2, 12), 6
+    logits, counts = decoded_by_a_graph(load(llama, tp_plan="auto"), tokens, start)
+    assert counts == {REDUCE: 2 * LAYERS}
+    assert_like_one_process([logits], lambda dtype: [load(llama, dtype)(tokens).logits[:, start:]])
 
 
 def linear(kind=nn.Linear):

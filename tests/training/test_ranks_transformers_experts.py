@@ -15,6 +15,7 @@ from support.models import (
     adapted,
     assert_like_one_process,
     checkpoint,
+    decoded_by_a_graph,
     load,
     runs,
     stock,
@@ -82,6 +83,20 @@ def test_generate_and_train(folders, name, plan):
         return [logits, *trained_alone(folder, dtype)]
 
     assert_like_one_process(results, alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "plan", "sums"),
+    [("qwen", "whole", 1), ("qwen", "shared", 1), ("qwen", "sliced", 1), ("deepseek", "shared", 4)],
+)
+@torch.no_grad()
+def test_a_decode_step_replays_from_a_graph(folders, name, plan, sums):
+    folder, tokens, start = folders[name], text(2, 9), 6
+    logits, counts = decoded_by_a_graph(parallel(folder, plan), tokens, start)
+    assert counts == {REDUCE: sums, PLANS[plan][0]: 1}
+    assert_like_one_process(
+        [logits], lambda dtype: [stock(folder, dtype)(tokens).logits[:, start:]]
+    )
 
 
 def test_ranks_with_batches_of_different_sizes(folders, group):

@@ -7,10 +7,13 @@ from safetensors.torch import load_file, save_file
 from support import data, downloads
 from support.machine import DEVICE
 from support.models import (
+    LAYERS,
     MARKS,
     REDUCE,
+    SIZES,
     SLICED,
     checkpoint,
+    decoded_by_a_graph,
     load,
     runs,
     stock,
@@ -21,7 +24,7 @@ from support.models import (
 )
 from support.training import assert_as_accurate_overall
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, FineGrainedFP8Config
+from transformers import AutoConfig, AutoTokenizer, FineGrainedFP8Config, LlamaConfig
 from transformers.distributed import DistributedConfig
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 from transformers.integrations.finegrained_fp8 import FP8Linear
@@ -93,41 +96,65 @@ def folders(group, tmp_path_factory):
     """A token takes all the experts, so that no rounding changes which."""
     sizes = {"hidden_size": 160, "moe_intermediate_size": 384, "initializer_range": 0.05}
     configs = with_experts(3, 3, **sizes)
+    # As in SmolLM2, its shards of attention are 192 wide, and the second starts within a block.
+    heads = {"num_attention_heads": 9, "head_dim": 64, "intermediate_size": 384}
+    configs["llama"] = LlamaConfig(**SIZES | heads | {"hidden_size": 144})
     return {
         name: quantised(checkpoint(config, tmp_path_factory), tmp_path_factory, twin=True)
         for name, config in configs.items()
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "plan", "counts"),
-    [
-        ("qwen", None, {"matmul": 4, "moe": 1}),
-        ("qwen", {"tp_plan": SLICED}, {"matmul": 3, REDUCE: 1, "moe_all_reduce": 1}),
-        (
-            "qwen",
-            {"ep_size": 3, "ep_implementation": "all_to_all"},
-            {"matmul": 3, REDUCE: 1, "moe": 1},
-        ),
-        ("deepseek", {"ep_size": 3}, {"matmul": 12, REDUCE: 4, "moe_all_reduce": 1}),
-    ],
-)
+# Each model's `DistributedConfig` besides `tp_size`, and the calls of one step.
+PLANS = {
+    "llama": ("llama", {}, {"matmul": 5 * LAYERS, REDUCE: 2 * LAYERS}),
+    "qwen alone": ("qwen", None, {"matmul": 4, "moe": 1}),
+    "qwen sliced": ("qwen", {"tp_plan": SLICED}, {"matmul": 3, REDUCE: 1, "moe_all_reduce": 1}),
+    "qwen exchanged": (
+        "qwen",
+        {"ep_size": 3, "ep_implementation": "all_to_all"},
+        {"matmul": 3, REDUCE: 1, "moe": 1},
+    ),
+    "deepseek": ("deepseek", {"ep_size": 3}, {"matmul": 12, REDUCE: 4, "moe_all_reduce": 1}),
+}
+
+
+def planned(folders, case):
+    """The model, its twin's folder, and the calls of one step."""
+    name, plan, counts = PLANS[case]
+    place = {} if plan is None else {"distributed_config": DistributedConfig(tp_size=3, **plan)}
+    return load(folders[name][0], BF16, **place), folders[name][1], counts
+
+
+@pytest.mark.parametrize("case", PLANS)
 @torch.no_grad()
-def test_a_model_with_experts_generates(folders, name, plan, counts):
-    place = {"distributed_config": DistributedConfig(tp_size=3, **plan)} if plan else {}
-    model, steps = load(folders[name][0], BF16, **place), 2
+def test_a_model_generates(folders, case):
+    (model, twin, counts), steps = planned(folders, case), 2
     with distmm.record() as calls:
         output = model.generate(
             text(2, 5), max_new_tokens=steps, output_logits=True, return_dict_in_generate=True
         )
     assert runs(calls) == {key: steps * count for key, count in counts.items()}
-    twin, tokens = stock(folders[name][1], torch.float32), output.sequences[:, :-1]
+    assert_like_the_twin(torch.stack(output.logits, 1), twin, output.sequences[:, :-1])
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen sliced", "deepseek"])
+@torch.no_grad()
+def test_a_decode_step_replays_from_a_graph(folders, case):
+    (model, twin, counts), tokens = planned(folders, case), text(2, 9)
+    logits, found = decoded_by_a_graph(model, tokens, 6)
+    assert found == counts
+    assert_like_the_twin(logits, twin, tokens)
+
+
+def assert_like_the_twin(logits, folder, tokens):
+    """`logits` are those of the last tokens."""
+    twin, steps = stock(folder, torch.float32), logits.shape[1]
     truth = twin(tokens).logits
     for path, layer in twin.named_modules():  # the yardstick rounds its layers' inputs to FP8 too
         if "_proj" in path or path.endswith(".experts"):
             layer.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
-    logits, yardstick = torch.stack(output.logits, 1), twin(tokens).logits
-    assert_as_accurate_overall(logits, yardstick[:, -steps:], truth[:, -steps:])
+    assert_as_accurate_overall(logits, twin(tokens).logits[:, -steps:], truth[:, -steps:])
 
 
 def rounded(x):

@@ -42,9 +42,9 @@ def test_transformers_on_three_ranks():
     try:
         model, settings = downloads.smollm()
     except pytest.skip.Exception:
-        assert run_ranks(3, files, "not pretrained") >= 57
+        assert run_ranks(3, files, "not pretrained") >= 65
         raise
-    assert run_ranks(3, files, "", DISTMM_TEST_SMOLLM=model, **settings) >= 59
+    assert run_ranks(3, files, "", DISTMM_TEST_SMOLLM=model, **settings) >= 67
 
 
 def test_four_ranks():
