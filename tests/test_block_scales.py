@@ -49,7 +49,10 @@ def test_every_tile_reads_a_checkpoints_scales_in_place(device, force, tile):
 
 
 def test_the_docs_example():
-    docs.run(docs.example("fp8.md", "FP8"))
+    names = docs.run(docs.example("fp8.md", "FP8"))
+    scales = names["weight_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+    exact = names["x"].double() @ (names["weight"].double() * scales).T
+    assert names["y"].dtype == BF16 and (names["y"] - exact).norm() < 2**-4 * exact.norm()
 
 
 def normal_operands(m, n, k, device):

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from support import writers
+from support import docs, writers
 from support.launching import ROOT, environment, run
 from support.machine import HOPPER
 
@@ -115,8 +115,7 @@ def test_where_no_kernel_runs_writers_the_error_says_why(device, tmp_path):
 @pytest.mark.gpu
 def test_the_installed_example_runs_its_readme(tmp_path):
     writers.install(writers.FP8_PACKAGE, tmp_path / "site")
-    readme = (writers.FP8_PACKAGE / "README.md").read_text()
-    program = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    program = docs.example("examples/fp8_partials/README.md", "FP8 partials")
     program += "print(distmm_fp8_partials.HEADER)"
     path = os.pathsep.join([str(tmp_path / "site"), environment()["PYTHONPATH"]])
     _, output = run([sys.executable, "-c", program], cwd=tmp_path, PYTHONPATH=path)

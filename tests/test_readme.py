@@ -1,15 +1,10 @@
 """The README's examples."""
 
-import re
-
 import pytest
 import torch
 from support import docs
-from support.launching import ROOT
 
 import distmm
-
-ONE_LINE, DIRECT = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 
 def test_the_one_line_reaches_transformers():
@@ -18,13 +13,13 @@ def test_the_one_line_reaches_transformers():
 
     before = ALL_PARALLEL_STYLES["rowwise"]
     try:
-        docs.run(ONE_LINE)
+        docs.run(docs.example("README.md", "distmm"))
         assert ALL_PARALLEL_STYLES["rowwise"] is not before
     finally:
         distmm.transformers.disable()
 
 
 def test_the_direct_call():
-    names = docs.run(DIRECT)
+    names = docs.run(docs.example("README.md", "distmm", place=1))
     expected = names["a"][:8].double() @ names["weight"].double().T
     torch.testing.assert_close(names["y"][:8], expected.bfloat16(), rtol=2**-7, atol=1e-3)

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import data, writers
-from support.launching import ROOT, environment, run
+from support import data, docs, writers
+from support.launching import environment, run
 from support.machine import DEVICE, HOPPER
 
 import distmm
@@ -46,12 +46,16 @@ def test_the_example_compiles(architecture):
 
 
 @pytest.mark.parametrize(
-    ("place", "name", "params", "narrowing"),
-    [(0, "mine::Leaky", {"slope": 0.01}, 1), (1, "mine::Gated", {}, 2)],
+    ("text", "name", "params", "narrowing"),
+    [
+        (docs.example("writers.md", "Writers", "cpp"), "mine::Leaky", {"slope": 0.01}, 1),
+        (docs.example("writers.md", "Narrowing the result", "cpp"), "mine::Gated", {}, 2),
+    ],
+    ids=["leaky", "gated"],
 )
-def test_the_guides_writers_compile(tmp_path, place, name, params, narrowing):
-    guide, architecture = (ROOT / "docs" / "writers.md").read_text(), ARCHITECTURES["sm_90a"]
-    (tmp_path / "own.cuh").write_text(re.findall(r"```cpp\n(.*?)```", guide, re.DOTALL)[place])
+def test_the_guides_writers_compile(tmp_path, text, name, params, narrowing):
+    architecture = ARCHITECTURES["sm_90a"]
+    (tmp_path / "own.cuh").write_text(text)
     writer = laid_out(distmm.Writer(tmp_path / "own.cuh", name, params, narrowing=narrowing))
     tile = min(writer.among(architecture.tiles(BF16, "writer")))
     log = cache.compiled(writer.build(architecture, BF16, tile), architecture.arch).log
@@ -112,6 +116,15 @@ def test_a_broken_contract_is_named(tmp_path, edits, message):
         text = text.replace(old, new)
     with pytest.raises(TypeError, match=f"mine::Plain in .*plain.cuh .*{re.escape(message)}"):
         laid_out(plain(tmp_path, text))
+
+
+def test_the_guide_quotes_the_error_for_a_broken_contract(tmp_path):
+    text = writers.PLAIN.replace("num_peers", "peers").replace("Plain", "Leaky")
+    header = writers.plain_header(tmp_path, text=text)
+    with pytest.raises(TypeError) as caught:
+        laid_out(distmm.Writer(header, "mine::Leaky", writers.plain_params(torch.empty(4, 4))))
+    quoted = docs.example("writers.md", "The contract", "").strip()
+    assert str(caught.value) == quoted.replace("/home/me/leaky.cuh", str(header))
 
 
 @pytest.mark.parametrize(

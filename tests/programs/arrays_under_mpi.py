@@ -9,6 +9,7 @@ import os
 import numpy as np
 import pytest
 from mpi4py import MPI
+from support import docs
 
 import distmm
 
@@ -162,3 +163,15 @@ if xp is not np:
     def test_a_numpy_array_is_refused_by_a_gpus_group(group):
         with pytest.raises(ValueError, match="a is on device cpu"):
             distmm.matmul_all_reduce(np.ones((4, 4)), np.ones((4, 4)), group)
+
+
+def test_the_example_in_the_docs():
+    """With fewer rows, of which each rank has its own number."""
+    source = docs.example("mpi.md", "MPI with NumPy and CuPy")
+    source = source.replace("100_000", str(100 + WORLD.rank))
+    if xp is np:
+        source = source.replace("cupy", "numpy").replace("WORLD)", 'WORLD, device="cpu")')
+    found = docs.run(source)
+    assert type(found["gram"]) is xp.ndarray
+    rows, gram = (found[name] if xp is np else found[name].get() for name in ("rows", "gram"))
+    np.testing.assert_allclose(gram, WORLD.allreduce(rows.T @ rows), rtol=1e-12)

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import data, moe, operations
+from support import data, docs, moe, operations
 from support.machine import DEVICE
 from support.nodes import captured, on_gpus, on_nodes
 
@@ -51,6 +51,17 @@ def test_explain_names_both_transports(nodes):
     near, far = ("CUDA IPC", "nccl") if DEVICE == "cuda" else ("shared memory", "gloo")
     transport = explain(nodes.groups[0]).transport
     assert near in transport and transport.endswith(f"within a node, {far} between nodes")
+
+
+def test_the_example_in_the_docs(names, capsys):
+    source = docs.example("nodes.md", "Several nodes")
+    shown = source.splitlines()[-1].removeprefix("# ")
+    if DEVICE == "cpu":
+        source = source.replace("init()", 'init(device="cpu")')
+        shown = shown.replace(DeviceMemory.name, HostMemory.name).replace("nccl", "gloo")
+    x = torch.ones(8, 8, dtype=BF16, device=DEVICE)
+    docs.run(source, distmm=distmm, a=x, b=x)["group"].close()
+    assert shown in capsys.readouterr().out.splitlines()
 
 
 @pytest.mark.parametrize("seed", range(12))

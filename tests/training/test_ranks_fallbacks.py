@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from support import docs
 from support.styles import Doubled, assert_alike, block, build, rows, step, whole_of
 from support.training import Collectives, leaf
 from torch import nn
@@ -248,6 +249,8 @@ def test_a_strict_group_names_each_layer_that_falls_back_once(mesh):
             model(model(leaf(2, 6)))
         reason = "falls back to torch's parallel style: it is a Doubled with a forward of its own"
         assert messages == [f"Sequential.{i} {reason}" for i in range(2) if strict]
+    quoted = docs.example("training.md", "When a style falls back to torch's", "")
+    assert messages[0] == quoted.strip()
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def test_two_ranks():
         "llama",
         "experts",
         "whole_layer",
+        "guide",
     ]
     assert run_ranks(2, files, markers) > 100
 
