@@ -120,6 +120,15 @@ def test_quantize(device, seed):
     scaled.assert_same_pair(distmm.quantize(x, block), scaled.quantized(x, block))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+def test_quantize_rounds_as_a_division_at_every_exponent(device, dtype):
+    """Values of 16 bits make many quotients that lie close to a tie."""
+    rows = 20_000 if device.type == "cuda" else 300
+    sizes = torch.logspace(-45, 38, rows, dtype=torch.float64)[:, None]
+    x = (data.normal((rows, 1024), BF16, 0) * sizes).to(device, dtype)
+    scaled.assert_same_pair(distmm.quantize(x), scaled.quantized(x))
+
+
 def test_quantize_keeps_zeros_and_nans_to_their_blocks(device):
     x = torch.ones(5, 256, device=device)
     x[0, :128], x[1, 5], x[2, :128], x[3, :128], x[4, 7] = 0, torch.nan, 1e-44, 9e-43, torch.inf

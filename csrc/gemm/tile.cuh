@@ -19,6 +19,8 @@ struct Coord {
 // The span of the 128-byte swizzle: the width of every box that TMA moves.
 constexpr int kSwizzleBytes = 128;
 
+constexpr int kGatherWarps = 4;
+
 // This block's cluster. By default each block is one.
 struct ClusterPlace {
   int blocks = 1, index = ptx::block_index();
@@ -29,7 +31,7 @@ struct ClusterPlace {
 // clusters of any size, whose blocks each take a share of one tile's K. If `Trimmed`, the
 // launch may make tiles narrower than `Cols`; see gemm/trim.cuh. If `Ragged`, a tile may start at
 // any row, and the rows past its `shape` belong to another; see gemm/grouped_scheduler.cuh. If
-// `Gathered`, the load warp's lanes copy one of its operands; see gemm/loader.cuh.
+// `Gathered`, the block has `kGatherWarps` more warps, which copy one operand; see gemm/loader.cuh.
 template <int Rows, int Cols, int Cluster, bool SplitsK = false, bool Trimmed = false,
           bool Ragged = false, bool Gathered = false>
 struct TileShape {
@@ -60,6 +62,17 @@ struct TileShape {
 // it doesn't hold what is worked out from the result in registers through the mainloop.
 DISTMM_DEVICE u32 late_thread_index() {
   return ptx::warp_broadcast(ptx::thread_index(), ptx::lane_index());
+}
+
+// On a whole warp: joins the values of each run of `Lanes` lanes, which all get the result.
+template <int Lanes, class T, class Join>
+DISTMM_DEVICE T joined_across(T value, Join&& join) {
+  DISTMM_UNROLL
+  for (int step = 1; step < Lanes; step *= 2) {
+    const int other = ptx::warp_broadcast(bit_cast<int>(value), ptx::lane_index() ^ step);
+    value = join(value, bit_cast<T>(other));
+  }
+  return value;
 }
 
 }  // namespace distmm
