@@ -112,19 +112,28 @@ DISTMM_DEVICE void sort_picks(const Dispatch& job, u64 epoch) {
   int* const ends = Alone ? job.routes.offsets : job.ends_in(outbox);
   if (member == job.team - 1 && lane == 0) ends[expert - first_there] = row + own;
   if (own == 0) return;
+  const int first = row;
   scan_picks(picks, begin, end, [&](int pick, int found) {
     const u32 lanes = ptx::warp_ballot(found == expert);
+    const int at = row + ptx::count_bits(lanes & ((1u << lane) - 1));
     if (found == expert) {
-      const int at = row + ptx::count_bits(lanes & ((1u << lane) - 1));
-      const SentPick sent{pick, expert - first_there, picks.weight(pick)};
       if constexpr (Alone) {
-        job.routes.rows[at] = job.route(0, sent, epoch);
+        job.routes.rows[at].expert = pick;
       } else {
-        job.picks_in(outbox)[at] = sent;
+        job.picks_in(outbox)[at] = {pick, expert - first_there, picks.weight(pick)};
       }
     }
     row += ptx::count_bits(lanes);
   });
+  if constexpr (Alone) {
+    // Few lanes find a pick at a time, so they have only noted it. Now all make routes.
+    ptx::warp_sync();
+    DISTMM_NO_UNROLL
+    for (int at = first + lane; at < row; at += kWarpSize) {
+      const int pick = job.routes.rows[at].expert;
+      job.routes.rows[at] = job.route(0, {pick, expert, picks.weight(pick)}, epoch);
+    }
+  }
 }
 
 // On a whole warp: the ranks that get a token's row now. One that waits to be pulled goes to this

@@ -1,5 +1,5 @@
-// What happens to the experts' hidden rows between two matmuls. A warp takes a row at a time, and
-// only those that have a route.
+// What happens to the experts' hidden rows between two matmuls. Only the rows that have a route
+// are touched.
 #pragma once
 
 #include "epilogue/activations.cuh"
@@ -22,16 +22,14 @@ struct HiddenRows {
   }
 };
 
+// Each row goes to one of `takers`, which are blocks or warps.
 template <class Visit>
-DISTMM_DEVICE void for_each_routed_row(const Routes& routes, Visit&& visit) {
+DISTMM_DEVICE void for_each_routed_row(const Routes& routes, int taker, int takers, Visit&& visit) {
   ptx::wait_for_last_launch();
   ptx::allow_next_launch();
   const int count = routes.count();
   DISTMM_NO_UNROLL
-  for (int row = ptx::warp_index() * ptx::grid_blocks() + ptx::block_index(); row < count;
-       row += ptx::grid_blocks() * kHiddenWarps) {
-    visit(row);
-  }
+  for (int row = taker; row < count; row += takers) visit(row);
 }
 
 struct HiddenQuantizing {
@@ -43,23 +41,23 @@ struct HiddenQuantizing {
 
 template <class Element>
 DISTMM_DEVICE void quantize_hidden_kernel(const HiddenQuantizing& job) {
-  constexpr int kInFlight = 8, step = kWarpSize * 8;
-  for_each_routed_row(job.routes, [&](int row) {
+  constexpr int kInFlight = 2, step = kHiddenWarps * kWarpSize * 8;
+  for_each_routed_row(job.routes, ptx::block_index(), ptx::grid_blocks(), [&](int row) {
     float* const scales = job.scales + i64{row} * ceil_div(job.cols, kScaleBlock);
     DISTMM_NO_UNROLL
     for (int first = 0; first < job.cols; first += kInFlight * step) {
-      const int own = first + ptx::lane_index() * 8;
+      const int own = first + ptx::thread_index() * 8;
       Bytes16 words[kInFlight];
       DISTMM_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int col = own + i * step;
         words[i] = col < job.cols ? job.rows.row<Bytes16>(row)[col / 8] : Bytes16{};
       }
-      ptx::warp_sync();  // each lane's reads precede the stores that replace them
+      ptx::block_sync();  // each thread's reads precede the stores that replace them
       DISTMM_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * step >= job.cols) break;
         const int col = own + i * step;
+        if (!ptx::warp_ballot(col < job.cols)) break;
         auto values = ptx::widen_vector<float, Element>(words[i]);
         DISTMM_UNROLL
         for (int j = 1; j < 8; ++j) values[j] = col + j < job.cols ? values[j] : 0;
@@ -117,7 +115,8 @@ DISTMM_DEVICE float through_activation(const HiddenGradient& job, int row, float
 template <class Element, class Activation>
 DISTMM_DEVICE void hidden_gradient_kernel(const HiddenGradient& job) {
   const int lane = ptx::lane_index();
-  for_each_routed_row(job.routes, [&](int row) {
+  const int warp = ptx::warp_index() * ptx::grid_blocks() + ptx::block_index();
+  for_each_routed_row(job.routes, warp, kHiddenWarps * ptx::grid_blocks(), [&](int row) {
     const Route route = job.routes.rows[row];
     float total = job.inner % 8 == 0
                       ? detail::through_activation<Element, Activation, 8>(job, row, route.weight)
@@ -130,10 +129,7 @@ DISTMM_DEVICE void hidden_gradient_kernel(const HiddenGradient& job) {
         total += ptx::widen(bias[col]) * ptx::widen(arriving[col]);
       }
     }
-    DISTMM_UNROLL
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      total += bit_cast<float>(ptx::warp_broadcast(bit_cast<int>(total), lane ^ step));
-    }
+    total = joined_across<kWarpSize>(total, [](float a, float b) { return a + b; });
     if (lane == 0) *reinterpret_cast<float*>(route.slot + job.part_bytes) = total;
     if (job.columns && lane < 2) {
       job.columns[2 * i64{row} + lane] = {ptx::round_to<Element>(lane ? route.weight : 1.f).bits};

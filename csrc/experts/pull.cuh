@@ -15,6 +15,9 @@ enum TokenState : u64 { kAbsent, kClaimed, kLanded };
 struct Pull {
   u64* drawn;  // counts the runs of routes that warps have taken; null if every token was pushed
   int bytes;   // of a token's row: whole vectors
+  // Transfers offered faster than the link carries them hold up every SM's loads. So after the
+  // first `lead` routes, each is due `pace` cycles after the one before.
+  int lead, pace;
 
   // On any whole warps, of which every running block must give one. A warp that has claimed a row
   // waits for nothing, so the loader can wait for it whichever blocks are running.
@@ -22,11 +25,14 @@ struct Pull {
   DISTMM_DEVICE void run(const Routes& routes) const {
     if (!drawn) return;
     const int lane = ptx::lane_index(), count = routes.count();
+    const u32 start = ptx::cycles();
     DISTMM_NO_UNROLL
     while (true) {
       const int first =
           ptx::warp_broadcast(lane == 0 ? ptx::atomic_add_relaxed_gpu(drawn, kRun) : 0, 0);
       if (first >= count) return;
+      const u32 due = lesser<i64>(i64{greater(0, first - lead)} * pace, kLatestCycles);
+      while (ptx::warp_ballot(ptx::cycles() - start < due)) ptx::sleep(256);
       const Route* const run = routes.rows + first;
       const bool claimed =
           lane < lesser(kRun, count - first) && run[lane].remote &&
@@ -40,7 +46,7 @@ struct Pull {
     }
   }
 
-  // On a whole warp: returns once each lane may read the token of its own route.
+  // On a whole warp: returns once it may read the tokens of all its lanes' routes.
   DISTMM_DEVICE void wait(const Route& route) const {
     const u64* const word = route.remote ? state(route) : nullptr;
     DISTMM_NO_UNROLL
@@ -48,10 +54,11 @@ struct Pull {
       if (tries == kStallTries) ptx::trap();
       ptx::sleep(64);
     }
+    ptx::warp_sync();  // each lane's acquire precedes every lane's reads
   }
 
  private:
-  static constexpr int kRun = 4;
+  static constexpr int kRun = 4, kLatestCycles = 1 << 26;
 
   DISTMM_DEVICE u64* state(const Route& route) const {
     return reinterpret_cast<u64*>(route.token + bytes);

@@ -27,9 +27,13 @@ struct BlockScales {
     Vector<float, 2> a[Tile::rows / 2];  // the rows that a thread holds, which are 8 apart
     u32 b[count];
     u8 shifts[narrow ? count : 1];  // where a narrow scale lies in its word
+
+    DISTMM_DEVICE float* of_row(u32 row) {
+      return &a[0][0] + (row / 16 * 16 + row % 8 * 2 + row / 8 % 2);
+    }
   };
 
-  // A lane's share of the copies for one tile.
+  // A lane's share of the copies for one tile. Gathered rows bring their own scales.
   template <class Tile>
   class Fetcher {
     using To = Slot<Tile>;
@@ -37,8 +41,10 @@ struct BlockScales {
    public:
     template <class Source>
     DISTMM_DEVICE Fetcher(const Source& from, int k) : last_k_(k - 1) {
-      DISTMM_UNROLL
-      for (int i = 0; i < kRows; ++i) a_[i] = held(from.a.template scales<float>(nth(i)));
+      if constexpr (!Tile::gathered) {
+        DISTMM_UNROLL
+        for (int i = 0; i < kRows; ++i) a_[i] = held(from.a.template scales<float>(nth(i)));
+      }
       DISTMM_UNROLL
       for (int i = 0; i < kCols; ++i) {
         b_[i] = held(from.b.template scales<Stored, Cols>(nth(i) % To::count * To::step));
@@ -59,10 +65,9 @@ struct BlockScales {
       for (int i = 0; i < kCols; ++i) {
         if (nth(i) < To::count) ptx::copy_word_async(&to.b[nth(i)], b_[i].at(k_block(k)));
       }
-      const u32 row = ptx::lane_index();
-      float* const first = &to.a[0][0] + (row / 16 * 16 + row % 8 * 2 + row / 8 % 2);
+      float* const first = to.of_row(ptx::lane_index());
       DISTMM_UNROLL
-      for (int i = 0; i < kRows; ++i)
+      for (int i = 0; i < kRows && !Tile::gathered; ++i)
         ptx::copy_word_async(first + i * kWarpSize, a_[i].at(k_block(k)));
     }
 

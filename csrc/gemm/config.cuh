@@ -39,8 +39,9 @@ struct BasicConfig {
     { Writer::roll_call(c_tiles).has_home() };
   };
 
-  // The mainloop's warps come first. Two more are the writer's to use, if it needs_sync.
-  static constexpr int load_warp = Mainloop::warps;
+  // The mainloop's warps come first, and then any that gather. The last two are the writer's to
+  // use, if it needs_sync.
+  static constexpr int load_warp = Mainloop::warps + Tile::gathered * kGatherWarps;
   static constexpr int store_warp = load_warp + 1;
   static constexpr int threads = (store_warp + 3) * kWarpSize;
 

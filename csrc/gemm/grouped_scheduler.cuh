@@ -22,16 +22,19 @@ struct ZeroedTail {
 struct GroupedOrder {
   Offsets offsets;
   BandOrder bands;  // within each expert
+  int draws;        // even if all blocks are present, whose fixed shares would drift apart
   ZeroedTail tails[3];
 };
 
-template <class Mainloop>
+template <class Mainloop, int StoreWarps>
 class GroupedScheduler {
   using Tile = typename Mainloop::Tile;
   static_assert(Tile::cluster == 1 && !Tile::trimmed);
 
  public:
-  DISTMM_DEVICE void init() { ring_.init(1, (Mainloop::warps + 1) * kWarpSize); }
+  DISTMM_DEVICE void init() {
+    ring_.init(1, (Mainloop::warps + Tile::gathered * kGatherWarps + StoreWarps) * kWarpSize);
+  }
 
   template <bool MayBeLeft>
   DISTMM_DEVICE auto schedule(const GroupedOrder& order, const Problem& problem,
@@ -135,6 +138,7 @@ class GroupedScheduler {
     DISTMM_DEVICE bool done() const { return ptx::warp_ballot(unit().tile.batch < 0); }
     DISTMM_DEVICE Coord tile() const { return unit().tile; }
     DISTMM_DEVICE Shape shape() const { return unit().shape(of_.shape); }
+    DISTMM_DEVICE KRange k_range() const { return unit().k_range(of_.shape); }
     DISTMM_DEVICE int rows_left() const { return shape().m - tile().row; }
     DISTMM_DEVICE int count_stages(auto&&) const { return stages_; }
 
@@ -149,6 +153,7 @@ class GroupedScheduler {
   struct Schedule : Context {
     DISTMM_DEVICE Finding loads() const { return Finding(*this); }
     DISTMM_DEVICE Reading sums() const { return Reading(*this); }
+    DISTMM_DEVICE Reading gathers() const { return Reading(*this); }
     DISTMM_DEVICE Reading stores() const { return Reading(*this); }
 
     DISTMM_DEVICE void spare(int warp) const {
@@ -171,7 +176,13 @@ class GroupedScheduler {
   Unit units_[kDepth];
 };
 
+template <class Writer>
+struct GroupedFor {
+  template <class Mainloop>
+  using Scheduler = GroupedScheduler<Mainloop, kStoreWarps<Writer>>;
+};
+
 template <class Mainloop, class Writer>
-struct GroupedConfig : BasicConfig<Mainloop, Writer, GroupedScheduler> {};
+struct GroupedConfig : BasicConfig<Mainloop, Writer, GroupedFor<Writer>::template Scheduler> {};
 
 }  // namespace distmm

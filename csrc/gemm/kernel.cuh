@@ -68,6 +68,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
                                  const typename Config::Writer::Params& params) {
   using Mainloop = typename Config::Mainloop;
   using Writer = typename Config::Writer;
+  static_assert(kStoreWarps<Writer> == 1 || (kStoreWarps<Writer> == 3 && !Config::Scales::bytes));
   auto& shared = ptx::dynamic_shared<typename Config::Shared>();
   auto& c_tiles = shared.c_tiles;
   RollCall& roll = shared.roll();
@@ -92,7 +93,12 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   if constexpr (!Config::waits_for_peers) {
     // A writer's hooks may end a block early, or count on its fixed share of the tiles.
     Queues* const queues = Writer::needs_sync ? nullptr : problem.queues;
-    if (ptx::thread_index() == 0) roll.init(queues, Config::Tile::cluster_place());
+    if (ptx::thread_index() == 0) {
+      roll.init(queues, Config::Tile::cluster_place());
+      if constexpr (requires { order.draws; }) {
+        if (order.draws) roll.waive();
+      }
+    }
   }
   if constexpr (Writer::needs_sync) {
     if (!Writer::enter(c_tiles, params)) return;
@@ -104,7 +110,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   }
 
   const int warp = ptx::warp_index();
-  if (warp < Config::load_warp) {
+  if (warp < Mainloop::warps) {
     u32 turn = 0;
     const auto write = [&](auto& sums, Coord tile, const Shape& shape) {
       shared.scales().apply(sums, turn++, [&](typename Config::Accumulator& accumulator) {
@@ -113,6 +119,10 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
       });
     };
     Mainloop::run(shared.pipeline, loader, schedule.sums(), write);
+  } else if (warp < Config::load_warp) {
+    if constexpr (Config::Tile::gathered) {
+      Mainloop::gather(shared.pipeline, loader, schedule.gathers());
+    }
   } else {
     if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
     if (warp == Config::load_warp) {
@@ -125,7 +135,9 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
         }
       });
       if (!Config::waits_for_peers && !roll.all_present()) roll.leave();
-    } else if (warp == Config::store_warp && schedule.stores().writes()) {
+    } else if (kStoreWarps<Writer> > 1 ||
+               (warp == Config::store_warp && schedule.stores().writes())) {
+      if constexpr (kStoreWarps<Writer> > 1) roll.settle();
       detail::serve_writer<Config>(shared, schedule.stores(), c_tma_ops.maps, loader, params);
     } else if constexpr (!Config::waits_for_peers) {
       roll.settle();

@@ -104,8 +104,7 @@ struct OperandSource {
   }
 };
 
-// Either may be any type with the members of an OperandSource. For a gathered tile, one also has
-// `gather<Panels>(panels, k)`, which the whole load warp calls to fill a k-block by cp.async.
+// Either may be any type with the members of an OperandSource.
 template <class A = OperandSource, class B = OperandSource>
 struct TileSource {
   A a;
@@ -122,6 +121,8 @@ struct TileSource {
 // `b_panel_cols` is optional, for a `b` with N contiguous that comes in panels of 32, with the
 // 64-byte swizzle.
 // `spare()` is optional too. The two spare warps call it, if the writer waits for no peer.
+// For a gathered tile, the gather warps call `gatherer(tile, shape, k_range)`, which may wait. They
+// then call its `gather(k_block, scales, k)` for each k-block, which fills one operand by cp.async.
 template <class T, class CTiles, class Params>
 concept OperandLoader =
     requires(const T loader, Coord tile, CTiles& c_tiles, const Params& params) {

@@ -6,6 +6,7 @@
 #include "gemm/operands_sm90.cuh"
 #include "gemm/pipeline.cuh"
 #include "gemm/promotion_sm90.cuh"
+#include "gemm/registers_sm90.cuh"
 #include "gemm/scheduler.cuh"
 #include "gemm/split_sum.cuh"
 #include "ptx/sync.cuh"
@@ -65,17 +66,9 @@ struct MainloopSm90 {
   using Borrowing = MainloopSm90<Element, Tile, Scaling, true>;
 
  private:
-  static constexpr bool kBorrows =
-      MayBorrow && sizeof(Element) == 1 && warps == 8 && Tile::cols >= 128;
-  // Of an SM's 65,536, for each thread.
-  static constexpr int kBorrowed = Scaling::present ? 232 : 224;
-  static constexpr int kRegisters = kBorrows     ? kBorrowed
-                                    : warps == 4 ? 255
-                                    : warps == 8 ? 168
-                                                 : 128;
-  static constexpr int kLendersRegisters = 3 * 168 - 2 * kBorrowed;
-  // Whether each lane of the load warp copies a part of each stage.
-  static constexpr bool kLanesCopy = Scaling::present || Tile::gathered;
+  using Registers = RegisterShares<Element, Tile, Scaling::present, MayBorrow>;
+  // The warps whose lanes each copy a part of each stage. The load warp's copy scales.
+  static constexpr int kCopyingWarps = Scaling::present + Tile::gathered * kGatherWarps;
 
  public:
   // The mainloop's shared memory, in at most `Bytes`. A small `Guest` fits beside its barriers.
@@ -92,12 +85,12 @@ struct MainloopSm90 {
     Scales scales[2][depth];  // for each lap, since a stage is freed before its scales are used
     Ring<depth> ring;
     SplitSum<warps> split_sum;
-    Promotion<Tile, kRegisters - Scaling::registers> promotion;
+    Promotion<Tile, Registers::multiplying - Scaling::registers> promotion;
     Guest guest;
 
     DISTMM_DEVICE void init() {
       // A stage is refilled by the whole cluster, so each of its warps must free it.
-      ring.init(1 + kLanesCopy * kWarpSize, warps * Tile::cluster);
+      ring.init(1 + kCopyingWarps * kWarpSize, warps * Tile::cluster);
       if constexpr (Tile::splits_k) split_sum.init();
       if constexpr (sizeof(Element) == 1) promotion.init();
     }
@@ -126,9 +119,9 @@ struct MainloopSm90 {
     if (Tile::cluster_blocks() > 1) ptx::cluster_sync_relaxed();
   }
 
-  // On the warps that don't `run`, next.
+  // On the last four warps, next.
   DISTMM_DEVICE static void lend_registers() {
-    if constexpr (kBorrows) ptx::give_registers<kLendersRegisters>();
+    if constexpr (Registers::change) ptx::give_registers<Registers::last>();
   }
 
   // On every thread, last.
@@ -167,14 +160,36 @@ struct MainloopSm90 {
         load_tile(shared, walk, at, decltype(from){from.a.with(a), from.b.with(b)}, k);
       }
     }
-    if constexpr (kLanesCopy) ptx::wait_for_copies();  // the warp outlives its arrivals
+    if constexpr (Scaling::present) ptx::wait_for_copies();  // the warp outlives its arrivals
+  }
+
+  // On the gather warps.
+  template <class Shared, class Loader, class Walk>
+  DISTMM_DEVICE static void gather(Shared& shared, const Loader& loader, Walk walk) {
+    ptx::give_registers<Registers::gathering>();
+    typename decltype(shared.ring)::Cursor at;
+    for (walk.start(); !walk.done(); walk.advance()) {
+      const KRange k = walk.k_range();
+      auto from = loader.gatherer(walk.tile(), walk.shape(), k);
+      DISTMM_NO_UNROLL
+      for (int first = k.begin; first < k.end; first += stage_k, at.advance()) {
+        shared.ring.wait_freed(at);
+        DISTMM_UNROLL
+        for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
+          from.gather(shared.stages[at.index][i], shared.scales[at.lap][at.index][i],
+                      first + i * kKBlockElements<Element>);
+        }
+        ptx::mbarrier_arrive_after_copies(shared.ring.filled[at.index]);
+      }
+    }
+    ptx::wait_for_copies();  // the warp outlives its arrivals
   }
 
   // Calls `write(accumulator, tile, shape)` on every warp for each tile of the walk, if the block
   // writes.
   template <class Shared, class Loader, SumWalk Walk, class Write>
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
-    if constexpr (kBorrows) ptx::take_registers<kRegisters>();
+    if constexpr (Registers::change) ptx::take_registers<Registers::multiplying>();
     walk.start();
     OperandReader<Element, Tile, Shared, kBPanelCols<Loader>> reader(shared);
     // A lone warpgroup keeps one stage in flight while it frees the one before, and so do several
@@ -256,17 +271,10 @@ struct MainloopSm90 {
           if constexpr (A) from.a.template load<down, 1>(to.a, landed, 0, at_k);
         }
       }
-      if constexpr (kLanesCopy && A) {
+      if constexpr (Scaling::present && A) {
         DISTMM_UNROLL
         for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
-          auto& to = shared.stages[at.index][i];
-          const int at_k = first + i * kKBlockElements<Element>;
-          if constexpr (requires { from.a.template gather<down>(to.a, at_k); }) {
-            from.a.template gather<down>(to.a, at_k);
-          } else if constexpr (Tile::gathered) {
-            from.b.template gather<share>(to.b, at_k);
-          }
-          if constexpr (Scaling::present) scales.fetch(shared.scales[at.lap][at.index][i], at_k);
+          scales.fetch(shared.scales[at.lap][at.index][i], first + i * kKBlockElements<Element>);
         }
         ptx::mbarrier_arrive_after_copies(landed);
       }
@@ -276,13 +284,19 @@ struct MainloopSm90 {
 
   template <bool TransposeA, bool TransposeB, bool Ahead, class Reader>
   DISTMM_DEVICE static void accumulate(float (&sums)[Tile::cols / 2], Reader& reader, int stages) {
+    // ptxas takes no instruction that needs more registers than the kernel starts with.
+    constexpr int cols = Tile::cols / 2 < Registers::at_start ? Tile::cols : Tile::cols / 2;
     const auto multiply = [&](bool add) {
       const auto from = reader.starts();
       reader.wait_filled();
       ptx::wgmma_fence();
       DISTMM_UNROLL
       for (int i = 0; i < Reader::k_blocks; ++i) {
-        Reader::template multiply<TransposeA, TransposeB>(sums, from, i, 0, add || i > 0);
+        DISTMM_UNROLL
+        for (int col = 0; col < Tile::cols; col += cols) {
+          auto& part = reinterpret_cast<float (&)[cols / 2]>(sums[col / 2]);
+          Reader::template multiply<TransposeA, TransposeB>(part, from, i, col, add || i > 0);
+        }
       }
       ptx::wgmma_commit();
       return reader.advance();

@@ -60,6 +60,9 @@ class RollCall {
   // In place of `call`, in a launch whose results are all dropped.
   DISTMM_DEVICE void call_off() { ptx::store_relaxed_shared(&outcome_, kAllPresent); }
 
+  // After the first `init`: the blocks draw their work even if all are present.
+  DISTMM_DEVICE void waive() { outcome_ = queues_ ? kSomeMissing : kAllPresent; }
+
   // The warp that calls the roll: the first of the two that are spare.
   DISTMM_DEVICE static int calling_warp() { return ptx::block_threads() / kWarpSize - 2; }
 

@@ -20,6 +20,7 @@
 //              multiplies has one too, and is never behind those.
 //   stores()   For the store warp, which gets to each tile last. It stays unused in a block that
 //              doesn't write.
+//   gathers()  For the gather warps, if the tile has them. It has `k_range()` too.
 //
 // It may also have `spare(warp)`, for other work that needs no tile. The two spare warps call it,
 // as warp 0 and 1.

@@ -55,6 +55,9 @@ DISTMM_DEVICE void fence_acquire_sys() {
 #endif
 }
 
+// Returns once this thread's stores have landed, on any GPU.
+DISTMM_DEVICE void fence_sys() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
 // A weak load of data that is read once: it takes no room in L1.
 DISTMM_DEVICE Bytes16 load_once(const void* address) {
   Bytes16 v;

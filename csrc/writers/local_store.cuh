@@ -12,7 +12,7 @@
 namespace distmm {
 
 // Joins any epilogue to the local destination.
-template <class Element, class EpilogueType>
+template <class Element, class EpilogueType, int Senders = 1>
 struct BasicLocalStore {
   static constexpr bool needs_sync = false;
   static constexpr int num_peers = 1;
@@ -29,7 +29,8 @@ struct BasicLocalStore {
   }
 
   template <class Stage, int Cols>
-  using StoreFor = TileStore<Element, Stage, Epilogue::output_cols(Cols), Cols, line_bytes(Cols)>;
+  using StoreFor =
+      TileStore<Element, Stage, Epilogue::output_cols(Cols), Cols, line_bytes(Cols), Senders>;
 
   template <class Stage>
   struct CTiles {

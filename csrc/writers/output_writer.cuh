@@ -78,4 +78,8 @@ template <class W, class Stage>
 concept OutputWriter =
     (W::num_peers >= 1) && WritesTiles<W, Stage> && (!W::needs_sync || HasBarrierHooks<W, Stage>);
 
+// How many warps call `send`. Only the library's own writers may add the two spare warps.
+template <class W>
+constexpr int kStoreWarps = 1;
+
 }  // namespace distmm

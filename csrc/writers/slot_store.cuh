@@ -44,19 +44,21 @@ struct SlotStoreParams {
 
 template <class Element>
 struct SlotStore {
-  using Local = LocalStore<Element>;
+  // One warp's plain stores would outlast a tile of short K, so several take the cells in turns.
+  static constexpr int senders = 3;
+  using Local = BasicLocalStore<Element, LinearEpilogue<Element>, senders>;
   using Params = SlotStoreParams;
   static constexpr bool needs_sync = false, uses_no_descriptor = true;
   static constexpr int num_peers = 1;
 
   template <class Stage>
   struct CTiles : Local::template CTiles<Stage> {
-    u8* slots[Stage::Tile::rows];
-    Pacer<Local::template StoreFor<Stage, Stage::Tile::cols>::cells> pacer;
+    u8* slots[senders][Stage::Tile::rows];
+    Pacer<Local::template StoreFor<Stage, Stage::Tile::cols>::cells> pacers[senders];
 
     DISTMM_DEVICE void init() {
       Local::template CTiles<Stage>::init();
-      pacer.init();
+      for (auto& pacer : pacers) pacer.init();
     }
   };
 
@@ -64,30 +66,39 @@ struct SlotStore {
   DISTMM_DEVICE static void write_batched(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
                                           Stage& stage, Coord tile_coord, const Shape& shape,
                                           float alpha, const Params& params) {
-    if (ptx::thread_index() == 0) c_tiles.pacer.note_tile();
+    if (ptx::thread_index() < senders) c_tiles.pacers[ptx::thread_index()].note_tile();
     Local::write_batched(c_tma_ops, c_tiles, stage, tile_coord, shape, alpha, params.linear);
   }
 
   template <class Stage>
   DISTMM_DEVICE static void send(const ptx::TensorMap*, CTiles<Stage>& c_tiles, Coord tile_coord,
                                  const Shape& shape, bool last, const Params& params) {
-    Local::Epilogue::fetch(c_tiles.epilogue, tile_coord, shape, params.linear);
+    const int sender = ptx::warp_index() % 4 - 1;  // they follow the load warp
+    if (sender == 0) Local::Epilogue::fetch(c_tiles.epilogue, tile_coord, shape, params.linear);
+    u8** const slots = c_tiles.slots[sender];
     DISTMM_UNROLL
     for (int i = 0; i < Stage::Tile::rows / kWarpSize; ++i) {
       const int row = i * kWarpSize + ptx::lane_index();
-      c_tiles.slots[row] = params.routes[lesser(tile_coord.row + row, shape.m - 1)].slot;
+      slots[row] = params.routes[lesser(tile_coord.row + row, shape.m - 1)].slot;
     }
     ptx::warp_sync();  // each lane's slots precede every lane's stores
-    const SlotDestination<Element> destination{
-        c_tiles.slots, tile_coord.row, shape.m - tile_coord.row, shape.n * int{sizeof(Element)}};
-    typename decltype(c_tiles.pacer)::Schedule times;
-    c_tiles.store.send(tile_coord, destination, [&](int cell) {
-      if (cell == 0) times = c_tiles.pacer.schedule(params.pace, last, false);
+    SlotDestination<Element> destination{slots, tile_coord.row, 0, shape.n * int{sizeof(Element)}};
+    auto& pacer = c_tiles.pacers[sender];
+    decltype(pacer.schedule({}, last, false)) times;
+    const auto wait_turn = [&](int cell) {
+      if (cell == 0) times = pacer.schedule(params.pace, last, false);
+      destination.rows = cell % senders == sender ? shape.m - tile_coord.row : 0;
       times.wait_turn(cell);
-    });
-    if (ptx::lane_index() == 0) c_tiles.pacer.note_landing(params.pace, times);
+    };
+    c_tiles.store.send(tile_coord, destination, wait_turn, sender);
+    // Only a wait for the stores shows the pacer a queue. A short tile has no time for that.
+    if (params.pace.span > params.pace.slack && !last) ptx::fence_sys();
+    if (ptx::lane_index() == 0) pacer.note_landing(params.pace, times);
     ptx::warp_sync();
   }
 };
+
+template <class Element>
+constexpr int kStoreWarps<SlotStore<Element>> = SlotStore<Element>::senders;
 
 }  // namespace distmm

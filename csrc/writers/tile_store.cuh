@@ -19,9 +19,10 @@ concept StoresFour = requires(Accumulator accumulator, Vector<u32, 4> words,
 // Holds one tile's output, which is `Cols` wide. That is cut into slabs, each one cell wide, which
 // pass from the accumulator's warps to the store warp one by one. It may hold only `HeldCols` at a
 // time, and the last slabs then wait until the first have been sent. `LineBytes` may be half a
-// cell's, for a destination that only stores by TMA, with the 64-byte swizzle.
+// cell's, for a destination that only stores by TMA, with the 64-byte swizzle. Each of `Senders`
+// warps calls `send` for every tile.
 template <class Element, class Accumulator, int Cols, int HeldCols = Cols,
-          int LineBytes = kCellBytes>
+          int LineBytes = kCellBytes, int Senders = 1>
 class TileStore {
  public:
   using Tile = typename Accumulator::Tile;
@@ -33,8 +34,8 @@ class TileStore {
   static_assert(Cols % cell_cols == 0, "a tile's output is whole cells wide");
 
   DISTMM_DEVICE void init() {
-    ring_.init(Accumulator::warps, 1);
-    sent_ = 0;
+    ring_.init(Accumulator::warps, Senders);
+    for (u32& tiles : sent_) tiles = 0;
     for (u32& tiles : put_) tiles = 0;
   }
 
@@ -75,8 +76,9 @@ class TileStore {
   // `wait_turn(cell)` when each cell is ready to go. It returns once shared memory has been read,
   // when lane 0's TMA stores may still be in flight.
   template <CellDestination Destination, class WaitTurn>
-  DISTMM_DEVICE void send(Coord corner, const Destination& destination, WaitTurn&& wait_turn) {
-    Cursor at = next_tile(sent_);
+  DISTMM_DEVICE void send(Coord corner, const Destination& destination, WaitTurn&& wait_turn,
+                          int sender = 0) {
+    Cursor at = next_tile(sent_[sender]);
     DISTMM_NO_UNROLL
     for (int slab = 0; slab < slabs; ++slab, at.advance()) {
       ring_.wait_filled(at);
@@ -190,7 +192,7 @@ class TileStore {
   alignas(1024) u8 slabs_[depth][Tile::rows][LineBytes];
   Ring<depth> ring_;
   u32 put_[Accumulator::warps];  // tiles so far, for each warp
-  u32 sent_;
+  u32 sent_[Senders];
 };
 
 }  // namespace distmm

@@ -282,10 +282,16 @@ class GroupMoeCall(_OnGroup, MoeCall):
 GroupCall = ReduceScatterCall | AllGatherCall | GroupMoeCall
 
 
+_TILE_ROWS = 128
+
+
 def typical_experts(call: GroupedCall) -> MatmulCall:
     """The batch that a tile is chosen for. Routing is uneven, so it has more than the mean rows."""
     experts = min(call.experts, call.m)
-    return changed(call, MatmulCall, batch=experts, m=min(call.m, 4 * call.m // (3 * experts)))
+    m = min(call.m, 4 * call.m // (3 * experts))
+    if m > _TILE_ROWS:  # on average, an expert's last tile is half empty
+        experts = min(experts, round((call.m / _TILE_ROWS + experts / 2) / -(-m // _TILE_ROWS)))
+    return changed(call, MatmulCall, batch=experts, m=m)
 
 
 def made(kind: type[_Call], fields: dict[str, Any], /, **more: Any) -> _Call:

@@ -22,6 +22,9 @@ from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import user_writer
 from distmm.splits import ceil_div, round_up
 
+# From so many bytes of K on, a tile lasts long enough to hide the draw of the next.
+_DRAWN_BYTES = 3072
+
 
 class Offsets(Struct):
     _fields_ = fields(("data", c_uint64), ("stride_bytes", c_int64), ("experts rows wide", c_int))
@@ -38,7 +41,16 @@ class ZeroedTail(Struct):
 
 class GroupedOrder(Struct):
     config = "gemm/grouped_scheduler.cuh", "GroupedConfig"
-    _fields_ = (("offsets", Offsets), ("bands", BandOrder), ("tails", ZeroedTail * 3))
+    _fields_ = (
+        ("offsets", Offsets),
+        ("bands", BandOrder),
+        ("draws", c_int),
+        ("tails", ZeroedTail * 3),
+    )
+
+
+def _order(bands: BandOrder, k: int, call: MatmulCall) -> GroupedOrder:
+    return GroupedOrder(bands=bands, draws=k * call.dtype.itemsize >= _DRAWN_BYTES)
 
 
 class RaggedLoader(Struct):
@@ -82,7 +94,7 @@ class FusedGrouped(FusedMatmul):
         down = min(call.m, call.m // tile.rows + call.experts)
         batched = spec._replace(call=changed(call, batch=call.experts))
         units = down * ceil_div(call.n, tile.cols)
-        return gemm.Gemm(self._gpu, batched, GroupedOrder(bands=bands), params, units)
+        return gemm.Gemm(self._gpu, batched, _order(bands, call.k, call), params, units)
 
     def _aim(
         self, kernel: gemm.Gemm, store: StoreBinding, a: Tensor, b: Any, **named: Any
@@ -117,8 +129,9 @@ class FusedOuter(FusedMatmul):
         return spec._replace(call=call, build=build)
 
     def _new_gemm(self, spec: KernelSpec, bands: BandOrder, params: Struct) -> gemm.Gemm:
-        kernel = gemm.Gemm(self._gpu, spec, GroupedOrder(bands=bands), params)
-        tensors, tile = kernel.loader.tensors, spec.tile
+        call = self._call
+        kernel = gemm.Gemm(self._gpu, spec, _order(bands, call.k // call.batch, call), params)
+        tensors, tile = ragged_tensors(kernel), spec.tile
         assert tile is not None
         tensors.a, tensors.b = Layout(True, True, tile.rows), Layout(True, True, tile.cols)
         tensors.edge_row = tensors.edge_col = -1
@@ -128,9 +141,13 @@ class FusedOuter(FusedMatmul):
         self, kernel: gemm.Gemm, store: StoreBinding, a: Tensor, b: Any, **named: Any
     ) -> object:
         kernel.order.offsets = Offsets.of(named["offsets"], self._call.k)
-        tensors = kernel.loader.tensors
+        tensors = ragged_tensors(kernel)
         (tensors.a_map, a), (tensors.b_map, b) = map(by_rows, (a, b))
         return a, b
+
+
+def ragged_tensors(kernel: gemm.Gemm) -> Any:
+    return getattr(kernel.loader, "described", kernel.loader).tensors
 
 
 def by_rows(matrix: Tensor) -> tuple[Any, Tensor]:

@@ -35,6 +35,14 @@ def test_uneven_experts(compiler):
         check_bad_offsets(CPU)
 
 
+@pytest.mark.every_architecture
+def test_the_tiles_of_a_long_k_are_drawn(compiler):
+    """The second call finds the queue as the first has left it."""
+    with local(compiler, SMALL, clusters=2):
+        for seed in range(2):
+            check_grouped(random.Random(seed), None, (3, 0, 70, 1), 2, 72, 1544, BF16, BF16, CPU)
+
+
 @pytest.mark.parametrize("k", [1, 72])
 def test_experts_start_anywhere_in_an_a_whose_columns_are_contiguous(compiler, k):
     counts = 3, 0, 13

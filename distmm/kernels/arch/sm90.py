@@ -18,6 +18,7 @@ from distmm.splits import ceil_div, round_up
 
 # Stands in for a reduction's K, so that ranks that differ in K take one kernel.
 _USUAL_K = 4096
+_WIDEST_COLS, _WIDEST_IN_GATHER = 256, 0.94
 # For each use, the most rows of a tile, the most blocks in its cluster, and whether it may split K.
 _USES = {
     "matmul": (192, 1, True),  # a cluster gains nothing unless the writer sends
@@ -97,17 +98,40 @@ def _choose(
         offered = tuple(tile for tile in offered if tile.cols <= 128)
     if hooks:  # a user's writer may have them
         offered = tuple(x for x in offered if x in _tiles(work.itemsize, "writer"))
-    if use == "grouped_matmul":  # a warpgroup with no rows costs little
-        offered = tuple(tile for tile in offered if (tile.rows > 64) == (work.m > 64))
+    if use == "grouped_matmul":
+        offered = _for_experts(work, offered)
     elif use in ("matmul", "all_gather_matmul"):
         if work.itemsize == work.stored_itemsize == 2 and work.m > 64:
             found = list(tiles.candidates(work, offered, split_limit))
             others = trimmed.GATED_TILES if gated else trimmed.TILES
             found += trimmed.candidates(work, split_limit, others * trims)
-            return min(found, key=partial(estimate, work))
+            return min(found, key=partial(estimate if use == "matmul" else _in_gather, work))
     elif use != "grouped_outer":
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
     return tiles.choose(work, offered, split_limit)
+
+
+def _in_gather(work: tiles.Work, tile: Tile) -> float:
+    """Over several waves, narrower tiles lose more beside an all-gather's traffic than alone."""
+    gains = tile.cols == _WIDEST_COLS and tile.units(*work[:3]) >= 2 * work.sms
+    return estimate(work, tile) * (_WIDEST_IN_GATHER if gains else 1)
+
+
+def _for_experts(work: tiles.Work, offered: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """Their rows are uneven, so a narrow tile seldom gains the whole wave that the model sees."""
+    # A warpgroup with no rows costs little.
+    offered = tuple(tile for tile in offered if (tile.rows > 64) == (work.m > 64))
+    widest = tiles.WIDEST_8_BIT
+    if (
+        work.itemsize == 1
+        and widest in offered
+        and work.n >= 4 * widest.cols
+        and widest.units(*work[:3]) >= work.sms
+    ):
+        return (widest,)
+    if work.batch * ceil_div(work.n, 128) >= 2 * work.sms:
+        return tuple(tile for tile in offered if tile.cols >= 128)
+    return offered
 
 
 @cache

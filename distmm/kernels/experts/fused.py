@@ -32,7 +32,6 @@ from distmm.kernels.experts.products import (
 from distmm.kernels.experts.routing import Mail, Router, routing_builds, summable
 from distmm.kernels.experts.windows import within_limit
 from distmm.kernels.local_writer import built_in
-from distmm.kernels.slots import CELL_ROWS
 from distmm.kernels.spec import KernelSpec, LinkKernel
 from distmm.kernels.tensors import padded_like
 from distmm.splits import ceil_div
@@ -105,8 +104,7 @@ class FusedMoe(LinkKernel):
             with_traits(cls.architecture, Traits(scales, x, True)) for x in (True, False)
         )
         for tile in cls.architecture.tiles(dtype, "grouped_matmul"):
-            if dtype != FP8 or tile.rows == CELL_ROWS:
-                yield matmuls.from_tokens_build(first, dtype, tile, built_in(out, False, "swiglu"))
+            yield matmuls.from_tokens_build(first, dtype, tile, built_in(out, False, "swiglu"))
             yield matmuls.to_slots_build(last, dtype, out, tile)
         for alone in (True, False):
             yield from routing_builds(out, dtype == FP8, alone)
@@ -166,4 +164,4 @@ class FusedMoe(LinkKernel):
         wanted = [x for x in zip(pairs, results[BY_TOKEN:], strict=True) if x[1] is not None]
         for outer, (pair, result) in zip(outers, wanted, strict=True):
             outer(*pair, None, result, offsets=routed.offsets)
-        self._router.combine(*results[:BY_TOKEN])
+        self._router.combine(*results)

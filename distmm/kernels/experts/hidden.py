@@ -16,7 +16,7 @@ from distmm.kernels.experts.routing import Routed, Routes
 from distmm.kernels.local_writer import cpp_activation
 from distmm.kernels.spec import Kernel, KernelSpec
 
-_BLOCKS_AN_SM = 8
+_BLOCKS_AN_SM = 16
 
 
 class HiddenRows(Struct):

@@ -10,10 +10,18 @@ from torch import Tensor
 from distmm.jit.build import Build, Struct, fields
 from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture, with_traits
-from distmm.kernels.call import FP8, MatmulCall, changed, dtype_name
-from distmm.kernels.exchange import CPP_TYPES
+from distmm.kernels.call import MatmulCall, changed, dtype_name
+from distmm.kernels.exchange import CPP_TYPES, BandOrder
 from distmm.kernels.experts.routing import Pull, Routed, TokenPart
-from distmm.kernels.grouped import FusedGrouped, FusedOuter, GroupedOrder, Offsets, by_rows
+from distmm.kernels.grouped import (
+    FusedGrouped,
+    FusedOuter,
+    GroupedOrder,
+    Offsets,
+    RaggedLoader,
+    by_rows,
+    ragged_tensors,
+)
 from distmm.kernels.local_writer import (
     LocalStoreParams,
     LocalWriter,
@@ -21,18 +29,13 @@ from distmm.kernels.local_writer import (
     StoreBinding,
     built_in,
 )
-from distmm.kernels.scatter import SLACK_CYCLES, Pace
+from distmm.kernels.scatter import PACE, SLACK_CYCLES, Pace
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout
 from distmm.kernels.tile import Tile
 from distmm.splits import ceil_div
 
 _HEADER = "experts/token_loader.cuh"
-# Less than a reduction's, since an expert's last tile may take half the time of a whole one.
-_PACE = 0.75
-# Up to this mean, a tile has one warpgroup. With two, FP8 leaves the load warp too few registers to
-# gather with, and the matmul took 1.3 to 1.6 times as long on an H100.
-_FP8_MEAN_ROWS = 48
 
 
 class SlotStoreParams(Struct):
@@ -80,7 +83,7 @@ def to_slots_build(arch: Architecture, dtype: torch.dtype, out: torch.dtype, til
 
 @cache
 def _outer_build(arch: Architecture, dtype: torch.dtype, tile: Tile, first: bool) -> Build:
-    members = fields(("tensors", gemm.TensorLoader), ("tokens", TokenPart))
+    members = fields(("described", RaggedLoader), ("tokens", TokenPart))
     return gemm.gemm_build(
         (_gathering(arch), dtype, tile),
         built_in(dtype, False)[:3],
@@ -109,17 +112,25 @@ class FromTokens(_OnRoutes, FusedGrouped):
 
     @classmethod
     def specify(cls, call: MatmulCall) -> KernelSpec:
-        usual: Any = changed(call, m=call.m // cls.ranks)
-        if call.dtype == FP8:  # as if each run of rows were an expert of its own
-            usual = changed(usual, experts=max(usual.experts, ceil_div(usual.m, _FP8_MEAN_ROWS)))
-        spec = super().specify(usual)
+        spec = super().specify(changed(call, m=call.m // cls.ranks))
         assert spec.tile is not None
         arch, store = cls.architecture.for_call(call), LocalWriter.of(call, spec.tile)
         return spec._replace(call=call, build=from_tokens_build(arch, call.dtype, spec.tile, store))
 
+    def _new_gemm(self, spec: KernelSpec, bands: BandOrder, params: Struct) -> gemm.Gemm:
+        """Pulls keep two waves and a band of tiles ahead of the matmul, at its greatest speed."""
+        kernel, tile = super()._new_gemm(spec, bands, params), spec.tile
+        assert tile is not None
+        wave_rows = ceil_div(spec.sms * tile.rows, ceil_div(self._call.n, tile.cols))
+        kernel.loader.pull.lead = 2 * wave_rows + bands.band * tile.rows
+        cycles = PACE * self.architecture.least_cycles(self._call, tile)
+        kernel.loader.pull.pace = min(int(cycles / wave_rows), 2**26)
+        return kernel
+
     def _aim(self, kernel: gemm.Gemm, store: StoreBinding, a: Any, b: Any, **named: Any) -> object:
         kernel.order.offsets = Offsets.of(a.offsets, self._call.m)
-        kernel.loader.tokens, kernel.loader.pull = a.part, a.pull
+        loader = kernel.loader
+        loader.tokens, loader.pull.drawn, loader.pull.bytes = a.part, a.pull.drawn, a.pull.bytes
         if named:
             kernel.scale_weight_by(**named)
         return kernel.load_from(None, b)
@@ -150,7 +161,7 @@ class ToSlots(_OnRoutes, FusedGrouped):
 
     def _new_store(self, tile: Tile, kernel: gemm.Gemm, params: Any) -> Any:
         if self.ranks > 1:
-            span = int(_PACE * self.architecture.least_cycles(self._call, tile))
+            span = int(PACE * self.architecture.least_cycles(self._call, tile))
             params.pace = Pace(min(span, 2**26), SLACK_CYCLES)
         return _Slots(params)
 
@@ -174,7 +185,7 @@ class OuterOfTokens(OuterOfRoutes):
         )
 
     def _aim(self, kernel: gemm.Gemm, store: StoreBinding, a: Any, b: Any, **named: Any) -> object:
-        (routed, other), tensors = (a, b) if self._first else (b, a), kernel.loader.tensors
+        (routed, other), tensors = (a, b) if self._first else (b, a), ragged_tensors(kernel)
         kernel.order.offsets = Offsets.of(routed.offsets, self._call.k)
         tensors.a_map, other = by_rows(other)
         tensors.b_map, kernel.loader.tokens = tensors.a_map, routed.part

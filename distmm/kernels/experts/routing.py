@@ -25,7 +25,8 @@ from distmm.splits import ceil_div, round_up
 
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _VECTOR = 8  # values of a token
-_DISPATCH_WARPS, _COMBINE_WARPS, _COMBINE_BLOCKS_AN_SM = 16, 7, 2
+_DISPATCH_WARPS, _COMBINE_WARPS = 16, 7
+_SENDING_BLOCKS_AN_SM, _COMBINE_BLOCKS_AN_SM = 4, 3
 # What a warp has in flight: picks that it sorts, vectors that it sends, and vectors that it sums.
 _SORTED, _SENT, _SUMMED = 256, 128, 32
 _SENT_PICK_BYTES = 16
@@ -50,7 +51,7 @@ class Routes(Struct):
 
 
 class Pull(Struct):
-    _fields_ = (("drawn", c_uint64), ("bytes", c_int))
+    _fields_ = fields(("drawn", c_uint64), ("bytes lead pace", c_int))
 
 
 class TokenPart(Struct):
@@ -72,6 +73,10 @@ class Dispatch(Struct):
     )
 
 
+class Spoiled(Struct):
+    _fields_ = (("data", c_uint64), ("count", c_int64))
+
+
 class Combine(Struct):
     _fields_ = fields(
         ("picks", Picks),
@@ -81,6 +86,7 @@ class Combine(Struct):
         ("out_stride", c_int64),
         ("of_weights", c_uint64),
         ("vectors skips_unknown", c_int),
+        ("gradients", Spoiled * 4),
         ("call", Call),
     )
 
@@ -246,7 +252,11 @@ class Router:
         job.team = min(_DISPATCH_WARPS, 1 << (max(ids.numel() - 1, 0) // _SORTED).bit_length())
         job.sorting_blocks = ceil_div(picks.experts * job.team, _DISPATCH_WARPS)
         pieces = staged * count * job.parts * ceil_div(job.vectors, _SENT)
-        self._queue(self._send, job.sorting_blocks + min(pieces, sms), stream)
+        # Few pieces go one to a block, but many fill every warp.
+        wanted = min(pieces, max(sms, pieces // _DISPATCH_WARPS))
+        self._queue(
+            self._send, job.sorting_blocks + min(wanted, sms * _SENDING_BLOCKS_AN_SM), stream
+        )
         if link is not None:
             warps = ceil_div(call.m * call.top_k, 32) + link.size
             self._queue(self._route[0], min(ceil_div(warps, 2 * _DISPATCH_WARPS), sms), stream)
@@ -255,9 +265,11 @@ class Router:
         part = TokenPart(job.routes, job.inboxes, 0, self._mail.part)
         return Routed(offsets, part, job.pull, (ids, weights, sources, own))
 
-    def combine(self, out: Tensor, of_weights: Tensor | None = None) -> None:
-        """`out` is as `summable` gives it, and `of_weights` is contiguous."""
+    def combine(self, out: Tensor, of_weights: Tensor | None = None, *of_experts: Any) -> None:
+        """`out` is as `summable` gives it. The gradients are contiguous, or None."""
         sums, stream = self._combine, current_stream(self._gpu.index)
+        for i, x in enumerate(of_experts):
+            sums.gradients[i] = Spoiled() if x is None else Spoiled(x.data_ptr(), x.numel())
         sums.out, sums.out_stride = out.data_ptr(), out.stride(0) * out.itemsize
         sums.of_weights = 0 if of_weights is None else of_weights.data_ptr()
         blocks = ceil_div(len(out) * ceil_div(sums.vectors, _SUMMED), _COMBINE_WARPS)

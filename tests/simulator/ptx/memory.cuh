@@ -24,6 +24,8 @@ DISTMM_DEVICE void store_pair_relaxed_sys(void* address, const Bytes16& v) {
   auto& words = *static_cast<Vector<u64, 2>*>(address);  // checks the alignment
   for (int i = 0; i < 2; ++i) store_relaxed_sys(&words[i], bit_cast<Vector<u64, 2>>(v)[i]);
 }
+// Nothing relies on it for a release.
+DISTMM_DEVICE void fence_sys() { model::fence_acquire(model::Scope::system); }
 DISTMM_DEVICE void fence_acquire_sys() { model::fence_acquire(model::Scope::system); }
 
 DISTMM_DEVICE u32 load_relaxed_shared(const u32* address) {
