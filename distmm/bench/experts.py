@@ -41,13 +41,14 @@ LAYERS = (
     Layer("Qwen3-235B", 16, 4096, 1536),
     Layer("DeepSeek-V3", 32, 7168, 2048),
 )
-MEAN_ROWS = (4, 32, 256, 1024)
+MEAN_ROWS = (4, 32, 256, 1024, 10240)
+_LONG_ROWS = 8192  # from this mean on, one call is a long enough graph
 # The nth most popular expert gets rows in proportion to n to that power.
 ROUTINGS = {"random": 0.0, "skewed": -1.0}
 KINDS = [(dtype, routing) for dtype in (graphs.DTYPE, FP8) for routing in ROUTINGS]
 _MOST_MASKED = 32  # mean rows for which DeepGEMM has its masked layout
 _PADDED_ROWS = 128  # of each expert, in both of DeepGEMM's layouts
-CALLS, _WEIGHT_BYTES = 4, 150 << 20  # in a graph, and the least of all its weights together
+_CALLS, _WEIGHT_BYTES = 4, 150 << 20  # in a graph, and the least of all its weights together
 
 
 def chosen_layers(setup: Setup) -> list[tuple[Layer, int]]:
@@ -69,14 +70,15 @@ def random_picks(experts: int, count: int, routing: str) -> Tensor:
     return torch.multinomial(shares, count, replacement=True, generator=generator)
 
 
-def rotation(device: torch.device, layer: Layer, dtype: torch.dtype) -> list[Any]:
+def rotation(device: torch.device, layer: Layer, dtype: torch.dtype, mean: int) -> list[Any]:
     """For each call of a graph: both weights as a checkpoint has them, each with its scales."""
+    calls = 1 if mean >= _LONG_ROWS else _CALLS
     copies = ceil_div(_WEIGHT_BYTES, 3 * math.prod(layer[1:]) * dtype.itemsize)
     weights = [
         [_weights(device, layer.experts, *size, dtype) for size in layer.sizes]
-        for _ in range(min(copies, CALLS))
+        for _ in range(min(copies, calls))
     ]
-    return (weights * CALLS)[:CALLS]
+    return (weights * calls)[:calls]
 
 
 def pairs(
@@ -103,7 +105,7 @@ def _measure(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing:
     device, picks = setup.group.device, random_picks(layer.experts, layer.experts * mean, routing)
     contenders, skipped = pairs(device, layer, picks, dtype, _CONTENDERS)
     ways: dict[str, graphs.Way] = {name: partial(both, pair) for name, pair in contenders.items()}
-    captured = graphs.capture(device, ways, turns := rotation(device, layer, dtype))
+    captured = graphs.capture(device, ways, turns := rotation(device, layer, dtype, mean))
     times = graphs.replay_times(setup, captured, len(turns))
     case, ratios = f"{layer.name}, {mean} rows", {}
     for name in [*captured][1:]:

@@ -27,7 +27,7 @@ from distmm.testing.mirrors import mirror_on
 
 TOP_K = 8
 _ALONE, _MIRRORED, _TORCH = "moe", f"on mirror({RANKS})", "torch's layer"
-_TRAINING_ROWS = 256  # the least mean
+_TRAINING_ROWS = (256, 1024)
 # The wider an expert is, the longer its matmuls take beside its tokens' transfer.
 _OVER_PCIE = [(Layer(f"I = {inner}", 16, 2048, inner), 1024) for inner in (23040, 11520, 5760)]
 _TIMEOUT = 20.0
@@ -39,8 +39,8 @@ def cases(setup: Setup) -> list[Case]:
 
 
 def training_cases(setup: Setup) -> list[Case]:
-    least = _TRAINING_ROWS if setup.shapes is SHAPES else 0
-    layers = [x for x in experts.chosen_layers(setup) if x[1] >= least]
+    layers = experts.chosen_layers(setup)
+    layers = [x for x in layers if setup.shapes is not SHAPES or x[1] in _TRAINING_ROWS]
     return [partial(_training, setup, *x, routing) for routing in experts.ROUTINGS for x in layers]
 
 
@@ -107,7 +107,7 @@ def _widened(weights: Tensor, scales: Tensor) -> Tensor:
 def _forward(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing: str) -> Row:
     device, case = setup.group.device, f"{layer.name}, {mean} rows"
     picks = experts.random_picks(layer.experts, layer.experts * mean, routing)
-    tokens, turns = _tokens(device, layer, picks), experts.rotation(device, layer, dtype)
+    tokens, turns = _tokens(device, layer, picks), experts.rotation(device, layer, dtype, mean)
     outs = [torch.full_like(tokens[0], torch.nan) for _ in range(2)]
     matmuls, skipped = experts.pairs(device, layer, picks, dtype, ["DeepGEMM"])
     with distmm.testing.mirror(RANKS, device=device) as group:
@@ -141,7 +141,7 @@ def _training(setup: Setup, layer: Layer, mean: int, routing: str) -> Row:
     device, case = setup.group.device, f"{layer.name}, {mean} rows"
     picks = experts.random_picks(layer.experts, layer.experts * mean // 8, routing).repeat(8)
     x, ids, weights = _tokens(device, layer, picks[torch.randperm(len(picks))])
-    arriving, turns = torch.randn_like(x), experts.rotation(device, layer, graphs.DTYPE)
+    arriving, turns = torch.randn_like(x), experts.rotation(device, layer, graphs.DTYPE, mean)
 
     def step(function: Any, pair: Any) -> Any:
         leaves = [y.detach().requires_grad_() for y in (x, weights, pair[0][0], pair[1][0])]
@@ -167,7 +167,7 @@ def _over_pcie(setup: Setup, layer: Layer, mean: int) -> Row:
     device, case = setup.group.device, f"{layer.name}, {mean} rows"
     picks = experts.random_picks(layer.experts, layer.experts * mean, "random")
     x, ids, _ = tokens = _spread(layer, _tokens(device, layer, picks))
-    gpu, pair = driver.gpu(device.index), experts.rotation(device, layer, graphs.DTYPE)[0]
+    gpu, pair = driver.gpu(device.index), experts.rotation(device, layer, graphs.DTYPE, mean)[0]
     near, far = (TensorMemory(gpu, pinned) for pinned in (False, True))
     with (
         distmm.testing.mirror(RANKS, device=device) as free,
