@@ -3,27 +3,12 @@
 #pragma once
 
 #include "comm/block_state.cuh"
+#include "comm/norm.cuh"
 #include "comm/shard.cuh"
 #include "comm/slot_sum.cuh"
 #include "gemm/tile_order.cuh"
 
 namespace distmm {
-
-// What follows the sum in comm/row_norm.cuh. Strides are in elements.
-struct Norm {
-  const void* residual;  // or null
-  i64 residual_strides[2];
-  void* normed;
-  i64 normed_strides[2];
-  float* scales;  // if `normed` is quantised; contiguous in each row
-  i64 scale_strides[2];
-  const void* weight;
-  const void* bias;  // or null
-  double eps;
-  int centred;       // LayerNorm, not RMSNorm
-  int wide_weights;  // `weight` and `bias` have the sum's type, not the result's
-  int team;          // the threads that take a row together
-};
 
 struct Exchange {
   Call call;

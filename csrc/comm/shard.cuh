@@ -55,9 +55,9 @@ DISTMM_DEVICE void for_each_owner(const Shard* shards, Coord cell, Visit&& visit
   }
 }
 
-// On a whole warp: copies the part of a cell that lies in the shard to its slot, by plain stores.
+// On a whole warp: copies the part of a cell that lies in the shard to its slot, by `Store`.
 // `read(row, byte)` gives 16 bytes of the cell.
-template <class Element, class Read>
+template <class Element, auto Store = ptx::store_weak, class Read>
 DISTMM_DEVICE void copy_cell(const Shard& shard, int buffer, Coord cell, Read&& read) {
   constexpr int kPasses = 4;  // reads in flight
   const int byte = ptx::lane_index() % kLanesPerRow * sizeof(Bytes16);
@@ -78,7 +78,7 @@ DISTMM_DEVICE void copy_cell(const Shard& shard, int buffer, Coord cell, Read&& 
     DISTMM_UNROLL
     for (int i = 0; i < kPasses; ++i) {
       const int row = first + i * kRowsPerPass;
-      if (row < end) ptx::store_weak(to + row * shard.row_bytes, data[i]);
+      if (row < end) Store(to + row * shard.row_bytes, data[i]);
     }
   }
 }

@@ -17,7 +17,14 @@ from distmm.kernels import call as calls
 from distmm.kernels import mirrored
 from distmm.kernels.call import COLS, AllReduceCall, Bias, ReduceScatterCall
 from distmm.kernels.norm import Norm, NormBinding
-from distmm.kernels.slots import CELL_BYTES, FLAG_BYTES, VECTOR_BYTES, SlotLayout, steps_of
+from distmm.kernels.slots import (
+    CELL_BYTES,
+    FLAG_BYTES,
+    VECTOR_BYTES,
+    SlotLayout,
+    is_small,
+    steps_of,
+)
 from distmm.kernels.spec import KernelSpec, LinkKernel
 
 CPP_TYPES = {
@@ -76,7 +83,10 @@ class Exchange(Struct):
 
 
 class Protocol(NamedTuple):
-    """One of csrc/comm/reductions.cuh. An all-reduce in one step runs the reduce-scatter's."""
+    """One of csrc/comm/reductions.cuh. An all-reduce in one step runs the reduce-scatter's.
+
+    With packets the norm is a launch of its own.
+    """
 
     normed: bool
     steps: int
@@ -88,7 +98,8 @@ class Protocol(NamedTuple):
     @classmethod
     def of(cls, call: ReduceScatterCall, layout: SlotLayout) -> "Protocol":
         dtypes = call.dtype, call.wire_dtype, call.out_dtype
-        normed, quantizes = call.norm is not None, bool(call.norm and call.norm.quantize)
+        normed = call.norm is not None and not layout.packets
+        quantizes = bool(normed and call.norm and call.norm.quantize)
         return cls(normed, layout.steps, dtypes, len(call.counts), layout.packets, quantizes)
 
     @classmethod
@@ -121,6 +132,15 @@ class ExchangeKernel(LinkKernel):
         return (len(call.counts) > 1 and cls.forced_steps) or steps_of(call)
 
     @classmethod
+    def _layout(cls, call: ReduceScatterCall, sends_packets: bool) -> SlotLayout:
+        layout = SlotLayout.for_call(call, cls.steps(call))
+        # A mirror that owns nothing would never receive the packets that it sends.
+        unreceived = cast(DeviceLink, call.comm.link).fabric.mirrored and not layout.boxes[0].cells
+        if unreceived or not sends_packets:
+            return layout
+        return layout._replace(packets=cls._takes_packets(call, is_small(layout)))
+
+    @classmethod
     def declines(cls, call: ReduceScatterCall) -> str | None:
         resizes = call.wire_dtype.itemsize != call.out_dtype.itemsize
         # The next kernel's norm has other bits, so it takes a batch-invariant call of any M.
@@ -147,14 +167,15 @@ class ExchangeBinding:
     To the kernels a complex number is two reals side by side.
     """
 
-    def __init__(self, spec: KernelSpec, exchange: Exchange) -> None:
+    def __init__(self, spec: KernelSpec, exchange: Exchange, norm: Norm | None = None) -> None:
+        """`norm` is another launch's, if that takes it."""
         call: ReduceScatterCall = spec.call
         assert spec.layout is not None
         self.link = cast(DeviceLink, call.comm.link)
         self.parts = parts = 2 if call.dtype.is_complex else 1
         self.shape = (call.batch, call.m, call.n * parts)
         self.layout = spec.layout
-        self.exchange, self.norm = exchange, call.norm and NormBinding(call, exchange.norm)
+        self.exchange, self.norm = exchange, call.norm and NormBinding(call, norm or exchange.norm)
         self._signature = call.signature
         self._need = spec.need
         self._workspace: Workspace[int] | None = None

@@ -1,4 +1,4 @@
-"""Points csrc/comm/row_norm.cuh at the caller's tensors, or at copies with aligned rows."""
+"""Points csrc/comm/norm.cuh at the caller's tensors, or at copies with aligned rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,6 +32,10 @@ class Norm(Struct):
     )
 
 
+def normed_shape(call: ReduceScatterCall) -> tuple[int, ...]:
+    return call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
+
+
 class NormBinding:
     def __init__(self, call: ReduceScatterCall, norm: Norm) -> None:
         assert call.norm is not None
@@ -40,7 +44,7 @@ class NormBinding:
         self._vector = VECTOR_BYTES // call.wire_dtype.itemsize  # a thread's values of a row
         self._n, self._padded_n = call.n, round_up(call.n, self._vector)
         norm.eps, norm.centred = call.norm.eps, call.norm.kind == "layer"
-        rows = call.shape if isinstance(call, AllReduceCall) else call.shard_shape(call.group.rank)
+        rows = normed_shape(call)
         teams = [team for most, team in TEAMS.items() if rows[0] * rows[1] <= most]
         norm.team = teams[0] if teams and not call.batch_invariant else 32
 

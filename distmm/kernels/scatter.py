@@ -16,7 +16,8 @@ from distmm.kernels import gemm
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import FP8, ROWS, Bias, ReduceScatterCall, WriterCode, changed
 from distmm.kernels.exchange import BandOrder, Exchange, ExchangeBinding, ExchangeKernel, Protocol
-from distmm.kernels.slots import CELL_ROWS, SlotLayout, is_small
+from distmm.kernels.norm_after_sum import NormAfterSum, norm_build
+from distmm.kernels.slots import CELL_ROWS, SlotLayout
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import UserWriter, user_writer
@@ -82,14 +83,11 @@ class FusedReduction(ExchangeKernel):
         arch, link = cls.architecture.for_call(call), cast(DeviceLink, call.comm.link)
         if call.writer:
             return cls._specify_for_writer(call, link.sm_count)
-        layout, sms = SlotLayout.for_call(call, cls.steps(call)), link.sm_count
-        # A mirror that owns nothing would never receive the packets that it sends.
-        unreceived = link.fabric.mirrored and not layout.boxes[0].cells
-        if arch.sends_packets and not unreceived:
-            layout = layout._replace(packets=cls._takes_packets(call, is_small(layout)))
+        layout, sms = cls._layout(call, arch.sends_packets), link.sm_count
         tile = cls.forced_tile or arch.choose(call, call.wire_dtype, sms)
         build = reduction_build(arch, Protocol.of(call, layout), tile.compiled)
-        return KernelSpec(cls, call, build, layout.need, tile, sms, layout)
+        parts = (NormAfterSum.specify(call),) if call.norm and layout.packets else ()
+        return KernelSpec(cls, call, build, layout.need, tile, sms, layout, parts)
 
     @classmethod
     def _specify_for_writer(cls, call: ReduceScatterCall, sms: int) -> KernelSpec:
@@ -124,14 +122,19 @@ class FusedReduction(ExchangeKernel):
             for protocol in Protocol.each(operation, dtype, ranks):
                 yield reduction_build(cls.architecture, protocol, tile)
                 if cls.architecture.sends_packets:
-                    yield reduction_build(cls.architecture, protocol._replace(packets=True), tile)
+                    in_packets = protocol._replace(normed=False, packets=True)
+                    yield reduction_build(cls.architecture, in_packets, tile)
+                    for kind in ("rms", "layer") * protocol.normed:
+                        yield norm_build(protocol.dtypes, kind, False)
 
     def _bind(self, spec: KernelSpec) -> None:
         assert spec.build is not None
         call, self._params = self._call, spec.build.parameters[-1]()
         self._writer = call.writer and self._writer_of(call)
         params = PeerParams.from_buffer(self._params) if self._writer else self._params
-        self._binding = binding = ExchangeBinding(spec, params.exchange)
+        self._norm = cast(NormAfterSum, spec.parts[0].bind()) if spec.parts else None
+        norm = self._norm.job.norm if self._norm else None
+        self._binding = binding = ExchangeBinding(spec, params.exchange, norm)
         link, ranks, sms, tile = binding.link, binding.link.size, spec.sms, spec.tile
         assert tile is not None
         self._stream = -1
@@ -139,7 +142,9 @@ class FusedReduction(ExchangeKernel):
         band = tile.band(sms)
         # No row of the last band is normed before the matmul ends, so that band should be a small
         # share of the rows. It still needs a unit for each owner.
-        few_bands = call.norm and call.batch * tile.grid(call.m, call.n)[0] <= 4 * band
+        few_bands = (
+            call.norm and not self._norm and call.batch * tile.grid(call.m, call.n)[0] <= 4 * band
+        )
         if few_bands and band >= 2 * ranks:
             band //= 2
         order = OwnerOrder(BandOrder(band), call.axis, ranks, call.starts[(link.rank + 1) % ranks])
@@ -167,11 +172,14 @@ class FusedReduction(ExchangeKernel):
             if binding.reserve() and not binding.layout.packets:
                 self._describe_slots()
             _copies = kernel.load_from(a, b)
-            binding.aim(bias, out)
+            total = self._norm.aim(out) if self._norm else out
+            binding.aim(bias, total)
             if stream != self._stream:
                 kernel.fit_to(link.sms(stream))
                 self._stream, self._pace.finishers = stream, (kernel.turns - 1) % kernel.blocks + 1
             link.launch(kernel.launch, kernel.blocks, stream)
+            if self._norm:
+                self._norm.queue(link, stream)
 
     def _describe_slots(self) -> None:
         """One descriptor a peer, bounded by its shard. The kernel picks the buffer by its epoch."""

@@ -5,6 +5,7 @@ import torch
 from support import data
 
 import distmm
+from distmm.splits import chunk_counts
 
 pytestmark = pytest.mark.gpu
 
@@ -42,3 +43,28 @@ def test_both_give_the_same_bits_in_any_order(world, force, name, steps):
 
     first, *others = map(bits, (False, True, True, True, False, False, True))
     assert all(torch.equal(other, first) for other in others)
+
+
+@pytest.mark.parametrize("name", ["matmul_reduce_scatter_norm", "matmul_all_reduce_norm"])
+@pytest.mark.parametrize(
+    ("norm", "m", "n"), [("rms", 9, 8712), ("layer", 3, 8712), ("rms", 600, 72)]
+)
+def test_the_norm_after_packets_has_the_bits_of_the_fused_norm(world, force, name, norm, m, n):
+    """The residual is updated in place, so the sum needs room of its own."""
+    operands = world.operands((m, 72), (72, n), make=data.normal)
+    weight, shift = data.normal((2, n), torch.bfloat16, 0).to(world.device)
+    residual = data.normal((m, n), torch.bfloat16, 1).to(world.device)
+
+    def call(group):
+        counts = chunk_counts(m, group.size)
+        h = (residual if "all" in name else residual.split(counts)[group.rank]).clone()
+        named = {"weight": weight, "norm": norm, "norm_bias": shift, "residual": h}
+        return getattr(distmm, name)(
+            *operands[group.rank], group, **named, out=(torch.empty_like(h), h)
+        )
+
+    def results(packets):
+        force(packets=packets)
+        return world.run(call)
+
+    data.assert_same(results(True), results(False))

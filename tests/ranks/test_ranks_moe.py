@@ -109,9 +109,10 @@ def shares_of_inner(world, whole):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("count", [1, 37, 1000])
+@pytest.mark.parametrize(("count", "packets"), [(1, None), (37, False), (1000, None)])
 @pytest.mark.parametrize("split", ["experts", "inner"])
-def test_all_reduce(world, split, count):
+def test_all_reduce(world, force, split, count, packets):
+    force(packets=packets)
     rng = random.Random(count)
     whole, shares = layers(world, rng, "relu", biased=True)
     shares = shares if split == "experts" else shares_of_inner(world, whole)

@@ -24,6 +24,8 @@ from .workloads import SMALL, Ranks
 
 CPU = torch.device("cpu")
 SIZES = 2, 72, 16  # a rank's experts, H and I
+BACKWARD = {"scale_in": None, "scale_out": None, "max_tokens": 20}
+BACKWARD |= {"wanted": [True] * 4, "transposed": [False] * 2}
 
 
 def alone(compiler, seed=0):
@@ -32,17 +34,19 @@ def alone(compiler, seed=0):
         moe.check_moe(random.Random(seed), "relu", (5, 140, 72), 50, 3, BF16, CPU, None, choices)
 
 
-def test_one_device(compiler):
+def test_one_device(compiler, monkeypatch):
+    alone(compiler)
+    monkeypatch.setattr("distmm.kernels.grouped._DRAWN_BYTES", 0)  # as with a long K
     alone(compiler)
     with public.local(compiler, SMALL):
         moe.check_moe(random.Random(0), "relu", (35, 8, 8), 30, 37, BF16, CPU, choices=[0, 20, 34])
 
 
-def test_fp8_on_a_tile_of_two_warpgroups(compiler):
-    with public.local(compiler, Tile(128, 128, 1)):
-        moe.check_moe(
-            random.Random(0), "swiglu", (2, 264, 139), 60, 2, BF16, CPU, "strips", [0, 0, 1]
-        )
+@pytest.mark.parametrize(("fp8", "cols"), [("strips", 128), (None, 256)])
+def test_a_tile_of_two_warpgroups(compiler, fp8, cols):
+    """With gather warps, the widest tile is multiplied in two halves."""
+    with public.local(compiler, Tile(128, cols, 1)):
+        moe.check_moe(random.Random(0), "swiglu", (2, 264, 139), 60, 2, BF16, CPU, fp8, [0, 0, 1])
 
 
 @pytest.mark.parametrize("name", ["swiglu", "relu", "gelu", "geglu_tanh"][: 4 if FULL else 1])
@@ -147,10 +151,8 @@ def test_the_backward_pass_of_an_exchange(compiler):
     with Exchange(compiler, 0, [SMALL] * 2, [1, 2]) as group:
         (whole, shares), tokens = group.layer("swiglu", True), group.tokens([20, 7])
         arriving = [data.integers(x["x"].shape, BF16, 1) for x in tokens]
-        flags = {"scale_in": None, "scale_out": None, "max_tokens": 20}
-        flags |= {"wanted": [True] * 4, "transposed": [False] * 2}
         each = zip(tokens, shares, arriving, strict=True)
-        calls = [x | y | flags | {"arriving": z} for x, y, z in each]
+        calls = [x | y | BACKWARD | {"arriving": z} for x, y, z in each]
         (results,) = group.run(Exchanging.gradient.backward, calls)
     truth = moe.gradients(moe.by_loop, moe.joined(tokens) | whole.given, torch.cat(arriving), FP64)
     for rank, found in enumerate(results):
@@ -171,6 +173,16 @@ def test_a_fault_gives_nan_in_this_call_and_the_next(compiler, error):
             group.links[0].synchronize()
 
 
+def test_a_fault_makes_every_gradient_nan(compiler):
+    with Exchange(compiler, 0, [SMALL] * 2, [2, 1], timeout=0.01) as group:
+        tokens, share = group.tokens([6, 5])[0], group.layer("swiglu", True)[1][0]
+        call = tokens | share | BACKWARD | {"arriving": tokens["x"]}
+        ((found, _),) = group.run(Exchanging.gradient.backward, [call, None])
+        assert len(found) == len(moe.LEAVES) and all(x.isnan().all() for x in found)
+        with pytest.raises(PeerTimeoutError):
+            group.links[0].synchronize()
+
+
 def test_a_mirror_gives_what_ranks_with_equal_experts_would(compiler):
     rng, (experts, hidden, _) = random.Random(0), SIZES
     layer = moe.random_layer(rng, "relu", SIZES, BF16, CPU)
@@ -178,6 +190,19 @@ def test_a_mirror_gives_what_ranks_with_equal_experts_would(compiler):
     expected = moe.promised(tokens | {"expert_ids": tokens["expert_ids"] % experts}, layer)
     with public.mirror(compiler, SMALL, packets=False) as (_, group):
         moe.assert_right(distmm.moe(**tokens, **layer.given, group=group), expected, layer)
+
+
+@pytest.mark.parametrize("packets", [True, False])
+def test_an_all_reduce_on_the_fused_experts_is_no_fallback(compiler, packets):
+    rng, (experts, hidden, _) = random.Random(0), SIZES
+    layer = moe.random_layer(rng, "relu", SIZES, BF16, CPU)
+    tokens = moe.random_tokens(rng, 5, 3, hidden, range(2 * experts), BF16, CPU)
+    expected = (public.RANKS * moe.promised(tokens, layer).to(BF16).float()).to(BF16)
+    with public.mirror(compiler, SMALL, packets=packets, strict=True) as (machine, group):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("distmm.kernels.select.describe", lambda _: communicator(group).target)
+            data.assert_same(distmm.moe_all_reduce(**tokens, **layer.given, group=group), expected)
+        assert machine.now_ns > 0
 
 
 def test_a_dry_run_reads_no_routes_from_recycled_memory(compiler, monkeypatch):
@@ -218,7 +243,7 @@ FAULTS = {
     "a token read before it is pulled": fault(
         exchange,
         f"{race('pull.cuh', 'token_loader')}|{WRONG_RESULT}",
-        ("experts/token_loader.cuh", r"pull.wait\(.*\);", ""),
+        ("experts/token_loader.cuh", r"pull.wait\(.*\);", "{}"),
     ),
     "a pulled token released by one lane alone": fault(
         exchange,

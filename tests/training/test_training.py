@@ -31,8 +31,8 @@ def test_two_ranks():
         "async_tp",
         "llama",
         "experts",
-        "whole_layer",
         "guide",
+        "whole_layer",
     ]
     assert run_ranks(2, files, markers) > 100
 

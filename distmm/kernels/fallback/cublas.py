@@ -14,7 +14,7 @@ from distmm.kernels.call import Bias, ReduceScatterCall
 from distmm.kernels.exchange import Coord, Exchange, ExchangeBinding, ExchangeKernel, Protocol
 from distmm.kernels.fallback.arithmetic import multiply
 from distmm.kernels.fallback.cpu import TorchMatmul
-from distmm.kernels.slots import VECTOR_BYTES, SlotLayout
+from distmm.kernels.slots import VECTOR_BYTES
 from distmm.kernels.spec import KernelSpec
 from distmm.registry import register_builtin
 from distmm.splits import round_up
@@ -28,10 +28,10 @@ class Partial(Struct):
 def scatter_build(protocol: Protocol) -> Build:
     return Build(
         name="distmm_scatter",
-        label=f"scatter{protocol.label}-{protocol.ranks}ranks",
+        label=f"scatter{'_in_packets' * protocol.packets}{protocol.label}-{protocol.ranks}ranks",
         includes=("comm/scatter_kernel.cuh",),
         prelude=f"using Protocol = {protocol.cpp};",
-        entry="scatter_kernel<Protocol>",
+        entry=f"scatter_kernel<Protocol, {str(protocol.packets).lower()}>",
         parameters=(Partial, Exchange),
         threads="384",
         shared_bytes="sizeof(Protocol::State)",
@@ -46,16 +46,19 @@ class PortableMatmul(TorchMatmul):
 @register_builtin("matmul_reduce_scatter", type="gpu", api="cuda")
 class PortableReduceScatter(ExchangeKernel):
     takes_quantize = False  # older GPUs can't round to FP8
+    _sends_packets = False
 
     @classmethod
     def specify(cls, call: ReduceScatterCall) -> KernelSpec:
-        layout = SlotLayout.for_call(call, cls.steps(call))
+        layout = cls._layout(call, cls._sends_packets)
         build = scatter_build(Protocol.of(call, layout))
         return KernelSpec(cls, call, build, layout.need, layout=layout)
 
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterable[Build]:
-        return map(scatter_build, Protocol.each(operation, dtype, ranks))
+        for protocol in Protocol.each(operation, dtype, ranks):
+            for packets in {False, cls._sends_packets}:
+                yield scatter_build(protocol._replace(packets=packets))
 
     def _bind(self, spec: KernelSpec) -> None:
         call = self._call

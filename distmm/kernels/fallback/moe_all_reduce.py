@@ -1,6 +1,7 @@
 """`moe_all_reduce`: each rank's own experts, and then the sum over the ranks."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -34,6 +35,8 @@ from distmm.splits import chunk_counts
 class MoeThenSum(Collective):
     @classmethod
     def amend(cls, choice: select.Explanation, call: GroupMoeCall) -> select.Explanation:
+        """No kernel fuses the sum, so this falls back only where its experts or its link do."""
+        choice = replace(choice, fallback=False)
         local = select.explain(changed(call, MoeCall))
         return select.with_first_part(choice, transport_of(call.comm, local), call)
 
@@ -48,7 +51,7 @@ class MoeThenSum(Collective):
         if call.wanted is not None and call.top_k:
             sums.append((call.top_k, accumulator(call.out_dtype)))
         on_link = isinstance(comm.link, DeviceLink) and comm.unlinked is None
-        kernel = _SumInSlots if on_link else _SumOfGathered
+        kernel = _SumInSlots.forcing(packets=cls.forced_packets) if on_link else _SumOfGathered
         parts = [kernel.specify(_sum_of(call, *each)) for each in sums]
         return KernelSpec(cls, call, parts=(select.specify(changed(call, MoeCall)), *parts))
 
@@ -87,6 +90,8 @@ def _sum_of(call: GroupMoeCall, cols: int, dtype: torch.dtype) -> AllReduceCall:
 
 
 class _SumInSlots(PortableReduceScatter):
+    _sends_packets = True
+
     def __call__(self, partial: Tensor, out: Tensor) -> None:  # type: ignore[override]
         self._binding.reserve()
         if partial.stride(0) != self._padded[-1]:
