@@ -16,7 +16,14 @@ from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.sm90 import HOPPER
-from distmm.kernels.call import AllGatherCall, MatmulCall, ReduceScatterCall, made
+from distmm.kernels.call import (
+    AllGatherCall,
+    BlockScales,
+    GroupedCall,
+    MatmulCall,
+    ReduceScatterCall,
+    made,
+)
 from distmm.kernels.fallback import stretches
 from distmm.kernels.gemm import Trim
 from distmm.kernels.pacing import schedule
@@ -172,6 +179,17 @@ def test_a_gather_with_a_writer_keeps_to_the_gathers_tiles():
     others = {"device": None, "alpha": 1, "has_bias": False, "batch_invariant": False, **dtypes}
     call = made(AllGatherCall, others, batch=1, m=3072, n=6144, k=4096)
     assert HOPPER.choose(call, call.dtype, 132) in HOPPER.tiles(call.dtype, call.operation)
+
+
+def test_every_grouped_call_has_a_tile():
+    dtypes = (torch.bfloat16, torch.float8_e4m3fn), (torch.bfloat16, torch.float32)
+    scales = None, BlockScales(128), BlockScales(1)
+    sizes = (1, 8, 256), (1, 100, 4096, 300_000), (8, 2048, 14336)
+    others = {"device": None, "alpha": 1, "has_bias": False, "batch_invariant": False, "k": 512}
+    for dtype, out, block_scales, experts, m, n in itertools.product(*dtypes, scales, *sizes):
+        named = {"dtype": dtype, "out_dtype": out, "block_scales": block_scales}
+        call = GroupedCall(**others, **named, batch=1, experts=experts, m=m, n=n)
+        assert HOPPER.choose(call, out, 132) in HOPPER.tiles(dtype, call.operation)
 
 
 def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):

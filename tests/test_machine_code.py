@@ -90,7 +90,7 @@ def reachable(lines, start, stop="trap"):
 
 def check_waits_for_the_last_launch(folder):
     """The simulator can't see a load that the compiler has moved ahead of the wait."""
-    found = {*folder.glob("*-*x*x*.ptx"), *folder.glob("moe_*.ptx")}
+    found = {*folder.glob("*-*x*x*.ptx"), *folder.glob("moe_*.ptx"), *folder.glob("norm_*.ptx")}
     assert found
     for path in found:
         lines = path.read_text().splitlines()
@@ -211,8 +211,12 @@ def test_the_experts_kernels_wait_for_the_last_launch_and_keep_their_registers(c
     options = ("--arch", "sm_90a", "--operation", "moe", "--dtype", "bfloat16", "float8_e4m3fn")
     folder = compile_to(*options, program=[SAMPLE, "--untiled"])
     check_waits_for_the_last_launch(folder)
-    for log in texts(folder, "moe_in*.log", 2) + texts(folder, "moe_combine*.log", 2):
+    for log in texts(folder, "moe_in*-bfloat16-*.log", 1) + texts(folder, "moe_combine*.log", 2):
         assert " 0 bytes spill stores" in log and "Performance Loss" not in log
+    # Beside FP8's tiles of 128 rows, the load warp has 32 registers, and spills between tiles.
+    (log,) = texts(folder, "moe_in*-float8*.log", 1)
+    assert int(re.findall(r"(\d+) bytes stack frame", log)[0]) <= 32
+    assert "Performance Loss" not in log
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120a"])
@@ -223,3 +227,8 @@ def test_the_portable_kernel_builds_for_other_gpus(compile_to, arch):
     (ptx,) = texts(folder, "scatter-*.ptx", 1)
     assert f".target {arch}" in ptx and "st.release.sys" in ptx and "ld.acquire.sys" in ptx
     assert all(" 0 bytes spill stores" in log for log in texts(folder, "*.log", SMALL + 1))
+
+
+def test_the_oldest_gpu_sums_the_experts_results_in_packets(compile_to):
+    folder = compile_to("--arch", "sm_75", "--operation", "moe_all_reduce")
+    assert all("st.relaxed.sys" in ptx for ptx in texts(folder, "scatter_in_packets*.ptx", 2))

@@ -8,7 +8,8 @@
 namespace distmm {
 
 // Sends 16 bytes of rounded values. Low halves travel inverted, so that only all ones would look
-// empty. Those are NaN in every dtype, and go as the next NaN. A sum keeps no NaN's payload anyway.
+// empty. Those are NaN in every dtype of up to 32 bits, and go as the next NaN. A sum keeps no
+// NaN's payload anyway.
 DISTMM_DEVICE void send_values(void* to, const Bytes16& values) {
   send_packet(to, {greater(~values[0], 1u), values[1], greater(~values[2], 1u), values[3]});
 }
@@ -16,6 +17,7 @@ DISTMM_DEVICE void send_values(void* to, const Bytes16& values) {
 // A source of comm/exchange.cuh, in packets. It is `read` that waits, so whole warps call that.
 template <class Source>
 struct InPackets : Source {
+  static_assert(sizeof(typename Source::Element) <= 4);
   static constexpr bool in_packets = true;
   // Few, so that a small call's work is spread over more warps.
   static constexpr int loads_in_flight = 8;

@@ -50,7 +50,11 @@ template <int Count, class Where, class Pause>
     u32 late = 0;
     DISTMM_UNROLL
     for (int i = 0; i < Count; ++i) late |= (1 - lesser(low_half(i), 1u)) << awaited(i).sender;
-    return ptx::redux_or<kWarpSize>(late);
+    if constexpr (ptx::kHasRedux) {
+      return ptx::redux_or<kWarpSize>(late);
+    } else {
+      return joined_across<kWarpSize>(late, [](u32 a, u32 b) { return a | b; });
+    }
   };
   if (ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) ||
       !call.wait(missing, state.epoch, patience, pause)) [[unlikely]] {

@@ -26,12 +26,14 @@ struct Pull {
     if (!drawn) return;
     const int lane = ptx::lane_index(), count = routes.count();
     const u32 start = ptx::cycles();
+    int undue = -1;  // where its schedule starts, which is further on for a late block
     DISTMM_NO_UNROLL
     while (true) {
       const int first =
           ptx::warp_broadcast(lane == 0 ? ptx::atomic_add_relaxed_gpu(drawn, kRun) : 0, 0);
       if (first >= count) return;
-      const u32 due = lesser<i64>(i64{greater(0, first - lead)} * pace, kLatestCycles);
+      if (undue < 0) undue = greater(lead, first);
+      const u32 due = lesser<i64>(i64{greater(0, first - undue)} * pace, kLatestCycles);
       while (ptx::warp_ballot(ptx::cycles() - start < due)) ptx::sleep(256);
       const Route* const run = routes.rows + first;
       const bool claimed =

@@ -123,6 +123,11 @@ class Protocol(NamedTuple):
         return f"{suffix}-{calls.dtype_name(self.dtypes[0])}"
 
 
+def fits_packets(wire: torch.dtype) -> bool:
+    """Half of a float64 may be any bits, so a packet could look empty."""
+    return wire.itemsize <= 4
+
+
 class ExchangeKernel(LinkKernel):
     _binding: "ExchangeBinding"
     _launch: Any  # queues the kernel
@@ -136,7 +141,7 @@ class ExchangeKernel(LinkKernel):
         layout = SlotLayout.for_call(call, cls.steps(call))
         # A mirror that owns nothing would never receive the packets that it sends.
         unreceived = cast(DeviceLink, call.comm.link).fabric.mirrored and not layout.boxes[0].cells
-        if unreceived or not sends_packets:
+        if unreceived or not sends_packets or not fits_packets(call.wire_dtype):
             return layout
         return layout._replace(packets=cls._takes_packets(call, is_small(layout)))
 

@@ -1,8 +1,8 @@
 """`distmm compile`, with one tile for each writer and dtype. They take the tiles in turn.
 
-Kernels that have no tile are left out, unless the first argument is --untiled. With --most there,
-only the writers that send packets and the 16-bit local stores are sampled. The others then get
-every tile of at least 128 x 128, where registers are scarce.
+Kernels that have no tile, but for the norms, are left out unless the first argument is --untiled.
+With --most there, only the writers that send packets and the 16-bit local stores are sampled. The
+others then get every tile of at least 128 x 128, where registers are scarce.
 """
 
 import re
@@ -22,7 +22,7 @@ def sample(*arguments):
         writer, tiled = re.subn(r"-\d+x\d+x\d+", "", build.label)
         if tiled and (mode != "--most" or writer.startswith(("packet", "matmul-bfloat16"))):
             by_writer[writer].append(build)
-        elif mode and not (tiled and re.search(r"[-x]64x", build.label)):
+        elif writer.startswith("norm") or (mode and not (tiled and "64x" in build.label)):
             yield build
     for turn, builds in enumerate(by_writer.values()):
         yield builds[(turn + turn // len(builds)) % len(builds)]

@@ -130,6 +130,21 @@ def test_all_reduce(world, force, split, count, packets):
         data.assert_same(result, expected.to(BF16))
 
 
+def test_an_all_reduce_keeps_every_bit_of_a_float64(world):
+    """Half of this number is all ones, which a packet can't carry."""
+    x = torch.full((3, 8), 1 - 2**-53, dtype=FP64, device=world.device)
+    eye, ids = torch.eye(8).to(x)[None], torch.zeros_like(x[:, :1], dtype=torch.int64)
+
+    def call(group):
+        named = {"activation": "relu", "first_expert": group.rank}
+        return distmm.moe_all_reduce(
+            x, ids, torch.ones_like(ids).double(), eye, eye, group, **named
+        )
+
+    for result in world.run(call).values():
+        data.assert_same(result, x)
+
+
 def backward(world, function, givens, arriving):
     """One thread's backward pass would wait for its other ranks, so it calls the operator."""
     if len(world.groups) == 1:

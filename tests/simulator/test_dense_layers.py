@@ -226,7 +226,7 @@ FAULTS = {
     "no wait for a's scales": fault(
         block_scaled,
         race("write by thread [^\n]*block_scales", "read by"),
-        ("gemm/mainloop_sm90.cuh", r"kLanesCopy \* kWarpSize", "0"),
+        ("gemm/mainloop_sm90.cuh", r"kCopyingWarps \* kWarpSize", "0"),
         ("gemm/mainloop_sm90.cuh", r"ptx::mbarrier_arrive_after_copies\(landed\)", ""),
     ),
     "scales that are stored after their flag": fault(

@@ -122,12 +122,8 @@ def _for_experts(work: tiles.Work, offered: tuple[Tile, ...]) -> tuple[Tile, ...
     # A warpgroup with no rows costs little.
     offered = tuple(tile for tile in offered if (tile.rows > 64) == (work.m > 64))
     widest = tiles.WIDEST_8_BIT
-    if (
-        work.itemsize == 1
-        and widest in offered
-        and work.n >= 4 * widest.cols
-        and widest.units(*work[:3]) >= work.sms
-    ):
+    suits = work.itemsize == 1 and widest in tiles.candidates(work, offered, 1)
+    if suits and work.n >= 4 * widest.cols and widest.units(*work[:3]) >= work.sms:
         return (widest,)
     if work.batch * ceil_div(work.n, 128) >= 2 * work.sms:
         return tuple(tile for tile in offered if tile.cols >= 128)

@@ -11,7 +11,14 @@ from distmm.jit.build import Build, Struct
 from distmm.jit.launch import Launch
 from distmm.jit.streams import current_stream
 from distmm.kernels.call import Bias, ReduceScatterCall
-from distmm.kernels.exchange import Coord, Exchange, ExchangeBinding, ExchangeKernel, Protocol
+from distmm.kernels.exchange import (
+    Coord,
+    Exchange,
+    ExchangeBinding,
+    ExchangeKernel,
+    Protocol,
+    fits_packets,
+)
 from distmm.kernels.fallback.arithmetic import multiply
 from distmm.kernels.fallback.cpu import TorchMatmul
 from distmm.kernels.slots import VECTOR_BYTES
@@ -57,7 +64,7 @@ class PortableReduceScatter(ExchangeKernel):
     @classmethod
     def builds(cls, operation: str, dtype: torch.dtype, ranks: int) -> Iterable[Build]:
         for protocol in Protocol.each(operation, dtype, ranks):
-            for packets in {False, cls._sends_packets}:
+            for packets in {False, cls._sends_packets and fits_packets(protocol.dtypes[1])}:
                 yield scatter_build(protocol._replace(packets=packets))
 
     def _bind(self, spec: KernelSpec) -> None:
