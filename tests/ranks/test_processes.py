@@ -140,7 +140,8 @@ def test_a_failed_growth_costs_only_its_own_call(rank, monkeypatch, strict):
         assert sum(sent) == by_network and not choice().fallback
 
 
-def test_a_growth_leaves_no_spare_room_where_there_is_none(monkeypatch):
+def test_a_growth_leaves_no_spare_room_where_there_is_none(monkeypatch, force):
+    force(packets=False)  # so that both calls take the same buffers
     with distmm.init(device=DEVICE, strict=True) as group:
         world, allocate = World([group]), MEMORY.allocate
         world.check(world.operands((4096, 8), (8, 1024)))

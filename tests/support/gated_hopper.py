@@ -11,7 +11,7 @@ from distmm.kernels.tile import Tile
 
 class Sound(GatedArchitecture, Hopper):
     def tiles(self, dtype, use):
-        return (Tile(128, 128, 1), Tile(128, 256, 2))[: 1 + (dtype == torch.bfloat16)]
+        return (Tile(128, 128, 1), Tile(128, 256, 1))[: 1 + (dtype == torch.bfloat16)]
 
 
 class Forgetful(Sound):

@@ -40,12 +40,13 @@ def test_two_ranks():
 def test_transformers_on_three_ranks():
     """Without the pretrained model, this skips only after the other cases have passed."""
     files = ["transformers", "transformers_experts", "transformers_fp8"]
+    least = 62 if DEVICE == "cuda" else 65  # transformers dequantises only with no GPU
     try:
         model, settings = downloads.smollm()
     except pytest.skip.Exception:
-        assert run_ranks(3, files, "not pretrained") >= 65
+        assert run_ranks(3, files, "not pretrained") >= least
         raise
-    assert run_ranks(3, files, "", DISTMM_TEST_SMOLLM=model, **settings) >= 67
+    assert run_ranks(3, files, "", DISTMM_TEST_SMOLLM=model, **settings) >= least + 2
 
 
 def test_four_ranks():
