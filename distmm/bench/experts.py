@@ -46,6 +46,7 @@ _LONG_ROWS = 8192  # from this mean on, one call is a long enough graph
 # The nth most popular expert gets rows in proportion to n to that power.
 ROUTINGS = {"random": 0.0, "skewed": -1.0}
 KINDS = [(dtype, routing) for dtype in (graphs.DTYPE, FP8) for routing in ROUTINGS]
+_CHECKED_ROWS = 1 << 15  # at a time, since the check copies them in float32
 _MOST_MASKED = 32  # mean rows for which DeepGEMM has its masked layout
 _PADDED_ROWS = 128  # of each expert, in both of DeepGEMM's layouts
 _CALLS, _WEIGHT_BYTES = 4, 150 << 20  # in a graph, and the least of all its weights together
@@ -110,7 +111,9 @@ def _measure(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing:
     case, ratios = f"{layer.name}, {mean} rows", {}
     for name in [*captured][1:]:
         for ours, theirs in zip(contenders["distmm"], contenders[name], strict=True):
-            require_agreement(ours.result(), theirs.result(), f"distmm beside {name} on {case}", 2)
+            parts = (x.result().split(_CHECKED_ROWS) for x in (ours, theirs))
+            for pair in zip(*parts, strict=True):
+                require_agreement(pair[0], pair[1], f"distmm beside {name} on {case}", 2)
         ratios[f"speed-up over {name}"] = times[name].median / times["distmm"].median
     table = f"grouped_matmul in {dtype_name(dtype)}, {routing} routing"
     return Row(table, case, times, ratios, f"{mean} rows", skipped)

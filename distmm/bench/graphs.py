@@ -59,6 +59,8 @@ def capture(
         for way in ways.values():
             way(weights[-1])
         torch.cuda.synchronize()
+        if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+            torch.cuda.empty_cache()  # which a capture can't do when it runs short
         # `torch.cuda.graph` would empty the allocator's cache, and may collect garbage, each time.
         for name, way in ways.items():
             graphs[name].capture_begin(capture_error_mode="thread_local")

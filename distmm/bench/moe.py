@@ -90,11 +90,14 @@ def _torchs(tokens: Any, pair: Any) -> Any:
     return torch.bmm(weights.to(x.dtype)[:, None], slots)[:, 0]
 
 
-def _check(result: Tensor, tokens: Any, pair: Any, what: str) -> None:
-    """Against torch's layer, on the weights that any FP8 stands for."""
+def _expected(tokens: Any, pair: Any) -> Any:
+    """torch's layer, on the weights that any FP8 stands for."""
     plain = [(w if scales is None else _widened(w, scales), None) for w, scales in pair]
-    expected = _torchs(tokens, plain).float()
-    most = 0.1 if pair[0][0].dtype == FP8 else 0.02
+    return _torchs(tokens, plain).float()
+
+
+def _check(result: Tensor, expected: Tensor, dtype: torch.dtype, what: str) -> None:
+    most = 0.1 if dtype == FP8 else 0.02
     if not (result - expected).norm() <= most * expected.norm():
         raise distmm.DistmmError(f"{what} is wrong; it is not timed")
 
@@ -109,6 +112,7 @@ def _forward(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing:
     picks = experts.random_picks(layer.experts, layer.experts * mean, routing)
     tokens, turns = _tokens(device, layer, picks), experts.rotation(device, layer, dtype, mean)
     outs = [torch.full_like(tokens[0], torch.nan) for _ in range(2)]
+    expected = _expected(tokens, turns[-1])
     matmuls, skipped = experts.pairs(device, layer, picks, dtype, ["DeepGEMM"])
     with distmm.testing.mirror(RANKS, device=device) as group:
         ways: dict[str, graphs.Way] = {
@@ -121,7 +125,7 @@ def _forward(setup: Setup, layer: Layer, mean: int, dtype: torch.dtype, routing:
         for name, out in zip(ways, outs, strict=False):
             out.fill_(torch.nan)
             captured[name].replay()
-        _check(outs[0], tokens, turns[-1], f"moe on {case}")
+        _check(outs[0], expected, dtype, f"moe on {case}")
         require_agreement(outs[1], outs[0], f"moe {_MIRRORED} on {case}")
         times = graphs.replay_times(setup, captured, len(turns))
         group.synchronize()
