@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.launching import PROGRAMS, ROOT, launch
+from support.launching import OPEN_MPI, PROGRAMS, ROOT, launch
 
 ARRAYS = ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)]
 EXAMPLE, PROGRAM = ROOT / "examples" / "power_iteration.py", PROGRAMS / "arrays_under_mpi.py"
@@ -29,6 +29,14 @@ def test_power_iteration_agrees_with_numpy(arrays, ranks, dtype):
     pytest.importorskip(arrays)
     _, output = launch("mpirun", ranks, EXAMPLE, "--dtype", dtype, *["--cpu"] * (arrays == "numpy"))
     assert f"with {arrays} on {ranks} ranks" in output and "agrees with numpy.linalg" in output
+
+
+@pytest.mark.skipif(not OPEN_MPI, reason="needs Open MPI")
+def test_a_long_message_is_sent_before_its_exchange_returns(tmp_path):
+    """Where processes can't read each other's memory, a message moves only within MPI's calls."""
+    copying = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
+    launch("openmpi", 2, PROGRAMS / "long_message.py", tmp_path / "arrived", **copying)
+    assert (tmp_path / "arrived").exists()
 
 
 def test_the_user_writes_no_torch_code():

@@ -179,6 +179,16 @@ class MpiChannel(Channel):
             raise PeerTimeoutError(f"a rank stopped during init, for more than {timeout:g} s")
         return channel
 
+    def exchange(self, value: Any, during: str) -> list[Any]:
+        """A long message may move only while its sender calls MPI, so this waits for that too."""
+        from mpi4py import MPI
+
+        values = super().exchange(value, during)
+        for _ in polls(self.timeout):
+            if MPI.Request.Testall(self._sends) or self.lifelines.gone():
+                break
+        return values
+
     def among(self, ranks: Sequence[int]) -> Channel:
         return MpiChannel(self._comm, ranks, self._TAG + 1, self.timeout)
 

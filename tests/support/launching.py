@@ -42,6 +42,9 @@ def run(command, *, timeout=420, cwd=ROOT, check=True, **extra):
     )
     try:
         output, _ = process.communicate(timeout=timeout)
+    except KeyboardInterrupt:  # which doesn't reach another session
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGTERM)  # a launcher passes it on to its ranks
         try:
