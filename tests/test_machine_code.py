@@ -211,10 +211,11 @@ def test_the_experts_kernels_wait_for_the_last_launch_and_keep_their_registers(c
     options = ("--arch", "sm_90a", "--operation", "moe", "--dtype", "bfloat16", "float8_e4m3fn")
     folder = compile_to(*options, program=[SAMPLE, "--untiled"])
     check_waits_for_the_last_launch(folder)
-    for log in texts(folder, "moe_in*-bfloat16-*.log", 1) + texts(folder, "moe_combine*.log", 2):
+    gathers = texts(folder, "moe_in*-bfloat16-*.log", 1) + texts(folder, "moe_in*fn-64x*.log", 1)
+    for log in gathers + texts(folder, "moe_combine*.log", 2):
         assert " 0 bytes spill stores" in log and "Performance Loss" not in log
     # Beside FP8's tiles of 128 rows, the load warp has 32 registers, and spills between tiles.
-    (log,) = texts(folder, "moe_in*-float8*.log", 1)
+    (log,) = texts(folder, "moe_in*fn-128x*.log", 1)
     assert int(re.findall(r"(\d+) bytes stack frame", log)[0]) <= 32
     assert "Performance Loss" not in log
 

@@ -20,6 +20,7 @@ def sample(*arguments):
     by_writer = defaultdict(list)
     for build in dict.fromkeys(every_build(*arguments)):
         writer, tiled = re.subn(r"-\d+x\d+x\d+", "", build.label)
+        writer += "-64" * build.label.startswith("moe_in_gated-float8_e4m3fn-64x")  # more registers
         if tiled and (mode != "--most" or writer.startswith(("packet", "matmul-bfloat16"))):
             by_writer[writer].append(build)
         elif writer.startswith("norm") or (mode and not (tiled and "64x" in build.label)):
