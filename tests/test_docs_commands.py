@@ -6,7 +6,6 @@ import os
 import pkgutil
 import re
 import runpy
-import socket
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
@@ -14,7 +13,7 @@ from unittest import mock
 
 import pytest
 from support import docs, shell, writers
-from support.launching import ROOT, environment, run
+from support.launching import ROOT, environment, free_port, run
 from torch.distributed.run import get_args_parser
 
 from distmm.cli.main import main
@@ -99,11 +98,8 @@ def run_as_typed(text, **settings):
 
 
 def test_two_nodes_on_one_machine():
-    with socket.socket() as probe:  # torchrun's usual port may be taken
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
     text = docs.example("nodes.md", "Trying it on one machine", "sh")
-    output = run_as_typed(text, PET_MASTER_PORT=port)
+    output = run_as_typed(text, PET_MASTER_PORT=free_port())  # the usual one may be taken
     assert "shared memory within a node, gloo between nodes" in output and "PASS" in output
 
 

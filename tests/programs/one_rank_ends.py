@@ -9,13 +9,13 @@ import ctypes
 import json
 import os
 import signal
-import socket
 import sys
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
+from support.launching import free_port
 
 import distmm
 from distmm.comm import host_link
@@ -152,9 +152,7 @@ def rank_of(job, device):
 
 
 def start(job, device):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     ranks = []
     for rank, node in enumerate(job.nodes):
         if pid := os.fork():
@@ -166,7 +164,7 @@ def start(job, device):
             RANK=str(rank),
             WORLD_SIZE=str(len(job.nodes)),
             MASTER_ADDR="127.0.0.1",
-            MASTER_PORT=str(port),
+            MASTER_PORT=port,
             DISTMM_NODE=node,
         )
         if device == "cuda":

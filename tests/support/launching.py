@@ -68,12 +68,15 @@ def launch(launcher, ranks, *arguments, **options):
     return run([ROOT / "launch" / f"{launcher}.sh", ranks, *arguments], **options)
 
 
-def start_unsupervised(ranks, *arguments, **extra):
-    """Ranks with no launcher, which would end them all when one dies."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        return str(probe.getsockname()[1])
+
+
+def start_unsupervised(ranks, *arguments, **extra):
+    """Ranks with no launcher, which would end them all when one dies."""
+    job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     return [
         subprocess.Popen(
             [sys.executable, *map(str, arguments)],

@@ -1,7 +1,5 @@
 """What the tests of `distmm.transformers` share."""
 
-from collections import Counter
-
 import peft
 import pytest
 import torch
@@ -13,7 +11,7 @@ from transformers import AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig,
 import distmm
 from support import data
 from support.machine import DEVICE
-from support.training import assert_as_accurate_overall, is_fused
+from support.training import assert_as_accurate_overall, is_fused, runs_by_name
 
 REDUCE, LAYERS, VOCABULARY = "matmul_all_reduce", 2, 96
 # The fused kernel needs 16 bits. On a CPU, 32 show smaller errors.
@@ -98,11 +96,8 @@ def whole(x):
 
 
 def runs(calls):
-    counts = Counter()
-    for entry in calls:
-        counts[entry.name] += entry.runs
-        assert not entry.kernel or is_fused(entry), calls
-    return counts
+    assert all(not entry.kernel or is_fused(entry) for entry in calls), calls
+    return runs_by_name(calls)
 
 
 @torch.no_grad()

@@ -29,6 +29,13 @@ def assert_as_accurate_overall(result, torchs, truth):
     assert (result - truth).norm() <= 2 * (torchs - truth).norm()
 
 
+def runs_by_name(calls):
+    counts = Counter()
+    for entry in calls:
+        counts[entry.name] += entry.runs
+    return counts
+
+
 def is_fused(entry):
     """Whether a recorded call took this device's best kernel, which on Hopper is distmm's own."""
     if not HOPPER:

@@ -1,7 +1,5 @@
 """torch's own operators and compiler pass, after `symm_mem.install`."""
 
-from collections import Counter
-
 import pytest
 import torch
 import torch._inductor.config
@@ -10,7 +8,7 @@ import torch.distributed._symmetric_memory as theirs
 from support import data, docs
 from support.machine import DEVICE, FULL
 from support.styles import block
-from support.training import assert_as_accurate_overall, is_fused
+from support.training import assert_as_accurate_overall, is_fused, runs_by_name
 from torch.distributed.tensor import parallel
 
 import distmm
@@ -47,11 +45,8 @@ def integers(*shape, dtype=torch.bfloat16):
 
 
 def fused(calls):
-    counts = Counter()
-    for entry in calls:
-        assert is_fused(entry), calls
-        counts[entry.name] += entry.runs
-    return counts
+    assert all(map(is_fused, calls)), calls
+    return runs_by_name(calls)
 
 
 def test_the_operators_run_distmm_between_install_and_uninstall(name):

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from support import data, docs
 from support.machine import DEVICE
 from support.styles import build, rows
-from support.training import leaf
+from support.training import leaf, runs_by_name
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
@@ -18,16 +18,13 @@ from distmm.comm.group import communicator
 GATHER, SCATTER = "all_gather_matmul", "matmul_reduce_scatter"
 
 
-def runs(calls, name):
-    return sum(entry.runs for entry in calls if entry.name == name)
-
-
 def test_the_parallel_styles(group):
     source = docs.example("training.md", "Training")
     torch.manual_seed(group.rank)
     with distmm.record() as calls:
         found = docs.run(source.replace('mesh("cpu"', f'mesh("{DEVICE}"'))
-    assert (runs(calls, GATHER), runs(calls, SCATTER)) == (2, 1)  # the input needs no gradient
+    runs = runs_by_name(calls)
+    assert (runs[GATHER], runs[SCATTER]) == (2, 1)  # the input needs no gradient
 
     w1, b1, w2, b2 = (x.full_tensor().detach() for x in found["model"].parameters())
     expected = functional.gelu(found["x"] @ w1.T + b1) @ w2.T + b2
