@@ -7,7 +7,7 @@
 
 namespace distmm {
 
-// How a source travels is `WithFlags` or `InPackets`.
+// How a source travels is `WithFlags` or `InPackets`. A fused norm takes only flags.
 template <class Source>
 using WithFlags = Source;
 
@@ -15,10 +15,8 @@ using WithFlags = Source;
 template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
 using SumOfShard = ExchangeProtocol<Wire, Ranks, CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out>>;
 
-template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags,
-          class Normed = Out>
-using NormOfShard =
-    ExchangeProtocol<Wire, Ranks, RowNorm<Sent<Partials<Wire, Ranks>>, Sum, Out, Normed>>;
+template <class Wire, class Sum, class Out, int Ranks, class Normed = Out>
+using NormOfShard = ExchangeProtocol<Wire, Ranks, RowNorm<Partials<Wire, Ranks>, Sum, Out, Normed>>;
 
 // A reduce-scatter, then a broadcast of each shard.
 template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags>
@@ -27,11 +25,9 @@ using SumOfAll =
                      TwoSteps<CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out, SumsTo::both>,
                               CellSum<Sent<Sums<Out, Ranks, false>>, Sum, Out>>>;
 
-template <class Wire, class Sum, class Out, int Ranks, template <class> class Sent = WithFlags,
-          class Normed = Out>
-using NormOfAll =
-    ExchangeProtocol<Wire, Ranks,
-                     TwoSteps<CellSum<Sent<Partials<Wire, Ranks>>, Sum, Out, SumsTo::peers>,
-                              RowNorm<Sent<Sums<Out, Ranks, true>>, Sum, Out, Normed>>>;
+template <class Wire, class Sum, class Out, int Ranks, class Normed = Out>
+using NormOfAll = ExchangeProtocol<Wire, Ranks,
+                                   TwoSteps<CellSum<Partials<Wire, Ranks>, Sum, Out, SumsTo::peers>,
+                                            RowNorm<Sums<Out, Ranks, true>, Sum, Out, Normed>>>;
 
 }  // namespace distmm

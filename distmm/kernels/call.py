@@ -9,6 +9,7 @@ import torch
 
 from distmm.comm.communicator import Communicator
 from distmm.comm.group import Group, communicator
+from distmm.splits import ceil_div
 
 BATCH, ROWS, COLS = range(3)
 FP8 = torch.float8_e4m3fn
@@ -290,7 +291,8 @@ def typical_experts(call: GroupedCall) -> MatmulCall:
     experts = min(call.experts, call.m)
     m = min(call.m, 4 * call.m // (3 * experts))
     if m > _TILE_ROWS:  # on average, an expert's last tile is half empty
-        experts = min(experts, round((call.m / _TILE_ROWS + experts / 2) / -(-m // _TILE_ROWS)))
+        tiles = call.m / _TILE_ROWS + experts / 2
+        experts = min(experts, round(tiles / ceil_div(m, _TILE_ROWS)))
     return changed(call, MatmulCall, batch=experts, m=m)
 
 

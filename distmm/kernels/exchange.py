@@ -114,8 +114,8 @@ class Protocol(NamedTuple):
         operands, wire, out = self.dtypes
         name = ("Norm" if self.normed else "Sum") + ("OfShard", "OfAll")[self.steps - 1]
         types = ", ".join(CPP_TYPES[x.to_real()] for x in (wire, calls.accumulator(operands), out))
-        sent = "InPackets" if self.packets else "WithFlags"
-        return f"{name}<{types}, {self.ranks}, {sent}{', e4m3' * self.quantizes}>"
+        last = ", InPackets" * self.packets + ", e4m3" * self.quantizes
+        return f"{name}<{types}, {self.ranks}{last}>"
 
     @property
     def label(self) -> str:

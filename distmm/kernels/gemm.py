@@ -141,8 +141,8 @@ class Gemm:
         assert build is not None and tile is not None
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
-        self._described = getattr(self.loader, "described", self.loader)
-        self._tensors = loader = getattr(self._described, "gate", self._described)
+        self.described = getattr(self.loader, "described", self.loader)
+        self._tensors = loader = getattr(self.described, "gate", self.described)
         # The boxes are those of one weight, of which a gated tile has two.
         m, n, rows = call.m, call.n // (1 + call.gated), tile.rows
         cols = tile.cols // (2 if call.gated else tile.cluster)
@@ -203,7 +203,7 @@ class Gemm:
         up_copy = None
         if gated:
             weight, (up, up_edge, up_copy) = describe_pair(b, False, b_boxes)
-            self._described.up_map, self._described.up_edge_map = up[0], (up_edge or up)[0]
+            self.described.up_map, self.described.up_edge_map = up[0], (up_edge or up)[0]
         else:
             weight = describe_operand(b, False, b_boxes)
         rows = weight if a is None else describe_operand(a, True, a_boxes)
@@ -224,5 +224,5 @@ class Gemm:
     def scale_weight_by(self, scale_b: Any) -> None:
         n = self._lines[1]
         if type(scale_b) is tuple:
-            scale_b, self._described.up_scale = scale_b[0], Scale.of(scale_b[1], -1, n)
+            scale_b, self.described.up_scale = scale_b[0], Scale.of(scale_b[1], -1, n)
         self._tensors.scale_b = Scale.of(scale_b, -1, n)

@@ -131,7 +131,7 @@ class FusedOuter(FusedMatmul):
     def _new_gemm(self, spec: KernelSpec, bands: BandOrder, params: Struct) -> gemm.Gemm:
         call = self._call
         kernel = gemm.Gemm(self._gpu, spec, _order(bands, call.k // call.batch, call), params)
-        tensors, tile = ragged_tensors(kernel), spec.tile
+        tensors, tile = kernel.described.tensors, spec.tile
         assert tile is not None
         tensors.a, tensors.b = Layout(True, True, tile.rows), Layout(True, True, tile.cols)
         tensors.edge_row = tensors.edge_col = -1
@@ -141,13 +141,9 @@ class FusedOuter(FusedMatmul):
         self, kernel: gemm.Gemm, store: StoreBinding, a: Tensor, b: Any, **named: Any
     ) -> object:
         kernel.order.offsets = Offsets.of(named["offsets"], self._call.k)
-        tensors = ragged_tensors(kernel)
+        tensors = kernel.described.tensors
         (tensors.a_map, a), (tensors.b_map, b) = map(by_rows, (a, b))
         return a, b
-
-
-def ragged_tensors(kernel: gemm.Gemm) -> Any:
-    return getattr(kernel.loader, "described", kernel.loader).tensors
 
 
 def by_rows(matrix: Tensor) -> tuple[Any, Tensor]:

@@ -9,12 +9,13 @@ from distmm.comm.device_link import DeviceLink
 from distmm.jit import driver
 from distmm.jit.build import Build, Struct, fields
 from distmm.jit.launch import Launch
-from distmm.kernels.call import ReduceScatterCall, accumulator, dtype_name, outer
+from distmm.kernels.call import FP8, ReduceScatterCall, accumulator, dtype_name, outer
 from distmm.kernels.exchange import CPP_TYPES, TensorSink
 from distmm.kernels.norm import Norm, normed_shape
 from distmm.kernels.slots import VECTOR_BYTES
 from distmm.kernels.spec import Kernel, KernelSpec
-from distmm.splits import ceil_div, round_up
+from distmm.kernels.tensors import padded_like
+from distmm.splits import ceil_div
 
 _THREADS = 256
 
@@ -27,7 +28,7 @@ class NormOfSum(Struct):
 def norm_build(dtypes: tuple[torch.dtype, ...], kind: str, quantizes: bool) -> Build:
     """For the dtypes of the operands, the wire and the result."""
     operands, wire, out = dtypes
-    types = accumulator(operands), out, torch.float8_e4m3fn if quantizes else out
+    types = accumulator(operands), out, FP8 if quantizes else out
     arguments = *map(CPP_TYPES.get, types), VECTOR_BYTES // wire.itemsize, int(kind == "layer")
     return Build(
         name="distmm_norm",
@@ -62,8 +63,7 @@ class NormAfterSum(Kernel):
         """Returns what takes the sum: `h`, unless that has the residual. Hold it until `queue`."""
         total, job = h, self.job
         if job.norm.residual == h.data_ptr():
-            cols = h.shape[-1]
-            total = h.new_empty(*h.shape[:-1], round_up(cols, VECTOR_BYTES))[..., :cols]
+            total = padded_like(h, VECTOR_BYTES * h.itemsize)
         if (aim := (total.data_ptr(), h.data_ptr(), h.stride())) != self._aim:
             self._aim = aim
             for sink, tensor in ((job.sum, total), (job.sink, h)):

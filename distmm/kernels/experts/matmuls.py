@@ -20,7 +20,6 @@ from distmm.kernels.grouped import (
     Offsets,
     RaggedLoader,
     by_rows,
-    ragged_tensors,
 )
 from distmm.kernels.local_writer import (
     LocalStoreParams,
@@ -185,7 +184,7 @@ class OuterOfTokens(OuterOfRoutes):
         )
 
     def _aim(self, kernel: gemm.Gemm, store: StoreBinding, a: Any, b: Any, **named: Any) -> object:
-        (routed, other), tensors = (a, b) if self._first else (b, a), ragged_tensors(kernel)
+        (routed, other), tensors = (a, b) if self._first else (b, a), kernel.described.tensors
         kernel.order.offsets = Offsets.of(routed.offsets, self._call.k)
         tensors.a_map, other = by_rows(other)
         tensors.b_map, kernel.loader.tokens = tensors.a_map, routed.part
