@@ -137,15 +137,15 @@ def test_the_chosen_tile_fits(m, n, k, stored, sms, split_limit):
 
 
 @given(SIDES, SIDES, SIDES, st.integers(0, 63), st.integers(1, 132), st.integers(1, 8))
-def test_trimmed_tiles_cover_m_with_none_empty(most, n, k, fewer, sms, split_limit):
+def test_trimmed_tiles_cover_m_with_none_empty(most, n, k, fewer, sms, cluster_limit):
     """A choice also serves somewhat fewer rows."""
     m = max(1, most - fewer)
-    for tile in trimmed.candidates(tiles.Work(1, most, n, k, 2, 2, sms), split_limit):
-        trim = Trim.of(m, tile.grid(m, n)[0])
+    for tile in trimmed.candidates(tiles.Work(1, most, n, k, 2, 2, sms), cluster_limit):
+        trim = Trim.of(m, tile.grid(m, n)[0], tile.sharing)
         last_rows = trim.cols - ROW_STEP * (trim.wide < trim.tiles)
         assert trim.cols <= tile.rows and trim.last_start < m <= trim.last_start + last_rows
-        assert tile.blocks_on(sms) >= 1 and tile.splits <= min(split_limit, math.ceil(k / 128))
-        assert trimmed.fits(tile, m)
+        assert tile.blocks_on(sms) >= 1 and tile.launch_cluster <= cluster_limit
+        assert tile.dividing(most, n) == tile
 
 
 @given(

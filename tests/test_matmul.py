@@ -216,17 +216,19 @@ def test_a_split_of_k_gives_the_same_bits_every_time_and_in_a_graph(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tile", trimmed.TILES, ids=str)
 def test_every_height_of_a_trimmed_tile_in_every_layout(device, force, tile):
-    """Without a split of K it has the bits of a whole tile. With one, its sums are still right."""
-    bias = data.integers((200,), BF16, 3).to(device)
+    """It has the bits of a whole tile, in any cluster."""
+    bias = data.integers((4 * tile.cols - 56,), BF16, 3).to(device)
     for step, layouts in itertools.product(range(8), range(4)):
-        m, splits = max(1, 3 * (tile.rows - 8 * step) - 11), 2 + (step + layouts) % 7
+        m, sharing = (
+            max(1, 4 * (tile.rows - 8 * step) - 11),
+            trimmed.SHARINGS[(step + layouts) % len(trimmed.SHARINGS)],
+        )
         laid = [("dense", "transposed")[layouts >> i & 1] for i in range(2)]
-        a, b = map(data.laid_out, operands((m, 1000), (1000, 200), device), laid, [device] * 2)
-        if trimmed.fits(split := tile._replace(down=3, splits=splits), m):
-            force(tile=split)
-            check(a, b, bias=bias if step % 2 else None, strict=True)
+        a, b = map(
+            data.laid_out, operands((m, 3000), (3000, len(bias)), device), laid, [device] * 2
+        )
         results, a, b = [], a.normal_(), b.normal_()
-        for chosen in (tile._replace(down=3), tiles.Tile(64, 64, 1)):
+        for chosen in (tile._replace(down=4, sharing=sharing), tiles.Tile(64, 64, 1)):
             force(tile=chosen)
             results.append(distmm.matmul(a, b, alpha=0.3, bias=bias, strict=True))
         assert torch.equal(*results)

@@ -33,8 +33,8 @@ struct GatheredSource {
   DISTMM_DEVICE int lines() const {
     return 0;
   }
-  template <int Panels, int Blocks>
-  DISTMM_DEVICE void load(u8 (*)[kPanelBytes], ptx::Mbarrier&, int, int) const {}
+  template <int Panels, class Copy>
+  DISTMM_DEVICE void for_each_box(u8 (*)[kPanelBytes], int, int, Copy&&) const {}
 };
 
 // A thread of the gather warps. Eight lanes copy a line, so a *step* of all the warps takes 16

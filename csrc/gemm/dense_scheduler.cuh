@@ -11,8 +11,7 @@
 namespace distmm {
 
 // Goes over a block's fixed share of the tiles. The lower tile of a cluster may lie wholly past the
-// last row. Blocks that split K all go over the same tiles. Only the first of them writes, unless
-// the tiles are trimmed.
+// last row. Blocks that split K all go over the same tiles. Only the first of them writes.
 template <class Tile, TileOrder Order>
 class TileWalk {
  public:
@@ -29,7 +28,8 @@ class TileWalk {
       : TileWalk(order, problem.shape) {
     if constexpr (Tile::trimmed) {
       trim_ = &problem.trim;
-      extent_.col = trim_->tiles;
+      extent_.row >>= trim_->down_shift;
+      extent_.col = trim_->tiles >> trim_->across_shift;
     }
   }
 
@@ -38,9 +38,12 @@ class TileWalk {
 
   DISTMM_DEVICE Coord tile() const {
     const Coord unit = order_.at(extent_, index_);
+    if constexpr (Tile::trimmed) {
+      return {unit.batch, ((unit.row << trim_->down_shift) + trim_->row()) * Tile::rows,
+              trim_->start_of((unit.col << trim_->across_shift) + trim_->col())};
+    }
     const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
-    const int col = Tile::trimmed ? trim_->start_of(unit.col) : unit.col * Tile::cols;
-    return {unit.batch, row * Tile::rows, col};
+    return {unit.batch, row * Tile::rows, unit.col * Tile::cols};
   }
   DISTMM_DEVICE decltype(auto) shape() const {
     if constexpr (Tile::trimmed) {
@@ -59,7 +62,9 @@ class TileWalk {
     if constexpr (Tile::splits_k) return ptx::block_in_cluster();
     return 0;
   }
-  DISTMM_DEVICE static bool writes() { return Tile::trimmed || split() == 0; }
+  DISTMM_DEVICE static bool writes() { return split() == 0; }
+
+  DISTMM_DEVICE const Trim& trim() const { return *trim_; }
 
  protected:
   DISTMM_DEVICE void go_to(int index) { index_ = index; }
@@ -68,13 +73,13 @@ class TileWalk {
   DISTMM_DEVICE int units() const { return extent_.batch * extent_.row * extent_.col; }
   DISTMM_DEVICE int first() const {
     // This block's own is known without a division.
-    if constexpr (Tile::splits_k) {
-      return block_ == ptx::block_index() ? ptx::cluster_index() : block_ / splits();
+    if constexpr (Tile::open_cluster) {
+      return block_ == ptx::block_index() ? ptx::cluster_index() : block_ / ptx::cluster_blocks();
     }
     return block_ / Tile::cluster;
   }
   DISTMM_DEVICE static int stride() {
-    if constexpr (Tile::splits_k) return ptx::grid_clusters();
+    if constexpr (Tile::open_cluster) return ptx::grid_clusters();
     return ptx::grid_blocks() / Tile::cluster;
   }
 

@@ -56,14 +56,6 @@ struct GatedSource {
       up.for_each_box_of<Half, panel_cols>(to + Half * kSwizzleBytes, k, copy);
     }
   }
-
-  template <int Panels, int Blocks>
-  DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int, int k) const {
-    static_assert(Blocks == 1);
-    for_each_box<Panels>(panels, 0, k, [&](void* to, const auto& map, int x, int y, int z) {
-      ptx::tma_load(to, map, landed, x, y, z);
-    });
-  }
 };
 
 // With `Swapped` operands, as in gemm/trimmed_sm90.cuh, the weights are `a`.

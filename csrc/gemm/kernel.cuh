@@ -127,7 +127,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
     if constexpr (requires { Mainloop::lend_registers(); }) Mainloop::lend_registers();
     if (warp == Config::load_warp) {
       if constexpr (finds_tile && !prefetches) loads.find_tile();
-      Mainloop::load(shared.pipeline, loads, [&](Coord tile, auto&&... early) {
+      Mainloop::load(shared.pipeline, problem, loads, [&](Coord tile, auto&&... early) {
         if constexpr (requires { loader.begin_tile(tile, c_tiles, params, early...); }) {
           return loader.begin_tile(tile, c_tiles, params, early...);
         } else {

@@ -90,18 +90,6 @@ struct OperandSource {
       copy(to, map, k, first, z);
     }
   }
-
-  // Loads those boxes into each of the cluster's first `Blocks` blocks.
-  template <int Panels, int Blocks>
-  DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int skip, int k) const {
-    for_each_box<Panels>(panels, skip, k, [&](void* panel, const auto&, int x, int y, int z) {
-      if constexpr (Blocks == 1) {
-        ptx::tma_load(panel, map, landed, x, y, z);
-      } else {
-        ptx::tma_load_multicast(panel, map, landed, x, y, z, (1 << Blocks) - 1);
-      }
-    });
-  }
 };
 
 // Either may be any type with the members of an OperandSource.

@@ -131,7 +131,8 @@ struct MainloopSm100 {
 
   // On the load warp.
   template <class Shared, LoadWalk Walk, class BeginTile>
-  DISTMM_DEVICE static void load(Shared& shared, Walk walk, BeginTile&& begin_tile) {
+  DISTMM_DEVICE static void load(Shared& shared, const Problem&, Walk walk,
+                                 BeginTile&& begin_tile) {
     walk.start();
     typename decltype(shared.ring)::Cursor at;
     for (; !walk.done(); walk.advance()) {
@@ -193,7 +194,7 @@ struct MainloopSm100 {
       if constexpr (kPaired) {
         ptx::tma_load_pair(panel, map, landed, at...);
       } else {
-        ptx::tma_load(panel, map, landed, at...);
+        ptx::tma_load(panel, map, landed, ptx::cache_policy(false), at...);
       }
     };
     DISTMM_UNROLL

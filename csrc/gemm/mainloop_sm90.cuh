@@ -128,12 +128,15 @@ struct MainloopSm90 {
   template <class Shared>
   DISTMM_DEVICE static void leave(Shared&) {
     // A block's shared memory must outlive the last signal that its cluster sends there.
-    if constexpr (Tile::cluster > 1) ptx::cluster_sync_relaxed();
+    if (!Tile::splits_k && Tile::cluster_blocks() > 1) ptx::cluster_sync_relaxed();
   }
 
   // On the load warp.
   template <class Shared, LoadWalk Walk, class BeginTile>
-  DISTMM_DEVICE static void load(Shared& shared, Walk walk, BeginTile&& begin_tile) {
+  DISTMM_DEVICE static void load(Shared& pipeline, const Problem& problem, Walk walk,
+                                 BeginTile&& begin_tile) {
+    Shared& shared = ptx::held_uniform(pipeline);
+    const bool once = problem.streams_weights;
     walk.start();
     typename decltype(shared.ring)::Cursor at;
     for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
@@ -143,21 +146,21 @@ struct MainloopSm90 {
         const KRange k = walk.k_range();
         early = lesser(k.end, Shared::depth * walk.splits() * stage_k);
         auto first = at;
-        load_tile<false, true>(shared, walk, first, source, {k.begin, early});
+        load_tile<false, true>(shared, walk, first, source, {k.begin, early}, once);
       });
       if (turn > 0 && walk.splits() > 1 && walk.writes()) shared.split_sum.wait_added(turn - 1);
       KRange k = walk.k_range();
       if (early > 0) {
-        load_tile<true, false>(shared, walk, at, from, {k.begin, early});
+        load_tile<true, false>(shared, walk, at, from, {k.begin, early}, once);
         k.begin += early;
       }
       // The usual layout gets a loop with no branch, which takes half as long to go round.
       if (from.a.layout.transposed | from.b.layout.transposed) {
-        load_tile(shared, walk, at, from, k);
+        load_tile(shared, walk, at, from, k, once);
       } else {
         const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
         const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
-        load_tile(shared, walk, at, decltype(from){from.a.with(a), from.b.with(b)}, k);
+        load_tile(shared, walk, at, decltype(from){from.a.with(a), from.b.with(b)}, k, once);
       }
     }
     if constexpr (Scaling::present) ptx::wait_for_copies();  // the warp outlives its arrivals
@@ -236,11 +239,23 @@ struct MainloopSm90 {
     return false;
   }
 
+  // Loads a box into each of the cluster's first `Blocks` blocks.
+  template <int Blocks>
+  DISTMM_DEVICE static auto copier(ptx::Mbarrier& landed, ptx::CachePolicy policy) {
+    return [&landed, policy](void* to, const ptx::TensorMap& map, auto... at) {
+      if constexpr (Blocks == 1) {
+        ptx::tma_load(to, map, landed, policy, at...);
+      } else {
+        ptx::tma_load_multicast(to, map, landed, policy, at..., (1 << Blocks) - 1);
+      }
+    };
+  }
+
   // Where a cluster's blocks have different tiles, each fetches a share of b for all. All lanes
   // loop, which keeps the loop in uniform registers.
   template <bool A = true, bool B = true, class Shared, class Walk, class Cursor, class Source>
   DISTMM_DEVICE static void load_tile(Shared& shared, const Walk& walk, Cursor& at,
-                                      const Source& from, KRange k) {
+                                      const Source& from, KRange k, bool once) {
     constexpr int down = Tile::rows / kPanelSide;
     constexpr int share = Tile::cols / kPanelSide / Tile::cluster;
     static_assert(share >= 1, "each block of a cluster loads whole panels of b");
@@ -248,8 +263,10 @@ struct MainloopSm90 {
     const u32 lines =
         from.a.template lines<down>() + from.b.template lines<share>() * Tile::cluster;
     const typename Scaling::template Fetcher<Tile> scales(from, walk.shape().k);
+    const ptx::CachePolicy a_policy = ptx::cache_policy(false), b_policy = ptx::cache_policy(once);
     DISTMM_NO_UNROLL
-    for (int first = k.begin; first < k.end; first += walk.splits() * stage_k) {
+    for (int first = k.begin, end = ptx::redux_max<kWarpSize>(k.end); first < end;
+         first += walk.splits() * stage_k) {
       if constexpr (B) shared.ring.wait_freed(at);
       ptx::Mbarrier& landed = shared.ring.filled[at.index];
       if constexpr (Scaling::present && B) {
@@ -267,8 +284,10 @@ struct MainloopSm90 {
           auto& to = shared.stages[at.index][i];
           const int at_k = first + i * kKBlockElements<Element>;
           if constexpr (B)
-            from.b.template load<share, Tile::cluster>(to.b + skip, landed, skip, at_k);
-          if constexpr (A) from.a.template load<down, 1>(to.a, landed, 0, at_k);
+            from.b.template for_each_box<share>(to.b + skip, skip, at_k,
+                                                copier<Tile::cluster>(landed, b_policy));
+          if constexpr (A)
+            from.a.template for_each_box<down>(to.a, 0, at_k, copier<1>(landed, a_policy));
         }
       }
       if constexpr (Scaling::present && A) {

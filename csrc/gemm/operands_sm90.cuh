@@ -85,13 +85,18 @@ class OperandReader {
     }
   }
 
- private:
-  static constexpr int kInstructionK = 32 / sizeof(Element);
-
+ protected:
   // In units of 16 bytes, without the bits that name a block.
   DISTMM_DEVICE static u32 start_of(const void* panels) {
     return (ptx::shared_address(panels) & 0x3ffff) / 16;
   }
+
+  Shared& shared_;
+  int warpgroup_;
+  typename decltype(Shared::ring)::Cursor at_;
+
+ private:
+  static constexpr int kInstructionK = 32 / sizeof(Element);
 
   // The descriptor of one instruction's share of consecutive panels.
   template <bool Transposed, int Side = kPanelSide>
@@ -105,10 +110,6 @@ class OperandReader {
     const u32 offset = (k_block * sizeof(KBlock<Tile>) + slice * slice_bytes) / 16;
     return (start + offset + (leading_bytes / 16 << 16)) | stride_bytes / 16 << 32 | swizzle << 62;
   }
-
-  Shared& shared_;
-  int warpgroup_;
-  typename decltype(Shared::ring)::Cursor at_;
 };
 
 }  // namespace distmm

@@ -10,7 +10,8 @@ namespace distmm {
 struct Problem {
   Shape shape;  // no side is zero
   float alpha;
-  Trim trim;  // only for trimmed tiles
+  int streams_weights;  // no later wave of tiles reads the same weights
+  Trim trim;            // only for trimmed tiles
   // For a writer that has no roll call of its own. If null, each block has a fixed share of tiles.
   Queues* queues;
 };

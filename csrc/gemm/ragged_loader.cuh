@@ -18,14 +18,6 @@ struct RaggedSource : OperandSource {
     for (int i = 0; i < Panels; ++i)
       copy(panels[i], map, at.col + i * kPanelSide, at.row, at.batch, kRaggedWindow);
   }
-
-  template <int Panels, int Blocks>
-  DISTMM_DEVICE void load(u8 (*panels)[kPanelBytes], ptx::Mbarrier& landed, int, int k) const {
-    static_assert(Blocks == 1);
-    for_each_box<Panels>(panels, 0, k, [&](void* to, const auto&, auto... at) {
-      ptx::tma_load(to, map, landed, at...);
-    });
-  }
 };
 
 struct RaggedLoader {

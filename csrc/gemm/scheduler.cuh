@@ -54,6 +54,7 @@
 //                        once a tile. `wait()` returns when the first stage has landed, and what
 //                        the load walk wrote in `k_range` can then be read.
 //   rows_left()          Gives `shape().m - tile().row`.
+//   trim()               Gives the problem's, for trimmed tiles.
 //
 // Whole warps start their walks and move them on. The store warp does so before it stores a tile,
 // to learn whether that is the last.

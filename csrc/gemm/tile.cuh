@@ -29,9 +29,10 @@ struct ClusterPlace {
 // What the kernel fixes about an output tile. A cluster of blocks computes `Cluster` tiles, one
 // above the other, which share their columns of b. Or, if `SplitsK`, the launch may make
 // clusters of any size, whose blocks each take a share of one tile's K. If `Trimmed`, the
-// launch may make tiles narrower than `Cols`; see gemm/trim.cuh. If `Ragged`, a tile may start at
-// any row, and the rows past its `shape` belong to another; see gemm/grouped_scheduler.cuh. If
-// `Gathered`, the block has `kGatherWarps` more warps, which copy one operand; see gemm/loader.cuh.
+// launch may make tiles narrower than `Cols`, and clusters of several; see gemm/trim.cuh. If
+// `Ragged`, a tile may start at any row, and the rows past its `shape` belong to another; see
+// gemm/grouped_scheduler.cuh. If `Gathered`, the block has `kGatherWarps` more warps, which copy
+// one operand; see gemm/loader.cuh.
 template <int Rows, int Cols, int Cluster, bool SplitsK = false, bool Trimmed = false,
           bool Ragged = false, bool Gathered = false>
 struct TileShape {
@@ -42,18 +43,19 @@ struct TileShape {
   static constexpr bool trimmed = Trimmed;
   static constexpr bool ragged = Ragged;
   static constexpr bool gathered = Gathered;
-  static constexpr bool clustered = Cluster > 1 || SplitsK;
-  static_assert(Cluster == 1 || !SplitsK);
+  static constexpr bool open_cluster = SplitsK || Trimmed;  // the launch sets its size
+  static constexpr bool clustered = Cluster > 1 || open_cluster;
+  static_assert((Cluster > 1) + SplitsK + Trimmed <= 1);
 
   // Of this launch.
   DISTMM_DEVICE static int cluster_blocks() {
-    if constexpr (SplitsK) return ptx::cluster_blocks();
+    if constexpr (open_cluster) return ptx::cluster_blocks();
     return Cluster;
   }
 
   // Needs no division at run time, which would hold up a small launch's first load.
   DISTMM_DEVICE static ClusterPlace cluster_place() {
-    if constexpr (SplitsK) return {ptx::cluster_blocks(), ptx::cluster_index()};
+    if constexpr (open_cluster) return {ptx::cluster_blocks(), ptx::cluster_index()};
     return {Cluster, ptx::block_index() / Cluster};
   }
 };

@@ -6,61 +6,60 @@
 #pragma once
 
 #include "gemm/mainloop_sm90.cuh"
-#include "gemm/spread_sum.cuh"
+#include "gemm/trimmed_operands_sm90.cuh"
 
 namespace distmm {
 
 // A finished tile, for writers/transposed_store.cuh. A *band* is 16 rows for each warp.
-template <class TileType>
+template <class TileType, int Bands>
 struct TrimmedAccumulator {
   using Tile = TileType;
-  static constexpr int bands = Tile::rows > 192 ? 2 : 1;
+  static constexpr int bands = Bands;
   static constexpr int warps = Tile::rows / bands / 16;
 
   // In wgmma's order: each step has two neighbours in one row, and the two that are 8 rows below.
   const float (&sums)[bands][Tile::cols / 2];
-  Steps steps;  // those that this block writes
+  int steps;
 };
 
-// It loads as the mainloop for whole tiles does.
-template <class Element, class Tile>
+template <class Element, class Tile, int Bands = 1>
 struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
-  static_assert(Tile::trimmed && Tile::cluster == 1 && sizeof(Element) == 2);
-  using Accumulator = TrimmedAccumulator<Tile>;
+  static_assert(Tile::trimmed && sizeof(Element) == 2);
+  using Accumulator = TrimmedAccumulator<Tile, Bands>;
   using Borrowing = TrimmedMainloopSm90;
   using MainloopSm90<Element, Tile>::stage_k;
   static constexpr int warps = Accumulator::warps;
 
   template <int Bytes, class Guest>
-  struct Pipeline {
-    using Stage = KBlock<Tile>[kHopperKBlocks<Tile>];
-    static constexpr int depth = (Bytes - alignof(Stage)) / int{sizeof(Stage)};
-
-    Stage stages[depth];
-    Ring<depth> ring;
-    SpreadSum<warps, Accumulator::bands> split_sum;
-    Guest guest;
-
-    DISTMM_DEVICE void init() {
-      ring.init(1, warps);
-      if constexpr (Tile::splits_k) split_sum.init();
-    }
-  };
+  using Pipeline = TrimmedPipeline<Tile, warps, Bytes, Guest>;
 
   // The launch before may still be running, so memory has time to fetch several stages of `a`.
   template <class Source, LoadWalk Walk>
   DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, bool) {
     if (!ptx::elect_one()) return;
     const int k = walk.shape().k;
-    int first = walk.split() * stage_k;
     DISTMM_NO_UNROLL
-    for (int stage = 0; stage < kEarlyStages && first < k;
-         ++stage, first += walk.splits() * stage_k) {
-      DISTMM_UNROLL
-      for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
-        from.a.template prefetch<Tile::rows / kPanelSide>(first + i * kKBlockElements<Element>);
+    for (int first = 0; first < lesser(k, kEarlyK); first += kKBlockElements<Element>) {
+      from.a.template prefetch<Tile::rows / kPanelSide>(first);
+      if (first == 0) from.b.prefetch(first);
+    }
+  }
+
+  template <class Shared, LoadWalk Walk, class BeginTile>
+  DISTMM_DEVICE static void load(Shared& shared, const Problem& problem, Walk walk,
+                                 BeginTile&& begin_tile) {
+    TrimmedFetcher<Element, Tile, Shared> fetcher(shared, problem);
+    for (walk.start(); !walk.done(); walk.advance()) {
+      const auto from = begin_tile(walk.tile());
+      const int stages = ptx::redux_max<kWarpSize>(walk.k_range().stages);
+      // As for whole tiles, the usual layout has a loop of its own.
+      if (from.a.layout.transposed | from.b.layout.transposed) {
+        fetcher.load_tile(from, stages);
+      } else {
+        const OperandLayout a{false, from.a.layout.batched, from.a.layout.lines};
+        const OperandLayout b{false, from.b.layout.batched, from.b.layout.lines};
+        fetcher.load_tile(decltype(from){from.a.with(a), from.b.with(b)}, stages);
       }
-      if (stage == 0) from.b.prefetch(first);
     }
   }
 
@@ -72,44 +71,40 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
   DISTMM_DEVICE static void run(Shared& shared, const Loader& loader, Walk walk, Write&& write) {
     if constexpr (kBorrows) ptx::take_registers<kRegisters>();
     walk.start();
-    OperandReader<Element, Tile, Shared> reader(shared);
-    constexpr bool ahead = warps == 4 || Shared::depth > 4;  // as for whole tiles
+    TrimmedReader<Element, Tile, Shared> reader(shared, walk.trim(), loader.b_transposed());
+    constexpr bool ahead = warps == 4 || Shared::least_depth > 4;  // as for whole tiles
     // A narrow loop leaves some of the sums as they were. Setting them once keeps those defined.
     Sums sums{};
-    for (u32 turn = 0; !walk.done(); walk.advance(), ++turn) {
+    for (; !walk.done(); walk.advance()) {
       const Coord tile = walk.tile();
       const Shape shape = walk.shape();
-      const TileSteps<Tile> steps(tile, shape);
+      const int steps = steps_of(tile, shape);
       const int stages = walk.count_stages([&] { reader.wait_filled(); });
       reader.make_uniform();
       if (loader.a_transposed()) {
         if (loader.b_transposed()) {
-          at_width<true, true, ahead>(steps.all, sums, reader, stages);
+          at_width<true, true, ahead>(steps, sums, reader, stages);
         } else {
-          at_width<true, false, ahead>(steps.all, sums, reader, stages);
+          at_width<true, false, ahead>(steps, sums, reader, stages);
         }
       } else if (loader.b_transposed()) {
-        at_width<false, true, ahead>(steps.all, sums, reader, stages);
+        at_width<false, true, ahead>(steps, sums, reader, stages);
       } else {
-        at_width<false, false, ahead>(steps.all, sums, reader, stages);
+        at_width<false, false, ahead>(steps, sums, reader, stages);
       }
       DISTMM_UNROLL
       for (auto& band : sums) ptx::pin_registers(band);
-      if constexpr (Tile::splits_k) {
-        if (walk.splits() > 1) shared.split_sum.add_up(sums, shared.stages, steps, turn);
-      }
-      Accumulator accumulator{sums, steps.own()};
+      Accumulator accumulator{sums, steps};
       write(accumulator, tile, shape);
     }
   }
 
  private:
-  static constexpr int kBands = Accumulator::bands;
-  static constexpr bool kBorrows = Tile::rows * Tile::cols > 128 * 256;
-  static constexpr int kRegisters = warps == 8 ? 224 : 152, kLendersRegisters = 56;
-  static constexpr int kEarlyStages = 4;
+  static constexpr bool kBorrows = Tile::rows * Tile::cols > 128 * 256 && warps == 8;
+  static constexpr int kRegisters = 224, kLendersRegisters = 56;
+  static constexpr int kEarlyK = 4 * stage_k;
   static constexpr int kMostSteps = Tile::cols / kStepCols, kWidths = kPanelSide / kStepCols;
-  using Sums = float[kBands][Tile::cols / 2];
+  using Sums = float[Bands][Tile::cols / 2];
 
   // Takes the narrowest loop that covers that many steps, of `Widths` from `Least` on.
   template <bool TransposeA, bool TransposeB, bool Ahead, int Least = kMostSteps - kWidths + 1,
@@ -140,16 +135,18 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
     int before = 0, stage = 0;
     DISTMM_NO_UNROLL
     do {
-      const auto from = reader.starts();
+      typename Reader::Starts starts[Reader::k_blocks];
+      DISTMM_UNROLL
+      for (int i = 0; i < Reader::k_blocks; ++i) starts[i] = reader.starts(i);
       reader.wait_filled();
       ptx::wgmma_fence();
       DISTMM_UNROLL
-      for (int i = 0; i < Reader::k_blocks * kBands; ++i) {
-        const int k_block = i / kBands, band = i % kBands;
+      for (int i = 0; i < Reader::k_blocks * Bands; ++i) {
+        const int k_block = i / Bands, band = i % Bands;
+        const auto from = starts[k_block];
         Reader::template multiply<TransposeA, TransposeB>(
             reinterpret_cast<Used&>(sums[band]),
-            {from.a + band * warps / 4 * kPanelBytes / 16, from.b}, k_block, 0,
-            stage > 0 || k_block > 0);
+            {from.a + band * warps / 4 * kPanelBytes / 16, from.b}, 0, 0, stage > 0 || k_block > 0);
       }
       ptx::wgmma_commit();
       const int issued = reader.advance();

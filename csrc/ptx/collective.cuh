@@ -76,4 +76,11 @@ DISTMM_DEVICE T& static_shared() {
 DISTMM_DEVICE float exp(float x) { return expf(x); }
 DISTMM_DEVICE float log(float x) { return logf(x); }
 
+// On a whole warp: the same object in shared memory, whose address then stays in a uniform
+// register. A loop would else read it from a special register each time round, which is slow.
+template <class T>
+DISTMM_DEVICE T& held_uniform(T& object) {
+  return *static_cast<T*>(__cvta_shared_to_generic(redux_max<kWarpSize>(shared_address(&object))));
+}
+
 }  // namespace distmm::ptx

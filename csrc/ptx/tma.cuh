@@ -23,30 +23,46 @@ DISTMM_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
                : "memory");
 }
 
-DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z) {
+// How L2 is to treat the lines that a load brings in. It is only a hint.
+struct CachePolicy {
+  u64 bits;
+};
+
+// Lines that are read `once` are the first to be evicted, so they push little else out. Others are
+// treated as with no hint. `evict_normal` is not that: it slows lines that many SMs read.
+DISTMM_DEVICE CachePolicy cache_policy(bool once) {
+  u64 first, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(usual));
+  return {once ? first : usual};
+}
+
+DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, CachePolicy policy,
+                            int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z)
+      ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "l"(policy.bits)
       : "memory");
 }
 
-DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z,
-                            int w) {
+DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, CachePolicy policy,
+                            int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w)
+      ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy.bits)
       : "memory");
 }
 
 // Lands at the same offset, and signals the same barrier, in each block of the mask.
-DISTMM_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Mbarrier& landed, int x,
-                                      int y, int z, u16 blocks) {
+DISTMM_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Mbarrier& landed,
+                                      CachePolicy policy, int x, int y, int z, u16 blocks) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "h"(blocks)
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z), "h"(blocks), "l"(policy.bits)
       : "memory");
 }
 

@@ -49,7 +49,8 @@ struct AccumulatingStore : ActivatedStore<Element, Activation> {
         const SharedCell cell = c_tiles.store.cell({tile_coord.batch, tile_coord.row, first}, i);
         const Coord at = Stage::Tile::ragged ? in_ragged_map(cell.at, shape.m) : cell.at;
         ptx::tma_load(const_cast<SharedCell::Line*>(cell.lines), c_tma_ops[0], c_tiles.landed,
-                      at.col, at.row, at.batch, Stage::Tile::ragged * kRaggedWindow);
+                      ptx::cache_policy(false), at.col, at.row, at.batch,
+                      Stage::Tile::ragged * kRaggedWindow);
       }
     }
     ptx::warp_sync();

@@ -28,10 +28,11 @@ struct TransposedStore {
     using Tile = typename Stage::Tile;
     static constexpr int cells = Epilogue::result_cols(Tile::rows) / kCellCols<Element>;
     using Piece = SharedCell::Line[cells][kPieceRows];
-    // As many pieces as leave room for four stages of operands, or else for three.
-    static constexpr int spare = 225 * 1024 - 4 * (Tile::rows + Tile::cols) * kSwizzleBytes;
+    // A small tile has the more need of stages. The largest has room for only three anyway.
+    static constexpr int area = Tile::rows * Tile::cols;
+    static constexpr int room = (area <= 128 * 192 ? 16 : area <= 128 * 256 ? 32 : 48) * 1024;
     static constexpr int depth =
-        spare < 2 * sizeof(Piece) ? 3 : lesser<int>(Tile::cols / kPieceRows, spare / sizeof(Piece));
+        greater(2, lesser<int>(Tile::cols / kPieceRows, room / sizeof(Piece)));
     using Cursor = typename Ring<depth>::Cursor;
 
     alignas(1024) Piece pieces[depth];
@@ -39,7 +40,7 @@ struct TransposedStore {
     // For each of the accumulator's warps, and then the store warp.
     struct Place {
       Cursor at;
-      u32 tiles;  // of which the block has written any part
+      u32 tiles;
     } places[Stage::warps + 1];
     typename Epilogue::template Shared<TileShape<Tile::cols, Tile::rows, 1>> epilogue;
 
@@ -54,7 +55,6 @@ struct TransposedStore {
   DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
                                           Stage& stage, Coord, const Shape&, float alpha,
                                           const Params& params) {
-    if (!stage.steps.count()) return;
     const int thread = late_thread_index();
     auto& kept = c_tiles.places[ptx::warp_index()];  // uniform, which keeps the mainloop so
     auto place = kept;
@@ -63,7 +63,7 @@ struct TransposedStore {
         [&](auto&, auto&& finish) {
           DISTMM_UNROLL
           for (int step = 0; step < Stage::Tile::cols / kStepCols; step += kPieceSteps) {
-            if (!stage.steps.within(step, kPieceSteps).count()) continue;
+            if (step >= stage.steps) continue;
             c_tiles.ring.wait_freed(place.at);
             put(c_tiles.pieces[place.at.index], stage, step, thread, finish);
             ptx::fence_proxy_async_shared();  // this thread's writes precede TMA's reads
@@ -81,20 +81,17 @@ struct TransposedStore {
   DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
                                  Coord tile, const Shape& shape, bool, const Params& params) {
     const Coord corner{tile.batch, tile.col, tile.row};
-    const Steps steps = TileSteps<typename Stage::Tile>(tile, shape).own();
-    // Only waiting for a tile's pieces keeps this warp from fetching over a bias that is in use.
-    if (!steps.count()) return;
+    const int steps = steps_of(tile, shape);
     Epilogue::fetch(c_tiles.epilogue, corner, {shape.batch, shape.n, shape.m, shape.k}, params);
     const bool sends = ptx::lane_index() == 0;
     auto at = c_tiles.places[Stage::warps].at;
     int sent = -1;
     DISTMM_NO_UNROLL
-    for (int first = steps.begin & -kPieceSteps; first < steps.end; first += kPieceSteps) {
+    for (int first = 0; first < steps; first += kPieceSteps) {
       c_tiles.ring.wait_filled(at);
-      const Steps run = steps.within(first, kPieceSteps);
-      const bool whole = run.count() == kPieceSteps;
+      const bool whole = first + kPieceSteps <= steps;
       DISTMM_NO_UNROLL
-      for (int step = run.begin; step < run.end; step += whole ? kPieceSteps : 1) {
+      for (int step = first; step < (whole ? first + 1 : steps); ++step) {
         DISTMM_UNROLL
         for (int i = 0; i < c_tiles.cells; ++i) {
           const SharedCell cell{c_tiles.pieces[at.index][i] + (step - first) * kStepCols};

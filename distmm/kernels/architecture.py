@@ -51,7 +51,7 @@ class Architecture(ABC):
     def for_call(self, call: MatmulCall) -> "Architecture":
         """What to build that call's kernel with."""
         ragged = call.operation == "grouped_matmul"
-        if not (call.block_scales or ragged):
+        if not (call.block_scales or call.gated or ragged):
             return self
         return with_traits(self, Traits(call.block_scales, call.gated, ragged))
 

@@ -13,6 +13,7 @@ from distmm.jit.driver import Gpu
 from distmm.jit.launch import Launch
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.architecture import Architecture
+from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import BandOrder
 from distmm.kernels.spec import KernelSpec
 from distmm.kernels.tensors import Layout, describe_operand, describe_pair
@@ -68,14 +69,15 @@ class Shape(Struct):
 
 
 class Trim(Struct):
-    _fields_ = fields(("tiles cols wide", c_int))
+    _fields_ = fields(("tiles cols wide down_shift across_shift", c_int))
 
     @classmethod
-    def of(cls, side: int, tiles: int) -> "Trim":
-        """As even as whole steps allow."""
+    def of(cls, side: int, tiles: int, sharing: tuple[int, int]) -> "Trim":
+        """As even as whole steps allow. The kernel sees a tile's `sharing` transposed."""
         steps = ceil_div(side, ROW_STEP)
         most = ceil_div(steps, tiles)
-        return cls(tiles, most * ROW_STEP, steps - tiles * (most - 1))
+        shifts = (count.bit_length() - 1 for count in reversed(sharing))
+        return cls(tiles, most * ROW_STEP, steps - tiles * (most - 1), *shifts)
 
     @property
     def last_start(self) -> int:
@@ -87,6 +89,7 @@ class Problem(Struct):
     _fields_ = (
         ("shape", Shape),
         ("alpha", c_float),
+        ("streams_weights", c_int),
         ("trim", Trim),
         ("queues", c_uint64),
     )
@@ -130,6 +133,12 @@ def gemm_build(
     )
 
 
+def _streams_weights(call: MatmulCall, tile: Tile, sms: int) -> bool:
+    """Whether each part of `b` is read just once, or by tiles that all run together."""
+    one_wave = tile.units(*call.shape) * tile.cluster * tile.splits <= sms
+    return one_wave or call.batch * tile.grid(call.m, call.n)[0] == 1
+
+
 class Gemm:
     """One tile shape's launch for one call."""
 
@@ -148,12 +157,13 @@ class Gemm:
         cols = tile.cols // (2 if call.gated else tile.cluster)
         self._swapped, self._lines, sides = bool(tile.down), (m, n), (m, call.n)
         if self._swapped:
-            sides = sides[::-1]
-            trim = Trim.of(m, tile.grid(m, n)[0])
+            tile, sides = tile.dividing(*sides), sides[::-1]
+            trim = Trim.of(m, tile.grid(m, n)[0], tile.sharing)
             m, n, rows, cols, used_cols, last_col = n, m, cols, rows, trim.cols, trim.last_start
         else:
             trim, used_cols, last_col = Trim(), cols, n - n % cols
-        self.problem = Problem(Shape(call.batch, *sides, max(call.k, 1)), call.alpha, trim)
+        shape = Shape(call.batch, *sides, max(call.k, 1))
+        self.problem = Problem(shape, call.alpha, _streams_weights(call, tile, sms), trim)
         edge_rows = edge_cols = 0
         if isinstance(loader, TensorLoader):
             if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
@@ -168,7 +178,7 @@ class Gemm:
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
         self._launch_with = partial(Launch, gpu, build, *parameters)
         self._tile, self._units, self._chosen_for = tile, units or tile.units(*call.shape), sms
-        self._sms = self._splits = 0
+        self._sms = self._cluster = 0
         self.fit_to(sms)
 
     def fit_to(self, sms: int) -> None:
@@ -178,8 +188,8 @@ class Gemm:
         self._sms, tile = sms, self._tile
         if sms < self._chosen_for:  # a green context may not offer larger clusters
             tile = tile._replace(splits=min(tile.splits, 2))
-        if tile.splits != self._splits:
-            self._splits, self.launch = tile.splits, self._launch_with(cluster=tile.splits)
+        if (cluster := tile.launch_cluster) != self._cluster:
+            self._cluster, self.launch = cluster, self._launch_with(cluster=cluster)
         self.turns = self._units * tile.cluster * tile.splits  # of all blocks
         self.blocks = min(self.turns, tile.blocks_on(sms))
 

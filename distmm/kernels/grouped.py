@@ -59,6 +59,7 @@ class RaggedLoader(Struct):
 
 class FusedGrouped(FusedMatmul):
     _order = GroupedOrder
+    ranks = 1
 
     @classmethod
     def specify(cls, call: MatmulCall) -> KernelSpec:
@@ -94,7 +95,9 @@ class FusedGrouped(FusedMatmul):
         down = min(call.m, call.m // tile.rows + call.experts)
         batched = spec._replace(call=changed(call, batch=call.experts))
         units = down * ceil_div(call.n, tile.cols)
-        return gemm.Gemm(self._gpu, batched, _order(bands, call.k, call), params, units)
+        kernel = gemm.Gemm(self._gpu, batched, _order(bands, call.k, call), params, units)
+        kernel.problem.streams_weights = call.m <= call.experts * self.ranks * tile.rows // 2
+        return kernel
 
     def _aim(
         self, kernel: gemm.Gemm, store: StoreBinding, a: Tensor, b: Any, **named: Any

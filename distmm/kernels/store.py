@@ -49,7 +49,7 @@ def matmul_build(
 def _band(call: MatmulCall, tile: Tile, sms: int) -> int:
     if tile.down:
         # These bands run along N. With few tiles down M, each weight is read in just one wave.
-        return 1 if tile.down <= _FEW_DOWN else _BAND_COLS // tile.cols
+        return 1 if tile.down <= _FEW_DOWN else max(1, _BAND_COLS // (tile.cols * tile.sharing[1]))
     # With a short K the result is most of the traffic, and memory takes long rows of it faster.
     return max(1, tile.band(sms) // (2 if call.k <= SHORT_K else 1))
 

@@ -18,6 +18,9 @@ class Tile(NamedTuple):
     # If not zero, the kernel computes the product's transpose, and shares M out between at least so
     # many tiles, in steps of `ROW_STEP`. One kernel serves any number.
     down: int = 0
+    # How many such tiles, down M and across N, make a cluster that shares their operands. These
+    # are powers of two, and the first is at most 2. The launch sets them too.
+    sharing: tuple[int, int] = (1, 1)
 
     @property
     def name(self) -> str:
@@ -32,7 +35,17 @@ class Tile(NamedTuple):
 
     def blocks_on(self, sms: int) -> int:
         """The largest grid of whole clusters."""
-        return sms - sms % (self.cluster * self.splits)
+        return sms - sms % (self.cluster * self.launch_cluster)
+
+    @property
+    def launch_cluster(self) -> int:
+        """The blocks of a cluster that the launch makes."""
+        return self.splits * math.prod(self.sharing)
+
+    def dividing(self, m: int, n: int) -> "Tile":
+        """With no more `sharing` than divides that product's tiles."""
+        down, across = map(math.gcd, self.sharing, self.grid(m, n))
+        return self._replace(sharing=(down, across))
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """Units down and across. A unit is one tile for each block of a cluster."""

@@ -39,7 +39,7 @@ def _standing_in(machine, compiler, kernel, describer, **choices):
 @contextmanager
 def local(compiler, tile, seed=0, clusters=1):
     """Within it, `matmul` runs on that many clusters, with that tile."""
-    machine = Machine(compiler, seed, [clusters * tile.cluster * tile.splits], eager=True)
+    machine = Machine(compiler, seed, [clusters * tile.cluster * tile.launch_cluster], eager=True)
     with _standing_in(machine, compiler, tile, "distmm.kernels.select"):
         yield
     assert machine.now_ns > 0, "no kernel ran"

@@ -48,8 +48,7 @@ def several_tiles(compiler, tile, name, dtype, out_dtype, ks, seed=0, **options)
 @pytest.mark.parametrize("tile", trimmed.GATED_TILES[not FULL :], ids=name_of)
 def test_a_gated_activation_on_trimmed_tiles(compiler, tile):
     several_tiles(compiler, tile, "geglu", BF16, BF16, (77, 64, 8, 130))
-    if trimmed.splits_k(tile):
-        several_tiles(compiler, tile._replace(splits=2, down=2), "geglu", BF16, BF16, [300])
+    several_tiles(compiler, tile._replace(down=2, sharing=(2, 2)), "geglu", BF16, BF16, [300])
 
 
 def accumulating(compiler, seed, tile=SMALL, dtype=BF16):

@@ -34,7 +34,7 @@ def held(rng, sms, cluster):
 
 
 def blocks_in_cluster(tile):
-    return tile.cluster * tile.splits if tile else 1
+    return tile.cluster * tile.launch_cluster if tile else 1
 
 
 def check_matmuls(compiler, tile, product):
@@ -50,9 +50,12 @@ def test_matmul(compiler, tile):
     check_matmuls(compiler, tile, Product(11, tile.rows * tile.cluster - 9, 40, 70, bias=True))
 
 
-@pytest.mark.parametrize("tile", [SPLIT, TRIMMED._replace(splits=2)], ids=["whole", "trimmed"])
-def test_blocks_that_share_a_tile(compiler, tile):
-    check_matmuls(compiler, tile, Product(11, 7 if tile.down else 30, 40, 200, bias=True))
+def test_blocks_that_share_a_tile(compiler):
+    check_matmuls(compiler, SPLIT, Product(11, 30, 40, 200, bias=True))
+
+
+def test_trimmed_tiles_that_share_an_operand(compiler):
+    check_matmuls(compiler, TRIMMED._replace(sharing=(1, 2)), Product(11, 7, 100, 200, bias=True))
 
 
 def test_scales_follow_their_tiles(compiler):

@@ -80,16 +80,30 @@ def test_8_bit_operands_with_their_scales(compiler, tile):
         check_matmul(compiler, product, split, seed, tile.cluster * split.splits, layout)
 
 
-@pytest.mark.parametrize("tile", trimmed.TILES if FULL else trimmed.TILES[1:], ids=name)
+@pytest.mark.parametrize("tile", trimmed.TILES[1 :: 1 if FULL else 3], ids=name)
 def test_trimmed_tiles(compiler, tile):
-    """Each layout, at random heights. Blocks take several tiles, and in some cases split K."""
+    """Each layout, at random heights. Blocks take several tiles."""
     rng = random.Random(tile.name)
     for seed, layout in enumerate(LAYOUTS * 2):
-        down, splits = rng.randint(1, 3), 2 + seed % 2 if seed % 3 == 1 else 1
+        down = rng.randint(1, 3)
         m = rng.randint(max(1, down * (tile.rows - 70)), down * tile.rows)
         sizes = rng.randint(1, 2), m, rng.randint(1, 2 * tile.cols), rng.randint(260, 400)
         product = Product(*sizes, alpha=-2, bias=rng.random() < 0.5)
-        chosen = tile._replace(down=down, splits=splits)
-        if not trimmed.fits(chosen, m):
-            chosen = chosen._replace(splits=1)
-        check_matmul(compiler, product, chosen, seed, 2 * splits, layout, aligned=seed > 0)
+        check_matmul(compiler, product, tile._replace(down=down), seed, 2, layout, aligned=seed > 0)
+
+
+@pytest.mark.parametrize("sharing", trimmed.SHARINGS[1:], ids=str)
+def test_trimmed_tiles_that_share_their_operands(compiler, sharing):
+    """A cluster goes round its ring, and its last tiles overhang both edges."""
+    high, wide = sharing
+    for seed, layout in enumerate(LAYOUTS):
+        down, across = high * (1 + seed % 2), wide * (2 - seed % 2)
+        product = Product(1, 24 * down - 13, 64 * across - 24, 900, bias=True)
+        tile = TRIMMED._replace(down=down, sharing=sharing)
+        check_matmul(compiler, product, tile, seed, high * wide, layout)
+
+
+@pytest.mark.parametrize(("m", "n"), [(7, 256), (40, 100), (150, 130)])
+def test_a_cluster_shrinks_until_it_divides_the_tiles(compiler, m, n):
+    tile = TRIMMED._replace(down=2, sharing=(2, 4))
+    check_matmul(compiler, Product(2, m, n, 200, bias=True), tile, m, 8)

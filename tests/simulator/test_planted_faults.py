@@ -34,8 +34,9 @@ def split_matmul(compiler, seed):
 
 
 def trimmed_matmul(compiler, seed):
-    """One cluster takes three tiles, and one of its blocks has no rows to write."""
-    check_matmul(compiler, Product(3, 16, 64, 400), TRIMMED._replace(splits=3), seed, sms=3)
+    """One cluster goes round its ring."""
+    tile = TRIMMED._replace(down=2, sharing=(2, 2))
+    check_matmul(compiler, Product(2, 128, 128, 700), tile, seed, sms=4)
 
 
 def scatter(compiler, seed, kernel=SMALL):
@@ -293,7 +294,11 @@ FAULTS = {
     "a block that exits before its cluster": fault(
         paired_matmul,
         "a block that has exited",
-        ("gemm/mainloop_sm90.cuh", r"(?<=cluster > 1\) )ptx::cluster_sync_relaxed\(\);", "{}"),
+        (
+            "gemm/mainloop_sm90.cuh",
+            r"(?<=&& Tile::cluster_blocks\(\) > 1\) )ptx::cluster_sync_relaxed\(\);",
+            "{}",
+        ),
     ),
     "a split's sums over operands in use": fault(
         split_matmul,
@@ -305,10 +310,15 @@ FAULTS = {
         "split_sum.cuh",
         ("gemm/split_sum.cuh", r"wait_or_trap\(added_, turn % 2\);", ""),
     ),
-    "a trimmed tile's sums over operands in use": fault(
+    "a multicast over another block's operands in use": fault(
         trimmed_matmul,
-        "spread_sum.cuh",
-        ("gemm/spread_sum.cuh", r"wait_or_trap\(room_, turn % 2\);", ""),
+        "trimmed_operands_sm90.cuh",
+        ("gemm/trimmed_operands_sm90.cuh", r"Warps \* ptx::cluster_blocks\(\)", "Warps"),
+        (
+            "gemm/trimmed_operands_sm90.cuh",
+            r"\(\) < ptx::cluster_blocks",
+            "() == ptx::block_in_cluster",
+        ),
     ),
     "a reduction that overtakes the last": fault(
         reductions,

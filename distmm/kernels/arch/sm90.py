@@ -45,9 +45,10 @@ class Hopper(Architecture):
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
         if tile.down:
-            splits_k = str(trimmed.splits_k(tile)).lower()
-            shape = f"TileShape<{cols}, {rows}, 1, {splits_k}, true>"
-            return f"TrimmedMainloopSm90<{element}, {shape}>"
+            # A thread holds both halves of a gated tile.
+            bands = 2 if cols > 192 or self.traits.gated else 1
+            shape = f"TileShape<{cols}, {rows}, 1, false, true>"
+            return f"TrimmedMainloopSm90<{element}, {shape}, {bands}>"
         shape = self.tile_shape(tile, tiles.most_splits(tile) > 1)
         if not (scales := self.traits.block_scales):
             return f"MainloopSm90<{element}, {shape}>"

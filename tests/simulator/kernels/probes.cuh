@@ -28,7 +28,7 @@ DISTMM_DEVICE void load_box(const Probe& probe) {
   const u64* v = probe.values;
   ptx::mbarrier_init(barrier, 1);
   ptx::mbarrier_arrive_expect(barrier, v[3]);
-  ptx::tma_load(bytes, probe.map, barrier, v[0], v[1], v[2]);
+  ptx::tma_load(bytes, probe.map, barrier, {}, v[0], v[1], v[2]);
   while (!ptx::mbarrier_try_wait(barrier, 0)) {
   }
   for (u64 i = 0; i < v[3] / 8; ++i) probe.words[i] = reinterpret_cast<u64*>(bytes)[i];

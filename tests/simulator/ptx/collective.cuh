@@ -55,4 +55,9 @@ DISTMM_DEVICE T& static_shared() {
 DISTMM_DEVICE float exp(float x) { return __builtin_expf(x); }
 DISTMM_DEVICE float log(float x) { return __builtin_logf(x); }
 
+template <class T>
+DISTMM_DEVICE T& held_uniform(T& object) {
+  return object;
+}
+
 }  // namespace distmm::ptx

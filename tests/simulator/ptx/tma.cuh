@@ -12,15 +12,19 @@ struct alignas(128) TensorMap {
 DISTMM_DEVICE void tma_prefetch_map(const TensorMap& map) { model::prefetch_tensor_map(&map); }
 DISTMM_DEVICE void tma_prefetch(const TensorMap& map, int, int, int) { tma_prefetch_map(map); }
 
-DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z) {
+struct CachePolicy {};
+DISTMM_DEVICE CachePolicy cache_policy(bool) { return {}; }
+
+DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, CachePolicy, int x,
+                            int y, int z) {
   model::tensor_load(to, &map, &landed, {3, {x, y, z}});
 }
-DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, int x, int y, int z,
-                            int w) {
+DISTMM_DEVICE void tma_load(void* to, const TensorMap& map, Mbarrier& landed, CachePolicy, int x,
+                            int y, int z, int w) {
   model::tensor_load(to, &map, &landed, {4, {x, y, z, w}});
 }
-DISTMM_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Mbarrier& landed, int x,
-                                      int y, int z, u16 blocks) {
+DISTMM_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Mbarrier& landed, CachePolicy,
+                                      int x, int y, int z, u16 blocks) {
   model::tensor_multicast(to, &map, &landed, {3, {x, y, z}}, blocks);
 }
 DISTMM_DEVICE void tma_store(const TensorMap& map, const void* from, int x, int y, int z, int w) {
