@@ -36,13 +36,16 @@ def test_random_calls(device, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "tile", [*HOPPER.tiles(BF16, "matmul"), trimmed.GATED_TILES[1]], ids=lambda tile: tile.name
-)
+@pytest.mark.parametrize("tile", HOPPER.tiles(BF16, "matmul"), ids=lambda tile: tile.name)
 def test_every_tile(device, force, tile):
-    rng, name = random.Random(tile.name), "gelu_tanh" if tile.down and tile.cols < 256 else "swiglu"
+    gates = not tile.down or tile in trimmed.offered("matmul", True)
+    rng, name = random.Random(tile.name), "swiglu" if gates else "gelu_tanh"
     for k in (72, 584, 333, 64, 200, 136):
-        force(tile=tile._replace(down=tile.down and 2440 // (tile.rows - 20)))
+        force(
+            tile=tile._replace(
+                down=tile.down and 2440 // (tile.rows - 20), sharing=(1, 1 + bool(tile.down))
+            )
+        )
         check_matmul(rng, name, (2440, k), (k, 2184), BF16, BF16, device)
         if not tile.down:
             check_matmul(rng, name, (2440, k), (k, 2184), BF16, BF16, device, accumulate=True)

@@ -25,7 +25,7 @@ from distmm.kernels.call import (
     made,
 )
 from distmm.kernels.fallback import stretches
-from distmm.kernels.gemm import Trim
+from distmm.kernels.gemm import Trim, _streams_weights
 from distmm.kernels.pacing import schedule
 from distmm.kernels.slots import CELL_BYTES, CELL_ROWS, SlotLayout
 from distmm.kernels.tile import ROW_STEP
@@ -209,6 +209,15 @@ def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):
     # Ranks that differ in K load one kernel.
     for m, n in itertools.product((8, 128, 256), (512, 2048, 8192)):
         assert len({choose(scatter, 132, m=m, n=n, k=k).name for k in (0, 100, 2000, 50000)}) == 1
+
+
+def test_only_weights_that_no_later_wave_reads_are_streamed():
+    def streams(m, n, batch=1, down=0):
+        tile = tiles.Tile(192 if down else 128, 128, 1, down=down)
+        return _streams_weights(made(MatmulCall, {}, batch=batch, m=m, n=n), tile, 132)
+
+    assert streams(128, 65536) and streams(512, 4096) and streams(700, 4096, down=4)
+    assert not (streams(129, 65536) or streams(640, 4096) or streams(8, 65536, batch=2))
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=30))

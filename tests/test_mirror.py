@@ -8,6 +8,7 @@ from support import data, mirrors
 
 import distmm
 from distmm.jit import driver
+from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.slots import ONE_STEP_BYTES
 from distmm.testing.partitions import partitions
 
@@ -94,6 +95,16 @@ def test_all_gather(group, dtype):
         distmm.all_gather_matmul(own[:, :1], b, group, counts=[1, 2] * 4)
 
 
+@pytest.mark.parametrize("tile", trimmed.offered("all_gather_matmul"), ids=lambda tile: tile.name)
+def test_all_gather_on_every_trimmed_tile(group, force, tile):
+    """In every cluster and both layouts, with more tiles than SMs."""
+    own, b = draw(1, 301, 1000), draw(1000, 16 * tile.cols - 24)
+    exact = mirrors.gathered((own.double() @ b.double()).bfloat16().double(), RANKS * 301)
+    for i, sharing in enumerate(trimmed.SHARINGS):
+        force(tile=tile._replace(down=2 * (1204 // tile.rows + 1 + i), sharing=sharing))
+        check(distmm.all_gather_matmul(own, b.T.contiguous().T if i % 2 else b, group), exact)
+
+
 def test_prepared_calls_replay_in_a_graph_on_new_values(group):
     (a, b, _), weight = operands(256), draw(N)
     group.prepare(distmm.matmul_reduce_scatter, a, b, group)
@@ -152,3 +163,14 @@ def test_a_split_of_k_on_a_stream_with_fewer_sms():
             with torch.cuda.stream(stream):
                 for function in (distmm.all_gather_matmul, distmm.matmul_reduce_scatter):
                     data.assert_same(function(a, b, group), exact)
+
+
+def test_trimmed_tiles_share_less_on_a_stream_with_fewer_sms(force):
+    force(tile=trimmed.offered("all_gather_matmul")[-1]._replace(down=4, sharing=(2, 4)))
+    a, b = draw(500, 200), draw(200, 1024)
+    _, streams = partitions(driver.gpu(0), 8)
+    with distmm.testing.mirror(1) as group:
+        for stream in (streams[0], torch.cuda.current_stream(), streams[1]):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                check(distmm.all_gather_matmul(a, b, group), a.double() @ b.double())

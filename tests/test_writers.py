@@ -279,6 +279,10 @@ def test_the_command_checks_a_writer(tmp_path, capsys):
     header = str(code_of(writers.narrow_writer(tmp_path, 4)).header)
     assert main([*command, header, "mine::By4", "--operation", "matmul"]) == 0
     assert [x.stem for x in tmp_path.glob("out/*.cubin")] == ["writer-bfloat16-128x256x1"]
+    gather = "--operation", "all_gather_matmul", "--ranks", "2"
+    assert main([*command, header, "mine::By4", *gather]) == 0
+    gathers = [x.stem for x in tmp_path.glob("out/all_gather*.cubin")]
+    assert gathers == ["all_gather_writer-bfloat16-128x256x1-2ranks"]
     assert main([*command, header, "mine::By4", "--dtype", "float32"]) == 1
     assert "no kernel takes that --writer" in capsys.readouterr().err
     broken = writers.plain_header(tmp_path, text=writers.PLAIN.replace("num_peers", "peers"))

@@ -9,9 +9,10 @@
 namespace distmm {
 
 // A tile that has only this rank's rows reads them where they are. Any other reads the workspace.
-// The writer provides `c_tiles.state`, `params.gather` and `params.shape`. With a `Half`, the first
-// two weights are those of a gated activation, and each fills so many columns of a tile.
-template <int Ranks, int Half>
+// The writer provides `c_tiles.state`, `params.gather` and `params.problem`. With a `Half`, the
+// first two weights are those of a gated activation, and each fills so many columns of a tile. With
+// `Swapped` operands, as in gemm/trimmed_sm90.cuh, the kernel takes the weights for its `a`.
+template <int Ranks, int Half, bool Swapped>
 struct GatherLoader {
   static constexpr int b_panel_cols = gated_panel_cols(Half);
 
@@ -24,8 +25,8 @@ struct GatherLoader {
   OperandLayout a, b[kMostWeights];  // all weights are transposed, or none is
   Scale own_scale, gathered_scales[2], b_scales[kMostWeights];
 
-  DISTMM_DEVICE bool a_transposed() const { return false; }
-  DISTMM_DEVICE bool b_transposed() const { return b[0].transposed; }
+  DISTMM_DEVICE bool a_transposed() const { return Swapped && b[0].transposed; }
+  DISTMM_DEVICE bool b_transposed() const { return !Swapped && b[0].transposed; }
 
   DISTMM_DEVICE void prefetch() const {
     ptx::tma_prefetch_map(a_map);
@@ -34,23 +35,33 @@ struct GatherLoader {
     for (const auto& map : gathered_maps) ptx::tma_prefetch_map(map);
   }
 
-  // With this rank's first rows in place of the tile's.
-  DISTMM_DEVICE auto source(Coord tile) const {
-    const OperandSource rows{a_map, a, tile.batch, 0, own_scale};
+  DISTMM_DEVICE auto weights_of(Coord tile) const {
     if constexpr (Half > 0) {
       const OperandSource gate{b_maps[0], b[0], tile.batch, tile.col / 2, b_scales[0]};
-      using Pair = GatedSource<Half>;
-      return TileSource<OperandSource, Pair>{rows, Pair::of(gate, b_maps[1], b_scales[1])};
+      return GatedSource<Half>::of(gate, b_maps[1], b_scales[1]);
     } else {
       const auto [weight, col] = weights.find(tile.col);
-      return TileSource<>{rows, {b_maps[weight], b[weight], tile.batch, col, b_scales[weight]}};
+      return OperandSource{b_maps[weight], b[weight], tile.batch, col, b_scales[weight]};
     }
+  }
+
+  DISTMM_DEVICE auto with_weights(const OperandSource& rows, Coord tile) const {
+    const auto columns = weights_of(swapped_if<Swapped>(tile));
+    if constexpr (Swapped) {
+      return TileSource<decltype(columns), OperandSource>{columns, rows};
+    } else {
+      return TileSource<OperandSource, decltype(columns)>{rows, columns};
+    }
+  }
+
+  // With this rank's first rows in place of the tile's.
+  DISTMM_DEVICE auto source(Coord tile) const {
+    return with_weights({a_map, a, tile.batch, 0, own_scale}, tile);
   }
 
   // Such scales have been gathered before the launch.
   DISTMM_DEVICE auto scale_source(Coord tile) const {
-    const auto own = source(tile);
-    return decltype(own){{a_map, a, tile.batch, tile.row, gathered_scales[0]}, own.b};
+    return with_weights({a_map, a, tile.batch, tile.row, gathered_scales[0]}, tile);
   }
 
   template <class CTiles, class Params>
@@ -62,24 +73,27 @@ struct GatherLoader {
   DISTMM_DEVICE auto begin_tile(Coord tile, CTiles& c_tiles, const Params& params,
                                 LoadB&& load_b) const -> decltype(source(tile)) {
     const auto own = source(tile);
-    const int end = lesser(tile.row + a.lines, params.shape.m);
-    if (own_first <= tile.row && tile.row < end && end <= own_first + own_rows) {
-      return {{a_map, a, tile.batch, tile.row - own_first, own_scale}, own.b};
+    const Shape& shape = params.problem.shape;
+    const int row = swapped_if<Swapped>(tile).row;
+    const int end = lesser(row + a.lines, Swapped ? shape.n : shape.m);
+    if (own_first <= row && row < end && end <= own_first + own_rows) {
+      return with_weights({a_map, a, tile.batch, row - own_first, own_scale}, tile);
     }
     load_b(own);
     const auto pause = [] { ptx::sleep(32); };
     BlockState& state = c_tiles.state;
     const bool came = !ptx::warp_ballot(ptx::load_relaxed_shared(&state.failed)) &&
                       GatherChunks<Ranks>::wait(params.gather, state.epoch, tile.batch,
-                                                tile.row * row_bytes, end * row_bytes, pause);
+                                                row * row_bytes, end * row_bytes, pause);
     regroup();
     if (!ptx::warp_ballot(came)) {
-      state.fail();  // the block goes on with any rows, and then spoils its tiles
+      state.fail();      // the block goes on with any rows, and then spoils its tiles
+      ptx::fence_sys();  // the fault's record precedes the loads that its cluster may use
       return own;
     }
     ptx::fence_proxy_async_global();  // the rows' plain stores precede TMA's reads
     const int buffer = state.epoch % 2;
-    return {{gathered_maps[buffer], a, tile.batch, tile.row, gathered_scales[buffer]}, own.b};
+    return with_weights({gathered_maps[buffer], a, tile.batch, row, gathered_scales[buffer]}, tile);
   }
 };
 

@@ -24,8 +24,8 @@ class TileWalk {
         m_(shape.m),
         shape_(shape) {}
 
-  DISTMM_DEVICE TileWalk(const Order& order, const Problem& problem)
-      : TileWalk(order, problem.shape) {
+  DISTMM_DEVICE TileWalk(const Order& order, const Problem& problem, int block = ptx::block_index())
+      : TileWalk(order, problem.shape, block) {
     if constexpr (Tile::trimmed) {
       trim_ = &problem.trim;
       extent_.row >>= trim_->down_shift;
@@ -37,10 +37,12 @@ class TileWalk {
   DISTMM_DEVICE void advance() { index_ += stride(); }
 
   DISTMM_DEVICE Coord tile() const {
-    const Coord unit = order_.at(extent_, index_);
+    // An order is of the product, not of its transpose.
+    const Coord unit =
+        swapped_if<Tile::trimmed>(order_.at(swapped_if<Tile::trimmed>(extent_), index_));
     if constexpr (Tile::trimmed) {
-      return {unit.batch, ((unit.row << trim_->down_shift) + trim_->row()) * Tile::rows,
-              trim_->start_of((unit.col << trim_->across_shift) + trim_->col())};
+      return {unit.batch, ((unit.row << trim_->down_shift) + trim_->row(block_)) * Tile::rows,
+              trim_->start_of((unit.col << trim_->across_shift) + trim_->col(block_))};
     }
     const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
     return {unit.batch, row * Tile::rows, unit.col * Tile::cols};

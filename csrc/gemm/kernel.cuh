@@ -80,11 +80,11 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   // The load warp can ask for the first operands while another warp makes the barriers.
   constexpr bool finds_tile = requires { loads.find_tile(); };
   constexpr bool prefetches =
-      finds_tile && requires { Mainloop::prefetch(loader.source({}), loads, true); };
+      finds_tile && requires { Mainloop::prefetch(loader.source({}), loads); };
   if constexpr (prefetches) {
     if (ptx::warp_index() == Config::load_warp && !loads.done()) {
       loads.find_tile();
-      Mainloop::prefetch(loader.source(loads.tile()), loads, Writer::needs_sync);
+      Mainloop::prefetch(loader.source(loads.tile()), loads);
     }
   }
   // Up to here the launch before may still be running, and writing the operands.

@@ -9,6 +9,7 @@
 #include "gemm/registers_sm90.cuh"
 #include "gemm/scheduler.cuh"
 #include "gemm/split_sum.cuh"
+#include "gemm/weight_prefetch.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -96,20 +97,12 @@ struct MainloopSm90 {
     }
   };
 
-  // On the load warp, before `enter`: asks L2 for the first operands. Loads queue behind that, so
-  // it asks for more only where the block will be `late` to start them.
+  // On the load warp, before `enter`: asks L2 for the first operands.
   template <class Source, LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, bool late) {
+  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk) {
     if (!ptx::elect_one()) return;
-    const auto fetch_b = [&](int stage) {
-      DISTMM_UNROLL
-      for (int i = 0; i < kHopperKBlocks<Tile>; ++i) {
-        from.b.prefetch(stage * stage_k + i * kKBlockElements<Element>);
-      }
-    };
-    fetch_b(walk.split());
     from.a.prefetch(walk.split() * stage_k);
-    if (late || walk.splits() > 1) fetch_b(walk.split() + walk.splits());
+    prefetch_weights<Element, Tile::cols, kHopperKBlocks<Tile>>(from.b, walk);
   }
 
   // On every thread, after one has called the `init` of all shared memory.

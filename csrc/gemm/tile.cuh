@@ -16,6 +16,12 @@ struct Coord {
   int batch, row, col;
 };
 
+// A trimmed kernel computes the product's transpose. This turns a place in either into the other.
+template <bool Swapped>
+DISTMM_DEVICE Coord swapped_if(Coord at) {
+  return Swapped ? Coord{at.batch, at.col, at.row} : at;
+}
+
 // The span of the 128-byte swizzle: the width of every box that TMA moves.
 constexpr int kSwizzleBytes = 128;
 

@@ -23,9 +23,9 @@ struct Trim {
     return start + cols - (start < wide * cols ? 0 : kStepCols);
   }
 
-  // This block's place in its cluster.
-  DISTMM_DEVICE int row() const { return ptx::block_in_cluster() & ((1 << down_shift) - 1); }
-  DISTMM_DEVICE int col() const { return ptx::block_in_cluster() >> down_shift; }
+  // A block's place in its cluster.
+  DISTMM_DEVICE int row(int block) const { return block & ((1 << down_shift) - 1); }
+  DISTMM_DEVICE int col(int block) const { return block >> down_shift & across_shift; }
 };
 
 // On a whole warp. A trimmed tile's `shape` ends where the tile does. The broadcast tells the

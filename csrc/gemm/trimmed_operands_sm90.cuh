@@ -109,7 +109,8 @@ class TrimmedFetcher {
     constexpr int down = Tile::rows / kPanelSide, across = Tile::cols / kPanelSide;
     const typename Shared::Places places(trim_, from.b.layout.transposed);
     const u32 lines = from.a.template lines<down>() + from.b.template lines<across>();
-    const int height = 1 << trim_.down_shift, row = trim_.row(), col = trim_.col();
+    const int height = 1 << trim_.down_shift;
+    const int row = trim_.row(ptx::block_index()), col = trim_.col(ptx::block_index());
     const Sharers a{1, col, u16((1 | 1 << height) << row)};
     const Sharers b{height - 1, row, u16(((1 << height) - 1) << col * height)};
     DISTMM_NO_UNROLL

@@ -27,22 +27,16 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
   static_assert(Tile::trimmed && sizeof(Element) == 2);
   using Accumulator = TrimmedAccumulator<Tile, Bands>;
   using Borrowing = TrimmedMainloopSm90;
-  using MainloopSm90<Element, Tile>::stage_k;
   static constexpr int warps = Accumulator::warps;
 
   template <int Bytes, class Guest>
   using Pipeline = TrimmedPipeline<Tile, warps, Bytes, Guest>;
 
-  // The launch before may still be running, so memory has time to fetch several stages of `a`.
   template <class Source, LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, bool) {
+  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk) {
     if (!ptx::elect_one()) return;
-    const int k = walk.shape().k;
-    DISTMM_NO_UNROLL
-    for (int first = 0; first < lesser(k, kEarlyK); first += kKBlockElements<Element>) {
-      from.a.template prefetch<Tile::rows / kPanelSide>(first);
-      if (first == 0) from.b.prefetch(first);
-    }
+    prefetch_weights<Element, Tile::rows, kHopperKBlocks<Tile>>(from.a, walk);
+    from.b.prefetch(0);
   }
 
   template <class Shared, LoadWalk Walk, class BeginTile>
@@ -102,7 +96,6 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
  private:
   static constexpr bool kBorrows = Tile::rows * Tile::cols > 128 * 256 && warps == 8;
   static constexpr int kRegisters = 224, kLendersRegisters = 56;
-  static constexpr int kEarlyK = 4 * stage_k;
   static constexpr int kMostSteps = Tile::cols / kStepCols, kWidths = kPanelSide / kStepCols;
   using Sums = float[Bands][Tile::cols / 2];
 

@@ -25,7 +25,7 @@ struct AllGatherStore {
     typename Store::Params store;
     // A block that fails needs these to find its tiles and fill them with NaN.
     ArrivalOrder order;
-    Shape shape;
+    Problem problem;
     TensorSink result;  // unless the store has several
     Gather gather;
   };
@@ -77,9 +77,10 @@ struct AllGatherStore {
   template <class Stage>
   DISTMM_DEVICE static void collect(CTiles<Stage>& c_tiles, const Params& params) {
     using Walk = TileWalk<typename Stage::Tile, ArrivalOrder>;
-    // The sums include those of the cluster's other blocks, which may have given up on their rows.
-    // A block records that before it loads anything, so it shows here.
-    if (Walk::splits() > 1 && Walk::writes() && ptx::warp_index() == 0) {
+    // The sums depend on the loads of the cluster's other blocks, which may have given up on their
+    // rows. A block records that before it loads any, so it shows here.
+    if (Stage::Tile::open_cluster && ptx::cluster_blocks() > 1 && Walk::writes() &&
+        ptx::warp_index() == 0) {
       if (params.gather.call.has_failed()) c_tiles.state.fail();
     }
     c_tiles.state.hurry_if_store_warp();
@@ -100,15 +101,19 @@ struct AllGatherStore {
   template <class Tile>
   DISTMM_DEVICE static void spoil(const Params& params, int block) {
     Protocol::spoil(params.gather, block);
-    TileWalk<Tile, ArrivalOrder> walk(params.order, params.shape, block);
+    TileWalk<Tile, ArrivalOrder> walk(params.order, params.problem, block);
     if (block % walk.splits() != 0) return;  // it writes no tile
+    constexpr bool swapped = Tile::trimmed;
+    constexpr int rows = swapped ? Tile::cols : Tile::rows,
+                  cols = swapped ? Tile::rows : Tile::cols;
     for (; !walk.done(); walk.advance()) {
-      const Coord tile = walk.tile();
-      if constexpr (is_same<Store, ListStore<Element>>) {
-        Store::template spoil<Tile>(tile, params.store);
+      const Coord tile = swapped_if<swapped>(walk.tile());
+      const int end = swapped ? walk.shape().n : walk.shape().m;
+      if constexpr (kStoresList<Store>) {
+        Store::template spoil<rows, cols>(tile, end, params.store);
       } else {
-        spoil_box<Element, Tile::rows, result_cols(Tile::cols)>(
-            params.result, {tile.batch, tile.row, result_cols(tile.col)});
+        spoil_box<Element, rows, result_cols(cols)>(
+            params.result, {tile.batch, tile.row, result_cols(tile.col)}, end);
       }
     }
   }

@@ -28,11 +28,10 @@ struct TransposedStore {
     using Tile = typename Stage::Tile;
     static constexpr int cells = Epilogue::result_cols(Tile::rows) / kCellCols<Element>;
     using Piece = SharedCell::Line[cells][kPieceRows];
-    // A small tile has the more need of stages. The largest has room for only three anyway.
-    static constexpr int area = Tile::rows * Tile::cols;
-    static constexpr int room = (area <= 128 * 192 ? 16 : area <= 128 * 256 ? 32 : 48) * 1024;
-    static constexpr int depth =
-        greater(2, lesser<int>(Tile::cols / kPieceRows, room / sizeof(Piece)));
+    // The largest tile leaves room for only three stages of operands anyway.
+    static constexpr int room = (Tile::rows * Tile::cols <= 128 * 256 ? 32 : 48) * 1024;
+    static constexpr int depth = lesser<int>(Tile::cols / kPieceRows, room / sizeof(Piece));
+    static_assert(depth >= 2, "a piece is freed once the next has been sent");
     using Cursor = typename Ring<depth>::Cursor;
 
     alignas(1024) Piece pieces[depth];
@@ -80,7 +79,7 @@ struct TransposedStore {
   template <class Stage>
   DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
                                  Coord tile, const Shape& shape, bool, const Params& params) {
-    const Coord corner{tile.batch, tile.col, tile.row};
+    const Coord corner = swapped_if<true>(tile);
     const int steps = steps_of(tile, shape);
     Epilogue::fetch(c_tiles.epilogue, corner, {shape.batch, shape.n, shape.m, shape.k}, params);
     const bool sends = ptx::lane_index() == 0;

@@ -39,7 +39,7 @@ from distmm.splits import ceil_div, round_up
 LEAST_BAND = 4
 # A little over what a chunk takes to land over an idle link.
 SLACK_CYCLES = 8000
-_WARP_ROWS = 16
+_WITH_WRITER = "all_gather_writer"  # the use whose tiles a user's writer can take
 
 
 def _alignment(call: AllGatherCall) -> int:
@@ -77,7 +77,7 @@ class FusedAllGather(LinkKernel):
                 "it gathers rows that share their b and its dtype: not K, a batch of b, or 16-bit "
                 "rows for an FP8 b"
             )
-        offered = cls.architecture.tiles(call.dtype, call.operation)
+        offered = cls.architecture.tiles(call.dtype, _WITH_WRITER)
         if call.writer and (reason := no_tile_for(call, offered)):
             return reason
         fabric = cast(DeviceLink, call.comm.link).fabric
@@ -98,7 +98,7 @@ class FusedAllGather(LinkKernel):
         tile = cls.forced_tile or cls._choose(call, link.sm_count)
         store = LocalWriter.of(call, tile) if call.activation else None
         if user:
-            tile = user.fitted(tile, arch.tiles(call.dtype, call.operation))
+            tile = user.fitted(tile, arch.tiles(call.dtype, _WITH_WRITER))
             store = LocalWriter.of_user(user)
         types = call.dtype, call.out_dtype
         build = all_gather_build(arch, *types, link.size, tile.compiled, store, call._scales_travel)
@@ -142,7 +142,7 @@ class FusedAllGather(LinkKernel):
     def writer_builds(cls, code: WriterCode, dtype: torch.dtype, ranks: int) -> Iterator[Build]:
         arch, out = cls.architecture, default_out_dtype(dtype)
         user = user_writer(code, out, arch.arch)
-        for tile in user.among(() if user.needs_sync else arch.tiles(dtype, "all_gather_matmul")):
+        for tile in user.among(() if user.needs_sync else arch.tiles(dtype, _WITH_WRITER)):
             yield all_gather_build(arch, dtype, out, ranks, tile, LocalWriter.of_user(user))
 
     def _bind(self, spec: KernelSpec) -> None:
@@ -153,9 +153,9 @@ class FusedAllGather(LinkKernel):
         params, joined = spec.build.parameters[-1](), _joined(call, spec.tile)
         self._binding = GatherBinding(self._transfer(call), spec.need, params.gather)
         self._link = link = self._binding.link
-        self._tile = tile = spec.tile
+        self._tile = tile = spec.tile.dividing(joined.m, joined.n)
+        self._params, self._sms = params, 0
         self._schedule(joined, params)
-        params.shape = gemm.Shape(*joined.shape, call.k)
         self._gemm = gemm.Gemm(link.gpu, spec._replace(call=joined), params.order, params)
         loader = self._gemm.loader
         loader.row_bytes = _row_bytes(call)
@@ -168,7 +168,7 @@ class FusedAllGather(LinkKernel):
             self._store = StoreBinding(call, tile, maps, params.store, self._user_writer(call))
         else:
             self._store = ListBinding(call, widths, loader, params.store)
-        self._a_boxes, self._a_address = (tile.rows, min(tile.rows, call.m), 0), -1
+        self._a_boxes, self._a_address = (tile.rows, min(tile.height(call.m), call.m), 0), -1
 
     def __call__(
         self,
@@ -228,7 +228,9 @@ class FusedAllGather(LinkKernel):
                 )
             stand_ins = self._store_to(weights, **named)
             gather.copy = 0 if copy is None else copy.data_ptr()
-            kernel.fit_to(link.sms(stream))
+            if (sms := link.sms(stream)) != self._sms:
+                kernel.fit_to(sms)
+                self._sms, self._params.problem = sms, kernel.problem
             link.launch(kernel.launch, kernel.blocks, stream)
         for out, target in stand_ins:
             out.copy_(target)
@@ -260,7 +262,7 @@ class FusedAllGather(LinkKernel):
 
     def _describe_workspace(self) -> None:
         call, gather = self._call, self._binding.gather
-        sizes, lines = (call.k, call.m, call.batch), min(self._tile.rows, call.m)
+        sizes, lines = (call.k, call.m, call.batch), self._a_boxes[1]
         strides = (_row_bytes(call), call.m * _row_bytes(call))
         for buffer in range(2):
             address = gather.landings[self._link.rank] + buffer * gather.buffer_bytes
@@ -274,22 +276,26 @@ class FusedAllGather(LinkKernel):
     def _schedule(self, call: AllGatherCall, params: Any) -> None:
         """Order the tiles, and time each send by when the peer's own order will need it."""
         tile, link, gather = self._tile, self._link, params.gather
-        height = tile.rows * tile.cluster
-        down, across = tile.grid(call.m, call.n)
+        (high, wide), (down, across) = tile.sharing, tile.grid(call.m, call.n)
+        down, across = down // high, across // wide  # in clusters
+        height = ceil_div(call.m, down) if tile.down else tile.rows * tile.cluster
         own_units = max(1, call.batch * max(call.counts) // height)
-        band = min(tile.band(link.sm_count), max(LEAST_BAND, 1 << own_units.bit_length() - 1))
+        band = min(
+            tile.band(link.sm_count), max(LEAST_BAND // high, 1 << own_units.bit_length() - 1)
+        )
         starts = call.starts
         first_rows = [ceil_div(start, height) % down for start in starts]
         params.order = ArrivalOrder(BandOrder(band), first_rows[link.rank])
 
         start, end = starts[link.rank], starts[link.rank] + call.counts[link.rank]
-        shares_a_tile = start < end and any(x % tile.rows and x < call.m for x in (start, end))
+        inner_edges = [x for x in (start, end) if 0 < x < call.m and start < end]
+        shares_a_tile = any(tile.down or x % tile.rows for x in inner_edges)
         cycles = self.architecture.least_cycles(call, tile)
         gather.poll_cycles = min(cycles // POLLS, 2**20)
         if self._binding.packets:
             return
 
-        width = tile.cluster * tile.splits
+        width = tile.cluster * tile.launch_cluster
         row_waves = across / (link.sm_count // width)
         rows = (ceil_div(end, height) - start // height) * call.batch
 
@@ -303,9 +309,9 @@ class FusedAllGather(LinkKernel):
             last = int((before + rows) * row_waves - max(1, band * row_waves))
             return max(first, last) * cycles
 
-        blocks = min(link.sm_count, tile.units(*call.shape) * width)
+        blocks = min(link.sm_count, call.batch * down * across * width)
         deadlines = (0, *map(needed, range(1, link.size)))
         plan = schedule(0 if shares_a_tile else 1, deadlines, self._binding.chunks, blocks)
         gather.paced_burst, gather.slack_cycles = plan.burst, SLACK_CYCLES * plan.burst
         # The mainloop's warps send them, so that the others can start on their own work.
-        self._binding.plan(plan.urgent, plan.paced, blocks * tile.rows // _WARP_ROWS)
+        self._binding.plan(plan.urgent, plan.paced, blocks * tile.warps(call.gated))

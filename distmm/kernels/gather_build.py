@@ -12,10 +12,10 @@ from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import dtype_name
 from distmm.kernels.chunks import Gather
 from distmm.kernels.exchange import CPP_TYPES, BandOrder, TensorSink
-from distmm.kernels.local_writer import LocalWriter
+from distmm.kernels.local_writer import LocalWriter, built_in
 from distmm.kernels.tensors import Layout
 from distmm.kernels.tile import Tile
-from distmm.kernels.weights import MOST_WEIGHTS, ListStoreParams, WeightList
+from distmm.kernels.weights import MOST_WEIGHTS, WeightList, list_store_params
 
 
 class ArrivalOrder(Struct):
@@ -33,8 +33,9 @@ def all_gather_build(
     scaled: bool = False,
 ) -> Build:
     """Without a `store` it takes a list of weights. If `scaled`, it sends block scales."""
-    element = CPP_TYPES[out]
-    store = store or LocalWriter("writers/list_store.cuh", f"ListStore<{element}>", ListStoreParams)
+    element, one = CPP_TYPES[out], built_in(out, bool(tile.down))
+    listed = f"ListStore<{element}, {one.cpp}>", list_store_params(one.maps)
+    store = store or LocalWriter("writers/list_store.cuh", *listed)
     writer = f"AllGatherStore<{element}, {store.cpp}, {ranks}, {str(scaled).lower()}>"
     label = "all_gather_writer" if store.inlined else "all_gather"
     return gemm.gemm_build(
@@ -42,7 +43,7 @@ def all_gather_build(
         ("writers/all_gather.cuh", writer, _params(store.params)),
         store.maps,
         ArrivalOrder,
-        _loader(ranks, tile.cols // 2 * store.gated),
+        _loader(ranks, tile.cols // 2 * store.gated, bool(tile.down)),
         early=not store.inlined,
         inlined=store.inlined,
         name="distmm_all_gather",
@@ -56,7 +57,7 @@ def _params(store: type[Struct]) -> type[Struct]:
     members = fields(
         ("store", store),
         ("order", ArrivalOrder),
-        ("shape", gemm.Shape),
+        ("problem", gemm.Problem),
         ("result", TensorSink),
         ("gather", Gather),
     )
@@ -64,7 +65,7 @@ def _params(store: type[Struct]) -> type[Struct]:
 
 
 @cache
-def _loader(ranks: int, half: int) -> type[Struct]:
+def _loader(ranks: int, half: int, swapped: bool) -> type[Struct]:
     members = fields(
         ("a_map", TensorMap),
         ("gathered_maps", TensorMap * 2),
@@ -78,4 +79,4 @@ def _loader(ranks: int, half: int) -> type[Struct]:
         ("gathered_scales", gemm.Scale * 2),
         ("b_scales", gemm.Scale * MOST_WEIGHTS),
     )
-    return gemm.with_maps(f"GatherLoader<{ranks}, {half}>", members)
+    return gemm.with_maps(f"GatherLoader<{ranks}, {half}, {str(swapped).lower()}>", members)

@@ -187,7 +187,8 @@ class Gemm:
             return
         self._sms, tile = sms, self._tile
         if sms < self._chosen_for:  # a green context may not offer larger clusters
-            tile = tile._replace(splits=min(tile.splits, 2))
+            tile = tile._replace(splits=min(tile.splits, 2), sharing=(tile.sharing[0], 1))
+        self.problem.trim.down_shift = tile.sharing[1].bit_length() - 1
         if (cluster := tile.launch_cluster) != self._cluster:
             self._cluster, self.launch = cluster, self._launch_with(cluster=cluster)
         self.turns = self._units * tile.cluster * tile.splits  # of all blocks

@@ -84,6 +84,12 @@ def built_in(
     return LocalWriter(f"writers/{header}_store.cuh", cpp, ActivatedParams, maps, gated)
 
 
+def describe_for_trimmed(out: Tensor) -> tuple[tuple[Any, Any], Tensor]:
+    """As `describe_output`, with both of the descriptors that trimmed tiles need."""
+    pieces, target = describe_output(out, (_PIECE_ROWS,))
+    return (pieces, describe_target(target, (ROW_STEP,))), target
+
+
 class StoreBinding:
     """Keeps such a writer's descriptors and `params`, or a user's, aimed at a call's tensors."""
 
@@ -93,10 +99,7 @@ class StoreBinding:
         self._maps, self._params, self._user = maps, params, user
         self._trimmed, self._accumulates = bool(tile.down), call.accumulate
         cols = tile.cols // (1 + call.gated)
-        self._box = (
-            _PIECE_ROWS if tile.down else CELL_ROWS,
-            line_bytes(cols, call.out_dtype.itemsize),
-        )
+        self._box = CELL_ROWS, line_bytes(cols, call.out_dtype.itemsize)
         self._ragged = isinstance(call, GroupedCall)
         self._aim: object = None
         self.targets: list[tuple[int, int, int]] = []  # each one's address, pitch and row, in bytes
@@ -115,9 +118,10 @@ class StoreBinding:
         self._aim, self.targets, maps, stand_ins = None, [], self._maps, []
         parts = () if kept is None else kept.tensor_split(len(maps) - 1, -1)
         for i, tensor in enumerate((out, *parts)):
-            maps[i], target = describe_output(tensor, self._box)
             if self._trimmed:
-                maps[1] = describe_target(target, (ROW_STEP,))
+                maps[:], target = describe_for_trimmed(tensor)
+            else:
+                maps[i], target = describe_output(tensor, self._box)
             if self._ragged:
                 maps[i], size = describe_ragged(target, self._box), target.itemsize
                 self.targets.append(

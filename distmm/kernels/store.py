@@ -22,7 +22,7 @@ from distmm.kernels.tile import Tile
 from distmm.kernels.user_writer import no_tile_for, user_writer
 
 SHORT_K = 2048
-_FEW_DOWN, _BAND_COLS = 8, 1536
+_FEW_DOWN = 8
 
 
 @cache
@@ -47,9 +47,8 @@ def matmul_build(
 
 
 def _band(call: MatmulCall, tile: Tile, sms: int) -> int:
-    if tile.down:
-        # These bands run along N. With few tiles down M, each weight is read in just one wave.
-        return 1 if tile.down <= _FEW_DOWN else max(1, _BAND_COLS // (tile.cols * tile.sharing[1]))
+    if 0 < tile.down <= _FEW_DOWN:  # then each weight is read in just one wave
+        return tile.down
     # With a short K the result is most of the traffic, and memory takes long rows of it faster.
     return max(1, tile.band(sms) // (2 if call.k <= SHORT_K else 1))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from distmm.splits import ceil_div
 
 ROW_STEP = 8
+_WARP_LINES = 16
 
 
 class Tile(NamedTuple):
@@ -54,6 +55,18 @@ class Tile(NamedTuple):
             return down, ceil_div(n, self.cols)
         return ceil_div(m, self.rows * self.cluster), ceil_div(n, self.cols)
 
+    def height(self, m: int) -> int:
+        """Of the highest of a product's tiles."""
+        return ROW_STEP * ceil_div(m, ROW_STEP * self.grid(m, 1)[0]) if self.down else self.rows
+
+    def bands(self, gated: bool) -> int:
+        """How many times 16 columns of a trimmed tile each warp holds: both halves, if gated."""
+        return 2 if self.cols > 192 or gated else 1
+
+    def warps(self, gated: bool) -> int:
+        """That multiply."""
+        return (self.cols // self.bands(gated) if self.down else self.rows) // _WARP_LINES
+
     def units(self, batch: int, m: int, n: int) -> int:
         down, across = self.grid(m, n)
         return batch * down * across
@@ -62,4 +75,4 @@ class Tile(NamedTuple):
     def band(self, sms: int) -> int:
         """How many units down make one wave of them about square, as a power of two."""
         side = math.sqrt(sms * self.rows * self.cols)
-        return 1 << max(0, round(math.log2(side / (self.rows * self.cluster))))
+        return 1 << max(0, round(math.log2(side / (self.rows * self.cluster * self.sharing[0]))))

@@ -1,7 +1,8 @@
 """The host's side of a launch that multiplies by a list of weights: csrc/writers/list_store.cuh."""
 
 from collections.abc import Sequence
-from ctypes import c_int, c_uint8
+from ctypes import c_int
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ from distmm.jit.build import Struct
 from distmm.jit.tensor_map import TensorMap
 from distmm.kernels.call import MatmulCall, outer
 from distmm.kernels.exchange import Coord, TensorSink
-from distmm.kernels.gemm import Scale
-from distmm.kernels.local_writer import LocalStoreParams, StandIns
+from distmm.kernels.gemm import Scale, with_maps
+from distmm.kernels.local_writer import LocalStoreParams, StandIns, describe_for_trimmed
 from distmm.kernels.tensors import describe_alike, describe_output, describe_pair
 from distmm.kernels.tile import Tile
 from distmm.splits import round_up
@@ -34,14 +35,16 @@ class WeightList(Struct):
     _fields_ = (("starts", c_int * MOST_WEIGHTS),)
 
 
-class ListStoreParams(Struct):
-    _fields_ = (
-        ("maps", TensorMap * MOST_WEIGHTS),
+@cache
+def list_store_params(maps: int) -> type[Struct]:
+    """With so many descriptors of each result."""
+    members = (
+        ("maps", TensorMap * (MOST_WEIGHTS * maps)),
         ("weights", WeightList),
         ("any", LocalStoreParams),
         ("sinks", TensorSink * MOST_WEIGHTS),
-        ("_padding", c_uint8 * 24),
     )
+    return with_maps(f"ListStoreParams<{maps}>", members)
 
 
 def joined_width(widths: Sequence[int], cols: int) -> int:
@@ -90,6 +93,7 @@ class ListBinding:
         self._sinks = store.sinks[: len(widths)]
         for sink, n in zip(self._sinks, widths, strict=True):
             sink.extent = Coord(call.batch, call.m, n)
+        self._trimmed = len(store.maps) > MOST_WEIGHTS
         self._out_aim: object = None
 
     def store_to(self, weights: Sequence[Weight]) -> StandIns:
@@ -102,7 +106,10 @@ class ListBinding:
             return []
         self._out_aim, stand_ins = None, []
         for i, (weight, sink) in enumerate(zip(weights, self._sinks, strict=True)):
-            self._store.maps[i], target = describe_output(weight.out)
+            if self._trimmed:
+                self._store.maps[2 * i : 2 * i + 2], target = describe_for_trimmed(weight.out)
+            else:
+                self._store.maps[i], target = describe_output(weight.out)
             sink.data, sink.bias = target.data_ptr(), aim[i][2]
             sink.batch_stride, sink.row_stride = outer(target.stride())
             if target is not weight.out:

@@ -45,7 +45,9 @@ def several_tiles(compiler, tile, name, dtype, out_dtype, ks, seed=0, **options)
             check_matmul(rng, name, *shapes, dtype, out_dtype, CPU, **options)
 
 
-@pytest.mark.parametrize("tile", trimmed.GATED_TILES[not FULL :], ids=name_of)
+@pytest.mark.parametrize(
+    "tile", trimmed.offered("matmul", True)[1 :: 1 if FULL else 3], ids=name_of
+)
 def test_a_gated_activation_on_trimmed_tiles(compiler, tile):
     several_tiles(compiler, tile, "geglu", BF16, BF16, (77, 64, 8, 130))
     several_tiles(compiler, tile._replace(down=2, sharing=(2, 2)), "geglu", BF16, BF16, [300])
@@ -137,11 +139,13 @@ def test_a_missing_rank_leaves_nan_for_its_scales(compiler):
         expect(group, [1, 2], group.queue(call, [1, 2]), PeerTimeoutError, "^rank 0 didn't join")
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP8], ids=name_of)
-def test_a_gated_gather(compiler, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "tile"), [(BF16, SMALL), (FP8, SMALL), (BF16, WIDE._replace(down=2))], ids=name_of
+)
+def test_a_gated_gather(compiler, dtype, tile):
     """On a mirror, the gathered rows are this rank's, repeated."""
     rng = random.Random(0)
-    with mirror(compiler, SMALL) as (_, group):
+    with mirror(compiler, tile) as (_, group):
         for m, n in ((3, 128), (70, 256), (64, 128)):
             a, scale_a, exact = random_rows(rng, (m, 300), dtype, CPU, "blocks")
             layer = random_layer(rng, "swiglu", (300, n), dtype, BF16, CPU, "blocks", FP32)
@@ -149,9 +153,10 @@ def test_a_gated_gather(compiler, dtype):
             assert_rounded_once(result, layer.inputs(exact.repeat(RANKS, 1)), "swiglu")
 
 
-def test_a_users_writer_narrows_a_gather(compiler, tmp_path):
+@pytest.mark.parametrize("tile", [WIDE, Tile(128, 192, 1)], ids=["that suits", "that is replaced"])
+def test_a_users_writer_narrows_a_gather(compiler, tmp_path, tile):
     writer = writers.narrow_writer(tmp_path, 2)
-    with mirror(compiler, WIDE) as (gpu, group):
+    with mirror(compiler, tile) as (gpu, group):
         a, b, product = gpu.operands(2, 70, 200)
         result, gathered = distmm.all_gather_matmul(
             a[0], b, group, writer=writer, return_gathered=True

@@ -1,4 +1,4 @@
-"""The all-gather's packets, lists of weights and splits of K, under the ISA's ordering rules."""
+"""The all-gather's packets, lists of weights and clusters, under the ISA's ordering rules."""
 
 from dataclasses import replace
 
@@ -14,10 +14,11 @@ from distmm.kernels.chunks import DeviceGather, Transfer
 from .collectives import AllGather, Collectives, Reduction
 from .machine import Held, ModelError
 from .test_planted_faults import WRONG_RESULT, check_fault, fault, race, without
-from .workloads import PORTABLE, SMALL, Product, Scatter, expect
+from .workloads import PORTABLE, SMALL, TRIMMED, Product, Scatter, expect
 
 RANKS = 3
 SPLIT = SMALL._replace(splits=2)
+SHARING = TRIMMED._replace(down=4, sharing=(2, 2))
 # Rank 0 has two chunks, the last rank's second is all padding, and the one between has no rows.
 UNEVEN = AllGather(Product(1, 40, 72, 136, bias=True), (33, 0, 7), keeps=True, packets=True)
 BATCHES = AllGather(Product(2, 6, 8, 136), (2, 2, 2), packets=True)
@@ -26,7 +27,9 @@ LIST = AllGather(Product(2, 70, 72, 16, bias=True), (24, 23, 23), other_widths=(
 
 def group_of(compiler, seed, kernels=(SMALL, PORTABLE, SPLIT), timeout=600):
     """The rank with the portable kernel stands for one whose n is zero."""
-    sms = [(x.splits if x else 1) * (1 + (rank + seed) % 2) for rank, x in enumerate(kernels)]
+    sms = [
+        (x.launch_cluster if x else 1) * (1 + (rank + seed) % 2) for rank, x in enumerate(kernels)
+    ]
     return Collectives(compiler, seed, kernels, sms, timeout)
 
 
@@ -105,6 +108,28 @@ def test_each_weight_of_a_list_has_its_scales(compiler):
     product = Product(2, 9, 72, 16, torch.float8_e4m3fn)
     with group_of(compiler, 0, [SMALL] * RANKS) as group:
         group.check(AllGather(product, (3, 3, 3), other_widths=(8, 72)))
+
+
+@pytest.mark.parametrize("counts", [(30, 30, 30), (83, 0, 7), (0, 90, 0)], ids=str)
+def test_trimmed_tiles_beside_whole_ones(compiler, counts):
+    """Some tiles have one rank's rows, and some have those of several."""
+    kernels = SHARING, SMALL, TRIMMED._replace(down=5)
+    for seed in range(RANKS):
+        call = AllGather(Product(1 + seed % 2, 90, 104, 200, bias=True), counts, keeps=seed == 0)
+        with group_of(compiler, seed, kernels[seed:] + kernels[:seed]) as group:
+            group.gpus[0].delay_ns = 10_000_000
+            group.check(call, replace(call, packets=True), call)
+
+
+@pytest.mark.parametrize("held", [None, Held(4)], ids=["all present", "blocks missing"])
+def test_a_missing_rank_leaves_nan_in_all_trimmed_tiles(compiler, held):
+    call = AllGather(Product(1, 90, 232, 72), (50, 33, 7))
+    with Collectives(compiler, 0, [SHARING] * RANKS, [8] * RANKS, 0.1) as group:
+        group.reserve(call)
+        for gpu in group.gpus:
+            gpu.held = held
+        outputs = group.queue(call, [0, 1]) + group.queue(call, [0, 1])
+        expect(group, [0, 1], outputs, PeerTimeoutError, "^rank 2 didn't join")
 
 
 def in_packets(compiler, seed):

@@ -85,6 +85,10 @@ def test_a_collective_in_pairs(compiler):
     check_collective(compiler, PAIRED, Reduction(Scatter(Product(5, 140, 40, 8), ROWS)))
 
 
+def test_an_all_gather_whose_trimmed_tiles_share_their_rows(compiler):
+    check_collective(compiler, TRIMMED._replace(down=7, sharing=(1, 2)), CALLS["all-gather"])
+
+
 @pytest.mark.parametrize("call", ["reduce-scatter", "all-gather"])
 def test_a_collective_that_splits_k(compiler, call):
     check_collective(compiler, SPLIT, CALLS[call])

@@ -321,7 +321,7 @@ def short_k(s):
     yield "three warpgroups", exactly(2176, 2048, 1024)
 
 
-@threshold((MATMUL,), FUSED, device="cuda", large=True)
+@threshold((MATMUL, GATHER), FUSED, device="cuda", large=True)
 def trimmed_tiles(s):
     """M is shared out in steps of 8 rows, between tiles of one height or of two."""
     for m in (272, 273, 1100):

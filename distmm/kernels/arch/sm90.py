@@ -9,7 +9,7 @@ from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.register import register_architecture
-from distmm.kernels.arch.sm90_cycles import estimate
+from distmm.kernels.arch.sm90_cycles import estimate, in_any_layout
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import GroupedCall, MatmulCall, typical_experts
 from distmm.kernels.exchange import CPP_TYPES
@@ -18,7 +18,6 @@ from distmm.splits import ceil_div, round_up
 
 # Stands in for a reduction's K, so that ranks that differ in K take one kernel.
 _USUAL_K = 4096
-_WIDEST_COLS, _WIDEST_IN_GATHER = 256, 0.94
 # For each use, the most rows of a tile, the most blocks in its cluster, and whether it may split K.
 _USES = {
     "matmul": (192, 1, True),  # a cluster gains nothing unless the writer sends
@@ -45,10 +44,8 @@ class Hopper(Architecture):
     def mainloop(self, dtype: torch.dtype, tile: Tile) -> str:
         rows, cols, element = tile.rows, tile.cols, CPP_TYPES[dtype]
         if tile.down:
-            # A thread holds both halves of a gated tile.
-            bands = 2 if cols > 192 or self.traits.gated else 1
             shape = f"TileShape<{cols}, {rows}, 1, false, true>"
-            return f"TrimmedMainloopSm90<{element}, {shape}, {bands}>"
+            return f"TrimmedMainloopSm90<{element}, {shape}, {tile.bands(self.traits.gated)}>"
         shape = self.tile_shape(tile, tiles.most_splits(tile) > 1)
         if not (scales := self.traits.block_scales):
             return f"MainloopSm90<{element}, {shape}>"
@@ -57,8 +54,7 @@ class Hopper(Architecture):
         return f"MainloopSm90<{element}, {shape}, {scaling}>"
 
     def tiles(self, dtype: torch.dtype, use: str) -> tuple[Tile, ...]:
-        trims = use == "matmul" and dtype.itemsize == 2
-        return _tiles(dtype.itemsize, use) + trimmed.TILES * trims
+        return _tiles(dtype.itemsize, use) + trimmed.offered(use) * (dtype.itemsize == 2)
 
     def choose(self, call: MatmulCall, stored: torch.dtype, sms: int) -> Tile:
         use = call.operation
@@ -66,31 +62,33 @@ class Hopper(Architecture):
             use = "all_gather_writer" if use == "all_gather_matmul" else "writer"
         if isinstance(call, GroupedCall):
             use, call = call.operation, typical_experts(call)
-        limit = tiles.LARGEST_CLUSTER if _USES[use][2] and not call.batch_invariant else 1
+        limit = tiles.LARGEST_CLUSTER if _USES[use][2] else 1
         if limit > 2 and sms != driver.gpu(call.device.index).sm_count:
             limit = 2  # a green context may not offer larger clusters
+        trims = not (call.keeps_input or call.accumulate) and bool(trimmed.offered(use))
         # Neighbouring M have the same grids and share one choice, which takes long to make.
         m = call.m if call.m <= 64 else round_up(call.m, 16 if call.m <= 1024 else 64)
         if use == "matmul" and m % 64 == 0 and m > call.m:
             m -= 1  # the choice of a trimmed tile asks whether M is a multiple of 64
         sizes = call.batch, m, call.n, call.k, call.dtype.itemsize, stored.itemsize, sms
         by_column = call.block_scales is not None and call.block_scales.cols == 1
-        trims = use == "matmul" and not (call.keeps_input or call.accumulate)
-        return _choose(use, limit, sizes, call.gated, by_column, trims, bool(call.writer))
+        limits = 1 if call.batch_invariant else limit, limit * trims
+        return _choose(use, *limits, sizes, call.gated, by_column, bool(call.writer))
 
     def least_cycles(self, call: MatmulCall, tile: Tile) -> int:
         k_blocks = ceil_div(call.k * call.dtype.itemsize, tiles.K_BLOCK_BYTES)
-        return k_blocks // tile.splits * tiles.k_block_cycles(tile)
+        each = tiles.k_block_cycles(tile) * tile.height(call.m) // tile.rows
+        return k_blocks // tile.splits * each
 
 
 @lru_cache(4096)
 def _choose(
     use: str,
     split_limit: int,
+    sharing_limit: int,  # zero where tiles can't be trimmed
     sizes: tuple[int, ...],
     gated: bool,
     by_column: bool,
-    trims: bool,
     hooks: bool,
 ) -> Tile:
     work = tiles.Work(*sizes)
@@ -102,20 +100,15 @@ def _choose(
     if use == "grouped_matmul":
         offered = _for_experts(work, offered)
     elif use in ("matmul", "all_gather_matmul"):
-        if work.itemsize == work.stored_itemsize == 2 and work.m > 64:
+        if work.itemsize == work.stored_itemsize == 2 and (use == "matmul" or work.m > 64):
             found = list(tiles.candidates(work, offered, split_limit))
-            others = trimmed.GATED_TILES if gated else trimmed.TILES
-            found += trimmed.candidates(work, split_limit, others * trims)
-            return min(found, key=partial(estimate if use == "matmul" else _in_gather, work))
+            found += trimmed.candidates(work, sharing_limit, trimmed.offered(use, gated))
+            return min(found, key=partial(in_any_layout if use == "matmul" else estimate, work))
     elif use != "grouped_outer":
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
+        if work.itemsize == 2:
+            return min(tiles.candidates(work, offered, split_limit), key=partial(estimate, work))
     return tiles.choose(work, offered, split_limit)
-
-
-def _in_gather(work: tiles.Work, tile: Tile) -> float:
-    """Over several waves, narrower tiles lose more beside an all-gather's traffic than alone."""
-    gains = tile.cols == _WIDEST_COLS and tile.units(*work[:3]) >= 2 * work.sms
-    return estimate(work, tile) * (_WIDEST_IN_GATHER if gains else 1)
 
 
 def _for_experts(work: tiles.Work, offered: tuple[Tile, ...]) -> tuple[Tile, ...]:

@@ -48,7 +48,7 @@ _PROMOTION_CYCLES = 72
 _IDLE_REFUND = 0.125
 # Only writers that send are offered a cluster, which leaves their stores fewer loads to hold up.
 _CLUSTER_GAIN = 0.97
-_THIRD_WARPGROUP_COST = 1.02
+_LONE_WARPGROUP_COST, _THIRD_WARPGROUP_COST = 1.01, 1.02
 
 
 class Work(NamedTuple):
@@ -136,6 +136,8 @@ def _cycles(work: Work, tile: Tile) -> float:
         # Rows go in pairs, 8 apart.
         exchanged = (tile.splits - 1) * min(2 * rows, tile.rows) * tile.cols * 4
         cycles += _EXCHANGE_CYCLES + exchanged / _EXCHANGE_RATE
+    if tile.rows == 64 < m:
+        cycles *= _LONE_WARPGROUP_COST
     if tile.rows > 128:
         cycles *= _THIRD_WARPGROUP_COST
     return float(cycles * (_CLUSTER_GAIN if tile.cluster > 1 else 1))

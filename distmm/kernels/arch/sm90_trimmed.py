@@ -1,6 +1,7 @@
 """The trimmed tiles of csrc/gemm/trimmed_sm90.cuh, and how they can cover a product."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from distmm.kernels.arch.sm90_tiles import Work
 from distmm.kernels.tile import ROW_STEP, Tile
@@ -17,17 +18,25 @@ TILES = tuple(
     )
     for rows in heights
 )
-GATED_TILES = tuple(tile for tile in TILES if tile.cols == 256)
 HEIGHTS = 8
-SHARINGS = ((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (2, 4))
+SHARINGS = ((1, 1), (2, 1), (1, 4), (2, 2), (2, 4))
 # How many numbers of waves are tried for each kernel, from its fewest on.
 _WAVES = 3
 
 
-def candidates(work: Work, cluster_limit: int, offered: Sequence[Tile] = TILES) -> Iterator[Tile]:
+@cache
+def offered(use: str, gated: bool = False) -> tuple[Tile, ...]:
+    found = TILES if use in ("matmul", "all_gather_matmul") else ()
+    if use == "all_gather_matmul":  # which needs the registers of every warp, and many rows
+        found = tuple(x for x in found if x.cols != 192 and x.rows > 64 and x[:2] != (192, 256))
+    # A thread holds both halves of a gated tile, each 64 columns for its warpgroup.
+    return tuple(x for x in found if not gated or (x.cols % 128 == 0 and x.rows <= 192))
+
+
+def candidates(work: Work, cluster_limit: int, kernels: Sequence[Tile] = TILES) -> Iterator[Tile]:
     batch, m, n, *_, sms = work
     steps = ceil_div(m, ROW_STEP)
-    for tile in offered:
+    for tile in kernels:
         rows, cols = tile[:2]
         across, fewest = ceil_div(n, cols), ceil_div(m, rows)
         # With more tiles than this, a lower kernel serves.
@@ -46,4 +55,15 @@ def candidates(work: Work, cluster_limit: int, offered: Sequence[Tile] = TILES) 
 
 
 def blocks_on(sms: int, cluster: int) -> int:
+    """How many run at once. An H100's groups of SMs hold 120 blocks in clusters of 4 or 8."""
     return sms - sms % cluster if cluster <= 2 else sms * 10 // 11 // cluster * cluster
+
+
+def mean_rows(tile: Tile, m: int, waves: int = 1) -> float:
+    """That the busiest block multiplies for a tile. Trimmed tiles have two heights."""
+    if not tile.down:
+        return tile.rows
+    steps, down = ceil_div(m, ROW_STEP), tile.grid(m, 1)[0]
+    # The more waves, the nearer that block comes to their mean.
+    mean = steps / down + (ceil_div(steps, down) - steps / down) / waves
+    return ROW_STEP * max(mean, tile.rows // ROW_STEP - HEIGHTS + 1)
