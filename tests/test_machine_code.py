@@ -185,16 +185,16 @@ def test_the_other_writers_spill_nothing_and_fence_their_flags(compile_to):
     options = ("--arch", "sm_90a", "--operation", *names)
     folder = compile_to(*options, program=[SAMPLE])
     check_waits_for_the_last_launch(folder)
-    for log in texts(folder, "*.log", 9):
+    for log in texts(folder, "*.log", 10):
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
         assert "Performance Loss" not in log and "warning" not in log
-    for ptx in texts(folder, "reduce_scatter_*.ptx", 3) + texts(folder, "all_gather-*.ptx", 1):
+    gathers = texts(folder, "all_gather-*.ptx", 2)  # with a whole tile, and with a trimmed one
+    for ptx in texts(folder, "reduce_scatter_*.ptx", 3) + gathers:
         stream = " ".join(instructions(ptx))
         fence = "fence.acq_rel" if "release 12.6" in ptx else "fence.acquire"
         assert stream.count(f"{fence}.sys bar.warp.sync") == stream.count(f"{fence}.sys") > 0
-    (ptx,) = texts(folder, "all_gather-*.ptx", 1)
     # One is the loader's, and one precedes the NaNs of a fault.
-    assert instructions(ptx).count("fence.proxy.async.global") >= 2
+    assert all(instructions(ptx).count("fence.proxy.async.global") >= 2 for ptx in gathers)
 
 
 @pytest.mark.parametrize("compile_to", [12], ids="NVRTC {}".format, indirect=True)
