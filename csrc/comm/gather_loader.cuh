@@ -89,6 +89,7 @@ struct GatherLoader {
     if (!ptx::warp_ballot(came)) {
       state.fail();      // the block goes on with any rows, and then spoils its tiles
       ptx::fence_sys();  // the fault's record precedes the loads that its cluster may use
+      ptx::warp_sync();
       return own;
     }
     ptx::fence_proxy_async_global();  // the rows' plain stores precede TMA's reads
