@@ -80,11 +80,11 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   // The load warp can ask for the first operands while another warp makes the barriers.
   constexpr bool finds_tile = requires { loads.find_tile(); };
   constexpr bool prefetches =
-      finds_tile && requires { Mainloop::prefetch(loader.source({}), loads); };
+      finds_tile && requires { Mainloop::prefetch(loader.source({}), loads, 0); };
   if constexpr (prefetches) {
     if (ptx::warp_index() == Config::load_warp && !loads.done()) {
       loads.find_tile();
-      Mainloop::prefetch(loader.source(loads.tile()), loads);
+      Mainloop::prefetch(loader.source(loads.tile()), loads, problem.early_k);
     }
   }
   // Up to here the launch before may still be running, and writing the operands.

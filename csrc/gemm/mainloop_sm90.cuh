@@ -99,10 +99,10 @@ struct MainloopSm90 {
 
   // On the load warp, before `enter`: asks L2 for the first operands.
   template <class Source, LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk) {
+  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, int end) {
     if (!ptx::elect_one()) return;
     from.a.prefetch(walk.split() * stage_k);
-    prefetch_weights<Element, Tile::cols, kHopperKBlocks<Tile>>(from.b, walk);
+    prefetch_weights<Element, Tile::cols, kHopperKBlocks<Tile>>(from.b, walk, end);
   }
 
   // On every thread, after one has called the `init` of all shared memory.

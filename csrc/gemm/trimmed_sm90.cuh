@@ -33,9 +33,9 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
   using Pipeline = TrimmedPipeline<Tile, warps, Bytes, Guest>;
 
   template <class Source, LoadWalk Walk>
-  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk) {
+  DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, int end) {
     if (!ptx::elect_one()) return;
-    prefetch_weights<Element, Tile::rows, kHopperKBlocks<Tile>>(from.a, walk);
+    prefetch_weights<Element, Tile::rows, kHopperKBlocks<Tile>>(from.a, walk, end);
     from.b.prefetch(0);
   }
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Up to here every M is surveyed. Beyond, the ends of each run of rows stand for it if they agree.
 _DENSE_ROWS = 1024
 _RUN_ROWS = 64
-_COMPILE_THREADS = 16
+_COMPILE_THREADS = 8  # with 16, NVRTC took longer
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> select.Explanation:

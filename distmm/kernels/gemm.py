@@ -16,11 +16,14 @@ from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import MatmulCall
 from distmm.kernels.exchange import BandOrder
 from distmm.kernels.spec import KernelSpec
-from distmm.kernels.tensors import Layout, describe_operand, describe_pair
+from distmm.kernels.tensors import PANEL_SIDE, Layout, describe_operand, describe_pair
 from distmm.kernels.tile import ROW_STEP, Tile
 from distmm.splits import ceil_div
 
 _MAP_BYTES = sizeof(TensorMap)
+# Of weights that a block prefetches: usually, and for a narrow tile with a long K. Its first loads
+# queue behind those, which costs time unless the launch has started early.
+_EARLY_BYTES = 32 << 10, 64 << 10
 
 
 def with_maps(name: str, members: Sequence[tuple[str, Any]]) -> type[Struct]:
@@ -90,6 +93,7 @@ class Problem(Struct):
         ("shape", Shape),
         ("alpha", c_float),
         ("streams_weights", c_int),
+        ("early_k", c_int),
         ("trim", Trim),
         ("queues", c_uint64),
     )
@@ -139,6 +143,11 @@ def _streams_weights(call: MatmulCall, tile: Tile, sms: int) -> bool:
     return one_wave or call.batch * tile.grid(call.m, call.n)[0] == 1
 
 
+def _early_k(call: MatmulCall, tile: Tile) -> int:
+    usual, most = (x * tile.splits // (tile.cols * call.dtype.itemsize) for x in _EARLY_BYTES)
+    return min(call.k, most if tile.cols == PANEL_SIDE and call.k >= 3 * most else usual)
+
+
 class Gemm:
     """One tile shape's launch for one call."""
 
@@ -163,7 +172,8 @@ class Gemm:
         else:
             trim, used_cols, last_col = Trim(), cols, n - n % cols
         shape = Shape(call.batch, *sides, max(call.k, 1))
-        self.problem = Problem(shape, call.alpha, _streams_weights(call, tile, sms), trim)
+        hints = _streams_weights(call, tile, sms), _early_k(call, tile)
+        self.problem = Problem(shape, call.alpha, *hints, trim)
         edge_rows = edge_cols = 0
         if isinstance(loader, TensorLoader):
             if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole

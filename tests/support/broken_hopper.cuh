@@ -25,7 +25,8 @@ struct Forgetful : Mainloop {
   using Borrowing = Forgetful;  // else the kernel would take the sound one
 
   template <class Shared, class Walk, class BeginTile>
-  DISTMM_DEVICE static void load(Shared& shared, const Problem& problem, Walk walk, BeginTile&& begin_tile) {
+  DISTMM_DEVICE static void load(Shared& shared, const Problem& problem, Walk walk,
+                                 BeginTile&& begin_tile) {
     Mainloop::load(shared, problem, FirstStageOnly<Walk>{walk}, begin_tile);
   }
 
