@@ -293,7 +293,7 @@ def bursts(s):
     yield "two chunks a warp", exactly(3300 // s.ranks * s.ranks, 8, s.depth(8192))
 
 
-# Between them they take every tile, on all of an H100's SMs, a half and a third.
+# Between them they take every whole tile, on all of an H100's SMs, a half and a third.
 _EVERY_TILE = [(1530, 1032), (2040, 1528), (2040, 264), (130, 4360), (130, 8200), (760, 4360)]
 _EVERY_TILE += [(250, 1032), (2300, 2040), (2300, 3064), (1020, 1032), (3070, 2040)]
 
