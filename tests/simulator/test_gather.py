@@ -132,6 +132,28 @@ def test_a_missing_rank_leaves_nan_in_all_trimmed_tiles(compiler, held):
         expect(group, [0, 1], outputs, PeerTimeoutError, "^rank 2 didn't join")
 
 
+def one_block_gives_up(compiler, seed):
+    """On rank 0, one block's wait for its rows runs out, and the rest of its cluster's don't."""
+    times_out = "params.gather.call.wait([] { return 4u; }, state.epoch, 0, pause)"
+    impatient = compiler.patched(
+        "comm/gather_loader.cuh",
+        r"(?=GatherChunks<Ranks>::wait)",
+        f"(params.gather.call.rank != 0 || ptx::block_index() != 1 || {times_out}) && ",
+    )
+    call = AllGather(Product(1, 90, 104, 72), (7, 50, 33))
+    with Collectives(impatient, seed, [SHARING] * RANKS, [4] * RANKS) as group:
+        group.reserve(call)
+        group.gpus[0].delay_ns = 10_000_000
+        outputs = group.queue(call)
+        expect(group, [0], [], PeerTimeoutError, "^rank 2 didn't join")
+        for output in outputs:
+            output.check_is_right_or_nan()
+
+
+def test_a_block_that_gives_up_spoils_the_tiles_that_share_its_loads(compiler):
+    one_block_gives_up(compiler, 0)
+
+
 def in_packets(compiler, seed):
     with group_of(compiler, seed) as group:
         group.check(UNEVEN, BATCHES, UNEVEN)
@@ -158,6 +180,11 @@ FAULTS = {
         in_packets,
         f"the next launch would find it used|{WRONG_RESULT}",
         (PACKETS, r"return chunk.bytes > 0 \|\|", "return true ||"),
+    ),
+    "a cluster that overlooks one block's timeout": fault(
+        one_block_gives_up,
+        WRONG_RESULT,
+        ("writers/all_gather.cuh", r"params.gather.call.has_failed\(\)", "false"),
     ),
     "the true bits left out": fault(
         any_bits, WRONG_RESULT, (PACKETS, r"1, bits, split", "1, ~0u, split")
