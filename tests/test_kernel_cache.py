@@ -7,13 +7,17 @@ import signal
 import stat
 import time
 from dataclasses import replace
+from itertools import groupby
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import distmm
 from distmm.comm.control import Call
 from distmm.comm.device_link import BARRIER
-from distmm.jit import build, cache, nvrtc
+from distmm.core import prepare
+from distmm.jit import build, cache, launch, nvrtc
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -103,6 +107,18 @@ def test_the_key_covers_the_architecture_and_every_header(tmp_path, monkeypatch,
     monkeypatch.setattr(cache, "include_directory", lambda: headers)
     load()
     assert compiles() == 3
+
+
+def test_prepare_begins_with_the_kernels_that_compile_longest(monkeypatch):
+    name, begun, loaded = "all_gather_matmul", [], []
+    kernel = distmm.select(name, distmm.Device("gpu", "cuda", "sm_90a"))
+    builds = set(kernel.builds(name, torch.bfloat16, 8))
+    monkeypatch.setattr(prepare, "_COMPILE_THREADS", 1)
+    monkeypatch.setattr(cache, "compiled", lambda build, arch: begun.append(build.label))
+    monkeypatch.setattr(launch, "load", lambda gpu, build: loaded.append(build))
+    prepare._load(SimpleNamespace(arch="sm_90a"), builds)
+    assert [key for key, _ in groupby("trimmed" in label for label in begun)] == [True, False]
+    assert len(loaded) == len(builds) and set(loaded) == builds
 
 
 def test_a_mirror_that_differs_from_its_struct_does_not_compile():

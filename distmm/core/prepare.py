@@ -157,5 +157,6 @@ def _with_rows(call: MatmulCall, m: int) -> Demands:
 
 
 def _load(gpu: driver.Gpu, builds: set[Build]) -> None:
-    for build, _ in zip(builds, cache.compile_all(builds, gpu.arch, _COMPILE_THREADS), strict=True):
+    order = sorted(builds, key=lambda build: not build.slow)
+    for build, _ in zip(order, cache.compile_all(order, gpu.arch, _COMPILE_THREADS), strict=True):
         launch.load(gpu, build)

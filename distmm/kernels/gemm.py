@@ -133,6 +133,7 @@ def gemm_build(
         shared_bytes="sizeof(Chosen::Shared)",
         cluster=tile.cluster,
         early=early,
+        slow=bool(tile.down),  # it has a mainloop for each of its heights
         **others,
     )
 
