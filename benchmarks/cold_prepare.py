@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import distmm
+from distmm.bench.shapes import Shape
 
 RANKS, ROWS = 8, 8192
 # Each collective, with the N and the K of the rank's weight.
@@ -27,9 +28,9 @@ LAYER: tuple[tuple[Callable[..., Any], int, int], ...] = (
 
 def seconds(group: distmm.Group, function: Callable[..., Any], n: int, k: int) -> float:
     rows = ROWS // RANKS if function is distmm.all_gather_matmul else ROWS
-    a, weight = (torch.zeros(x, k, dtype=torch.bfloat16, device=group.device) for x in (rows, n))
+    a, b = Shape(rows, n, k).operands(group.device, torch.bfloat16)
     start = time.perf_counter()
-    group.prepare(function, a, weight.T, group)
+    group.prepare(function, a, b, group)
     return time.perf_counter() - start
 
 

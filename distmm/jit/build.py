@@ -42,7 +42,7 @@ class Build:
     defines: tuple[str, ...] = ()  # macros that the headers see
     inlined: str = ""  # the text of headers from outside the tree
     label: str = field(default="", compare=False)  # names the files of `distmm compile --out`
-    slow: bool = field(default=False, compare=False)  # to compile, so that it is begun first
+    slow: bool = field(default=False, compare=False)  # to compile, so `prepare` begins with it
 
     def source(self) -> str:
         names = [f"p{i}" for i in range(len(self.parameters))]
