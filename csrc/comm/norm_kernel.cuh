@@ -44,8 +44,10 @@ DISTMM_DEVICE void norm_kernel(const NormOfSum& job) {
     }
     return loaded;
   };
-  row.template write<kInFlight, kInFlight>(
-      load, [](const Loaded& loaded, int i, int) { return loaded.words[i]; });
+  const auto nth = [](const Loaded& loaded, int i, int) { return loaded.words[i]; };
+  if (!row.template write_from_registers<kInFlight>(load, nth)) {
+    row.template write<kInFlight, kInFlight>(load, nth);
+  }
 }
 
 }  // namespace distmm

@@ -39,25 +39,72 @@ struct NormedRow {
   // on, and `sum(loaded, i, col)` makes the ith of them.
   template <int Summed, int Scaled, class Load, class SumOf>
   DISTMM_DEVICE void write(Load&& load, SumOf&& sum) const {
-    Welford<Sum> moments = sum_row<Summed>(load, sum);
-    if (norm.centred) {
-      moments = team.join(moments);
-    } else {
-      moments.m2 = team.join(reduction::Sum<Sum>{moments.m2}).value;
+    auto moments = Welford<Sum>::identity();
+    DISTMM_NO_UNROLL
+    for (int first = first_col(); first < sink.extent.col; first += Summed * stride()) {
+      Words h[Summed];
+      sum_some(first, load, sum, h, moments);
     }
-    const Sum scale = ptx::reciprocal_sqrt(moments.m2 / sink.extent.col + Sum(norm.eps));
-    if (sizeof(Sum) != sizeof(Out) && norm.wide_weights) {
-      scale_row<Sum, Scaled / 4, true>(moments.mean, scale);
-    } else if (norm.bias) {
-      scale_row<Out, Scaled / 2, true>(moments.mean, scale);
-    } else {
-      scale_row<Out, Scaled, false>(moments.mean, scale);
-    }
+    const Scaling scaling = join(moments);
+    with_weights<Scaled>([&](auto weights) {
+      DISTMM_NO_UNROLL
+      for (int first = first_col(); first < end_col(); first += weights.count * stride()) {
+        Words h[decltype(weights)::count]{};
+        weights = {};
+        for_each_vector<decltype(weights)::count>(first, sink.extent.col, [&](int i, int col) {
+          h[i] = load_words<N>(sink.address<Out>(at) + col);
+          weights.load(norm, i, col);
+        });
+        scale_some(first, h, weights, scaling);
+      }
+    });
+  }
+
+  // The same with one round of loads, where a lane can hold its vectors and their weights. Returns
+  // false, with nothing done, if they are too many.
+  template <int Held, class Load, class SumOf>
+  DISTMM_DEVICE bool write_from_registers(Load&& load, SumOf&& sum) const {
+    bool fits = false;
+    with_weights<Held>([&](auto weights) {
+      if (!(fits = sink.extent.col <= weights.count * stride())) return;
+      for_each_vector<decltype(weights)::count>(
+          first_col(), sink.extent.col, [&](int i, int col) { weights.load(norm, i, col); });
+      Words h[decltype(weights)::count]{};
+      auto moments = Welford<Sum>::identity();
+      sum_some(first_col(), load, sum, h, moments);
+      scale_some(first_col(), h, weights, join(moments));
+    });
+    return fits;
   }
 
  private:
   static constexpr bool kQuantizes = is_same<Normed, e4m3>;
   using Values = Vector<Sum, N>;
+
+  struct Scaling {
+    Sum mean, scale;
+  };
+
+  // For `Count` of a lane's vectors.
+  template <class Weight, int Count, bool MayHaveBias>
+  struct Weights {
+    static constexpr int count = Count;
+    WordsOf<Weight, N> factors[Count], biases[Count];
+
+    DISTMM_DEVICE void load(const Norm& norm, int i, int col) {
+      factors[i] = load_words<N>(static_cast<const Weight*>(norm.weight) + col);
+      if (MayHaveBias && norm.bias) {
+        biases[i] = load_words<N>(static_cast<const Weight*>(norm.bias) + col);
+      }
+    }
+  };
+
+  DISTMM_DEVICE int first_col() const { return team.thread() * N; }
+  DISTMM_DEVICE int stride() const { return team.threads() * N; }
+  // Of the second pass, in which a warp quantises together.
+  DISTMM_DEVICE int end_col() const {
+    return sink.extent.col + (kQuantizes ? team.thread() % kWarpSize * N : 0);
+  }
 
   DISTMM_DEVICE const Out* residual() const {
     return row_of(static_cast<const Out*>(norm.residual), norm.residual_strides, at);
@@ -89,87 +136,91 @@ struct NormedRow {
     return {Sum(count), mean, m2};
   }
 
-  // Writes the thread's share of h, and returns its moments: about zero, unless `centred`.
-  template <int Count, class Load, class SumOf>
-  DISTMM_DEVICE Welford<Sum> sum_row(Load& load, SumOf& sum) const {
-    const int stride = team.threads() * N, cols = sink.extent.col;
-    const Out* const others = residual();
-    Out* const h = sink.address<Out>(at);
-    auto moments = Welford<Sum>::identity();
-    DISTMM_NO_UNROLL
-    for (int first = team.thread() * N; first < cols; first += Count * stride) {
-      const int count = ceil_div(cols - first, stride);
-      Words added[Count]{};
-      DISTMM_UNROLL
-      for (int i = 0; i < Count; ++i) {
-        if (norm.residual && i < count) added[i] = load_words<N>(others + first + i * stride);
-      }
-      const auto loaded = load(first, count);
-      DISTMM_UNROLL
-      for (int i = 0; i < Count; ++i) {
-        if (i >= count) break;
-        const int col = first + i * stride, inside = lesser(N, cols - col);
-        Words words = sum(loaded, i, col);
-        if (norm.residual) words = add(words, added[i]);
-        store_words(h + col, words);
-        Values x = ptx::widen_vector<Sum, Out>(words);
-        if (inside < N) {
-          DISTMM_UNROLL
-          for (int j = 0; j < N; ++j) x[j] = j < inside ? x[j] : 0;
-        }
-        if (norm.centred) {
-          moments.join(moments_of(x, inside));
-        } else {
-          DISTMM_UNROLL
-          for (int j = 0; j < N; ++j) moments.m2 += x[j] * x[j];
-        }
-      }
+  // Calls `visit(i, col)` for a lane's next `Count` vectors that start before `end`.
+  template <int Count, class Visit>
+  DISTMM_DEVICE void for_each_vector(int first, int end, Visit&& visit) const {
+    DISTMM_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if (first + i * stride() >= end) break;
+      visit(i, first + i * stride());
     }
-    return moments;
+  }
+
+  // Writes some of the lane's share of h, and adds their moments: about zero, unless `centred`.
+  template <int Count, class Load, class SumOf>
+  DISTMM_DEVICE void sum_some(int first, Load& load, SumOf& sum, Words (&h)[Count],
+                              Welford<Sum>& moments) const {
+    const int cols = sink.extent.col, count = ceil_div(cols - first, stride());
+    Words added[Count]{};
+    DISTMM_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if (norm.residual && i < count) added[i] = load_words<N>(residual() + first + i * stride());
+    }
+    const auto loaded = load(first, lesser(count, Count));
+    for_each_vector<Count>(first, cols, [&](int i, int col) {
+      const int inside = lesser(N, cols - col);
+      h[i] = sum(loaded, i, col);
+      if (norm.residual) h[i] = add(h[i], added[i]);
+      store_words(sink.address<Out>(at) + col, h[i]);
+      Values x = ptx::widen_vector<Sum, Out>(h[i]);
+      if (inside < N) {
+        DISTMM_UNROLL
+        for (int j = 0; j < N; ++j) x[j] = j < inside ? x[j] : 0;
+      }
+      if (norm.centred) {
+        moments.join(moments_of(x, inside));
+      } else {
+        DISTMM_UNROLL
+        for (int j = 0; j < N; ++j) moments.m2 += x[j] * x[j];
+      }
+    });
+  }
+
+  DISTMM_DEVICE Scaling join(Welford<Sum> moments) const {
+    if (norm.centred) {
+      moments = team.join(moments);
+    } else {
+      moments.m2 = team.join(reduction::Sum<Sum>{moments.m2}).value;
+    }
+    return {moments.mean, ptx::reciprocal_sqrt(moments.m2 / sink.extent.col + Sum(norm.eps))};
+  }
+
+  // Gives `use` the call's kind of Weights, in the registers of `Count` plain ones.
+  template <int Count, class Use>
+  DISTMM_DEVICE void with_weights(Use&& use) const {
+    if (sizeof(Sum) != sizeof(Out) && norm.wide_weights) {
+      use(Weights<Sum, Count / 4, true>{});
+    } else if (norm.bias) {
+      use(Weights<Out, Count / 2, true>{});
+    } else {
+      use(Weights<Out, Count, false>{});
+    }
   }
 
   template <class Weight, int Count, bool MayHaveBias>
-  DISTMM_DEVICE void scale_row(Sum mean, Sum scale) const {
-    const int thread = team.thread(), stride = team.threads() * N;
+  DISTMM_DEVICE void scale_some(int first, const Words (&h)[Count],
+                                const Weights<Weight, Count, MayHaveBias>& weights,
+                                Scaling scaling) const {
     const int cols = sink.extent.col;
-    const Out* const h = sink.address<Out>(at);
     Normed* const normed = row_of(static_cast<Normed*>(norm.normed), norm.normed_strides, at);
-    // A warp quantises together.
-    const int end = cols + (kQuantizes ? thread % kWarpSize * N : 0);
-    DISTMM_NO_UNROLL
-    for (int first = thread * N; first < end; first += Count * stride) {
-      Words values[Count]{};
-      WordsOf<Weight, N> weights[Count]{}, biases[Count]{};
+    for_each_vector<Count>(first, end_col(), [&](int i, int col) {
+      Values x = ptx::widen_vector<Sum, Out>(h[i]);
+      const Values weight = ptx::widen_vector<Sum, Weight>(weights.factors[i]);
+      const Values bias = ptx::widen_vector<Sum, Weight>(weights.biases[i]);
       DISTMM_UNROLL
-      for (int i = 0; i < Count; ++i) {
-        const int col = first + i * stride;
-        if (col >= cols) break;
-        values[i] = load_words<N>(h + col);
-        weights[i] = load_words<N>(static_cast<const Weight*>(norm.weight) + col);
-        if (MayHaveBias && norm.bias)
-          biases[i] = load_words<N>(static_cast<const Weight*>(norm.bias) + col);
-      }
-      DISTMM_UNROLL
-      for (int i = 0; i < Count; ++i) {
-        const int col = first + i * stride;
-        if (col >= end) break;
-        Values x = ptx::widen_vector<Sum, Out>(values[i]);
-        const Values weight = ptx::widen_vector<Sum, Weight>(weights[i]);
-        const Values bias = ptx::widen_vector<Sum, Weight>(biases[i]);
+      for (int j = 0; j < N; ++j)
+        x[j] = (x[j] - scaling.mean) * scaling.scale * weight[j] + bias[j];
+      const Words words = bit_cast<Words>(ptx::round_vector<Out>(x));
+      if constexpr (kQuantizes) {
+        x = ptx::widen_vector<Sum, Out>(words);
         DISTMM_UNROLL
-        for (int j = 0; j < N; ++j) x[j] = (x[j] - mean) * scale * weight[j] + bias[j];
-        const Words words = bit_cast<Words>(ptx::round_vector<Out>(x));
-        if constexpr (kQuantizes) {
-          x = ptx::widen_vector<Sum, Out>(words);
-          DISTMM_UNROLL
-          for (int j = 0; j < N; ++j) x[j] = col + j < cols ? x[j] : 0;
-          const Quantized<N> found(x);
-          if (col < cols) found.store(normed, row_of(norm.scales, norm.scale_strides, at), 1, col);
-        } else {
-          store_words(normed + col, words);
-        }
+        for (int j = 0; j < N; ++j) x[j] = col + j < cols ? x[j] : 0;
+        const Quantized<N> found(x);
+        if (col < cols) found.store(normed, row_of(norm.scales, norm.scale_strides, at), 1, col);
+      } else {
+        store_words(normed + col, words);
       }
-    }
+    });
   }
 };
 
