@@ -141,11 +141,21 @@ def test_trimmed_tiles_cover_m_with_none_empty(most, n, k, fewer, sms, cluster_l
     """A choice also serves somewhat fewer rows."""
     m = max(1, most - fewer)
     for tile in trimmed.candidates(tiles.Work(1, most, n, k, 2, 2, sms), cluster_limit):
-        trim = Trim.of(m, tile.grid(m, n)[0], tile.sharing)
+        trim = Trim.of(tile, m, n)
         last_rows = trim.cols - ROW_STEP * (trim.wide < trim.tiles)
         assert trim.cols <= tile.rows and trim.last_start < m <= trim.last_start + last_rows
         assert tile.blocks_on(sms) >= 1 and tile.launch_cluster <= cluster_limit
         assert tile.dividing(most, n) == tile
+
+
+@given(st.integers(1, 3), SIDES, SIDES, st.integers(1, 132), st.integers(0, 8))
+def test_cut_tiles_cover_n_in_at_most_two_waves(batch, m, n, sms, cluster_limit):
+    for tile in trimmed.cut_to_fit(tiles.Work(batch, m, n, 64, 2, 2, sms), cluster_limit):
+        trim = Trim.of(tile, m, n)
+        assert tile.compiled in trimmed.TILES and tile.cut in range(ROW_STEP, 64, ROW_STEP)
+        assert (trim.tiles_down - 1) * trim.rows < n <= trim.tiles_down * trim.rows
+        assert tile.units(batch, m, n) <= 2 * trimmed.blocks_on(sms, tile.launch_cluster)
+        assert tile.launch_cluster <= cluster_limit and tile.dividing(m, n) == tile
 
 
 @given(

@@ -235,6 +235,44 @@ def test_every_height_of_a_trimmed_tile_in_every_layout(device, force, tile):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tile", trimmed.TILES, ids=str)
+def test_every_cut_of_a_trimmed_tile(device, force, tile):
+    """Into a view, with more tiles than SMs."""
+    for i, cut in enumerate(range(8, 64, 8)):
+        force(tile=tile._replace(down=2, sharing=trimmed.SHARINGS[i % 5], cut=cut))
+        m, n = 2 * tile.rows - 11 * i, 72 * (tile.cols - cut) - 8 * (i % 2)
+        a, b = operands((m, 200), (200, n), device)
+        b = data.laid_out(b, "dense" if i == 3 else "transposed", device)
+        out = torch.full((m + 1, n + 64), 999, dtype=BF16, device=device)
+        check(a, b, bias=b[0].clone(), out=out[:m, :n], strict=True)
+        assert (out[m] == 999).all() and (out[:, n:] == 999).all()
+
+
+@pytest.mark.gpu
+def test_one_plan_takes_a_weight_in_either_layout(device):
+    """N = 5120 gets a cut tile, which one layout goes without."""
+    a, b = operands((8, 2048), (2048, 5120), device, BF16, data.normal)
+    weights = b, b.T.contiguous().T
+    first, *others = (distmm.matmul(a, x, batch_invariant=True) for x in weights * 2)
+    assert all(torch.equal(first, other) for other in others)
+    data.assert_as_accurate(first, a @ b, a.double() @ b.double())
+
+
+@pytest.mark.gpu
+def test_each_launch_of_a_chain_sees_the_last_ones_result(device):
+    """A launch starts before the last has ended, and overwrites what that one reads."""
+    for m, n in ((8, 5120), (166, 3584), (512, 4096)):
+        x, shift = data.integers((m, n), BF16, 1).to(device), torch.eye(n).roll(67, 0)
+        shift, pair = shift.to(x).T, (x.clone(), torch.zeros_like(x))
+        distmm.matmul(x, shift, out=pair[1])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for i in range(100):
+                distmm.matmul(pair[i % 2], shift, out=pair[1 - i % 2])
+        graph.replay()
+        assert torch.equal(pair[0], x.roll(100 * 67, 1))
+
+
+@pytest.mark.gpu
 def test_more_than_2_to_the_31_elements(device):
     a, b = operands((2**16 + 256, 16), (16, 2**15), device)
     data.assert_same(distmm.matmul(a, b)[-300:], (a[-300:].float() @ b.float()).to(BF16))

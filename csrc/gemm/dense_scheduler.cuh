@@ -28,7 +28,7 @@ class TileWalk {
       : TileWalk(order, problem.shape, block) {
     if constexpr (Tile::trimmed) {
       trim_ = &problem.trim;
-      extent_.row >>= trim_->down_shift;
+      extent_.row = trim_->tiles_down >> trim_->down_shift;
       extent_.col = trim_->tiles >> trim_->across_shift;
     }
   }
@@ -41,7 +41,7 @@ class TileWalk {
     const Coord unit =
         swapped_if<Tile::trimmed>(order_.at(swapped_if<Tile::trimmed>(extent_), index_));
     if constexpr (Tile::trimmed) {
-      return {unit.batch, ((unit.row << trim_->down_shift) + trim_->row(block_)) * Tile::rows,
+      return {unit.batch, ((unit.row << trim_->down_shift) + trim_->row(block_)) * trim_->rows,
               trim_->start_of((unit.col << trim_->across_shift) + trim_->col(block_))};
     }
     const int row = unit.row * Tile::cluster + block_ % Tile::cluster;
@@ -49,10 +49,13 @@ class TileWalk {
   }
   DISTMM_DEVICE decltype(auto) shape() const {
     if constexpr (Tile::trimmed) {
-      return Shape{shape_.batch, shape_.m, lesser(shape_.n, trim_->end_of(tile().col)), shape_.k};
+      return shape(tile());
     } else {
       return shape_;
     }
+  }
+  DISTMM_DEVICE Shape shape(Coord tile) const {
+    return {shape_.batch, shape_.m, lesser(shape_.n, trim_->end_of(tile.col)), shape_.k};
   }
   DISTMM_DEVICE int rows_left() const { return m_ - tile().row; }
 
@@ -148,7 +151,8 @@ class DenseWalk : public Tiles {
 
   DISTMM_DEVICE bool start() {
     k_ = Tiles::shape().k;
-    stages_ = ceil_div(ceil_div(k_, Mainloop::stage_k) - Tiles::split(), Tiles::splits());
+    stages_ = ceil_div(k_, Mainloop::stage_k);
+    if (Tiles::splits() > 1) stages_ = ceil_div(stages_ - Tiles::split(), Tiles::splits());
     return Tiles::start();
   }
 

@@ -35,7 +35,7 @@ struct ClusterPlace {
 // What the kernel fixes about an output tile. A cluster of blocks computes `Cluster` tiles, one
 // above the other, which share their columns of b. Or, if `SplitsK`, the launch may make
 // clusters of any size, whose blocks each take a share of one tile's K. If `Trimmed`, the
-// launch may make tiles narrower than `Cols`, and clusters of several; see gemm/trim.cuh. If
+// launch may make tiles smaller, and clusters of several; see gemm/trim.cuh. If
 // `Ragged`, a tile may start at any row, and the rows past its `shape` belong to another; see
 // gemm/grouped_scheduler.cuh. If `Gathered`, the block has `kGatherWarps` more warps, which copy
 // one operand; see gemm/loader.cuh.

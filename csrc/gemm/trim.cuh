@@ -8,8 +8,11 @@ namespace distmm {
 
 constexpr int kStepCols = 8;
 
-// How the product's columns are shared out, and how a cluster's tiles lie.
+// How the product is shared out, and how a cluster's tiles lie.
 struct Trim {
+  // A tile may have up to 56 rows fewer than the kernel's. It stores only those, but multiplies
+  // all.
+  int rows, tiles_down;
   int tiles;  // across the product
   int cols;   // of the first `wide` of those. The others have a step fewer.
   int wide;

@@ -71,7 +71,7 @@ struct TrimmedMainloopSm90 : MainloopSm90<Element, Tile> {
     Sums sums{};
     for (; !walk.done(); walk.advance()) {
       const Coord tile = walk.tile();
-      const Shape shape = walk.shape();
+      const Shape shape = walk.shape(tile);
       const int steps = steps_of(tile, shape);
       const int stages = walk.count_stages([&] { reader.wait_filled(); });
       reader.make_uniform();

@@ -1,8 +1,8 @@
 // The local store for a kernel that computes the product's transpose in trimmed tiles
 // (gemm/trimmed_sm90.cuh). A tile's columns are the result's rows.
 //
-// The accumulator's warps round the tile into a ring of *pieces*, each 32 rows of the result, and
-// the store warp sends those. The ring may hold less than a tile, which leaves the operands more.
+// The accumulator's warps round the tile into *pieces*, each 32 rows of the result, and the store
+// warp sends those. There may be room for less than a tile, which leaves the operands more.
 #pragma once
 
 #include "epilogue/activated.cuh"
@@ -12,12 +12,14 @@
 
 namespace distmm {
 
-template <class Element, class Activation>
+// If `Narrows`, a tile may end within its last cell.
+template <class Element, class Activation, bool Narrows>
 struct TransposedStore {
   static_assert(sizeof(Element) == 2);
   static constexpr bool needs_sync = false;
-  // Both describe the result. Their boxes have the rows of a piece, and of a step.
-  static constexpr int num_peers = 2;
+  // All describe the result, in pairs whose boxes have the rows of a piece and of a step. The last
+  // pair is for a tile's last cell.
+  static constexpr int num_peers = Narrows ? 4 : 2;
   using Epilogue = ActivatedEpilogue<Element, Activation>;
   using Params = typename Epilogue::Params;
 
@@ -30,22 +32,21 @@ struct TransposedStore {
     using Piece = SharedCell::Line[cells][kPieceRows];
     // The largest tile leaves room for only three stages of operands anyway.
     static constexpr int room = (Tile::rows * Tile::cols <= 128 * 256 ? 32 : 48) * 1024;
-    static constexpr int depth = lesser<int>(Tile::cols / kPieceRows, room / sizeof(Piece));
+    static constexpr int count = Tile::cols / kPieceRows;
+    static constexpr int depth = lesser<int>(count, room / sizeof(Piece));
     static_assert(depth >= 2, "a piece is freed once the next has been sent");
-    using Cursor = typename Ring<depth>::Cursor;
 
     alignas(1024) Piece pieces[depth];
-    Ring<depth> ring;
-    // For each of the accumulator's warps, and then the store warp.
-    struct Place {
-      Cursor at;
-      u32 tiles;
-    } places[Stage::warps + 1];
+    // Each has one phase for each tile, whether or not the tile reaches that piece.
+    ptx::Mbarrier filled[count];
+    ptx::Mbarrier freed[count - depth + 1];  // the pieces whose room is used again, and then all
+    u32 tiles[Stage::warps + 1];  // so far, for each of the accumulator's warps and the store warp
     typename Epilogue::template Shared<TileShape<Tile::cols, Tile::rows, 1>> epilogue;
 
     DISTMM_DEVICE void init() {
-      ring.init(Stage::warps, 1);
-      for (Place& place : places) place = {};
+      for (ptx::Mbarrier& barrier : filled) ptx::mbarrier_init(barrier, Stage::warps);
+      for (ptx::Mbarrier& barrier : freed) ptx::mbarrier_init(barrier, 1);
+      for (u32& turn : tiles) turn = 0;
       epilogue.init();
     }
   };
@@ -54,66 +55,74 @@ struct TransposedStore {
   DISTMM_DEVICE static void write_batched(const ptx::TensorMap*, CTiles<Stage>& c_tiles,
                                           Stage& stage, Coord, const Shape&, float alpha,
                                           const Params& params) {
+    constexpr int count = CTiles<Stage>::count, depth = CTiles<Stage>::depth;
     const int thread = late_thread_index();
-    auto& kept = c_tiles.places[ptx::warp_index()];  // uniform, which keeps the mainloop so
-    auto place = kept;
+    u32& tiles = c_tiles.tiles[ptx::warp_index()];  // uniform, which keeps the mainloop so
+    const u32 turn = tiles;
+    if (turn > 0) wait_or_trap(c_tiles.freed[count - depth], (turn - 1) % 2);
     Epilogue::Linear::apply(
-        c_tiles.epilogue, stage, alpha, {params.bias}, [&] { return place.tiles; },
+        c_tiles.epilogue, stage, alpha, {params.bias}, [&] { return turn; },
         [&](auto&, auto&& finish) {
           DISTMM_UNROLL
-          for (int step = 0; step < Stage::Tile::cols / kStepCols; step += kPieceSteps) {
-            if (step >= stage.steps) continue;
-            c_tiles.ring.wait_freed(place.at);
-            put(c_tiles.pieces[place.at.index], stage, step, thread, finish);
-            ptx::fence_proxy_async_shared();  // this thread's writes precede TMA's reads
-            ptx::warp_sync();
-            if (ptx::lane_index() == 0) ptx::mbarrier_arrive(c_tiles.ring.filled[place.at.index]);
-            place.at.advance();
+          for (int i = 0; i < count; ++i) {
+            if (i >= depth) wait_or_trap(c_tiles.freed[i - depth], turn % 2);
+            if (i * kPieceSteps < stage.steps) {
+              put(c_tiles.pieces[i % depth], stage, i * kPieceSteps, thread, finish);
+            }
+            ptx::warp_sync();  // every lane's writes precede the arrival
+            if (ptx::lane_index() == 0) ptx::mbarrier_arrive(c_tiles.filled[i]);
           }
         });
-    ptx::warp_sync();  // every lane has read the place
-    if (ptx::lane_index() == 0) kept = {place.at, place.tiles + 1};
+    ptx::warp_sync();  // without this, the assembler serialises the wgmmas of one kernel
+    if (ptx::lane_index() == 0) tiles = turn + 1;
     ptx::warp_sync();
   }
 
+  // A lone lane takes some 7 cycles for an instruction, and a launch ends with these. So they are
+  // unrolled, and commit only where a piece's room is needed.
   template <class Stage>
   DISTMM_DEVICE static void send(const ptx::TensorMap* c_tma_ops, CTiles<Stage>& c_tiles,
                                  Coord tile, const Shape& shape, bool, const Params& params) {
+    constexpr int count = CTiles<Stage>::count, depth = CTiles<Stage>::depth;
     const Coord corner = swapped_if<true>(tile);
     const int steps = steps_of(tile, shape);
     Epilogue::fetch(c_tiles.epilogue, corner, {shape.batch, shape.n, shape.m, shape.k}, params);
-    const bool sends = ptx::lane_index() == 0;
-    auto at = c_tiles.places[Stage::warps].at;
-    int sent = -1;
-    DISTMM_NO_UNROLL
-    for (int first = 0; first < steps; first += kPieceSteps) {
-      c_tiles.ring.wait_filled(at);
-      const bool whole = first + kPieceSteps <= steps;
-      DISTMM_NO_UNROLL
-      for (int step = first; step < (whole ? first + 1 : steps); ++step) {
+    // With an elected lane, the compiler needs no loop to make TMA's operands uniform.
+    if (ptx::elect_one()) {
+      const u32 turn = c_tiles.tiles[Stage::warps]++;
+      const int col = Epilogue::result_cols(corner.col), end = Epilogue::result_cols(shape.m);
+      const auto store = [&](const auto& piece, int first, int step, int map) {
         DISTMM_UNROLL
         for (int i = 0; i < c_tiles.cells; ++i) {
-          const SharedCell cell{c_tiles.pieces[at.index][i] + (step - first) * kStepCols};
-          const Coord to{corner.batch, corner.row + step * kStepCols,
-                         Epilogue::result_cols(corner.col) + i * kCellCols<Element>};
-          if (sends && to.col < Epilogue::result_cols(shape.m)) {
-            cell.store_by_tma(c_tma_ops[!whole], to, 0);
+          const SharedCell cell{piece[i] + step * kStepCols};
+          const Coord to{corner.batch, corner.row + (first + step) * kStepCols,
+                         col + i * kCellCols<Element>};
+          const int pair = i + 1 < c_tiles.cells ? 0 : num_peers - 2;
+          if (i == 0 || to.col < end) cell.store_by_tma(c_tma_ops[pair + map], to, 0);
+        }
+      };
+      DISTMM_UNROLL
+      for (int i = 0; i < count; ++i) {
+        const int first = i * kPieceSteps;
+        wait_or_trap(c_tiles.filled[i], turn % 2);
+        ptx::fence_proxy_async_shared();  // the other warps' writes precede TMA's reads
+        if (first + kPieceSteps <= steps) {
+          store(c_tiles.pieces[i % depth], first, 0, 0);
+        } else {
+          DISTMM_NO_UNROLL
+          for (int step = 0; first + step < steps; ++step) {
+            store(c_tiles.pieces[i % depth], first, step, 1);
           }
         }
-      }
-      ptx::warp_sync();  // every lane has seen the piece before it can be filled again
-      if (sends) {
+        if (count == depth || i > count - depth) continue;
         ptx::tma_commit();
+        if (i == 0) continue;
         ptx::tma_wait_read<1>();
-        if (sent >= 0) ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
+        ptx::mbarrier_arrive(c_tiles.freed[i - 1]);
       }
-      sent = at.index;
-      at.advance();
-    }
-    if (sends) {
+      ptx::tma_commit();
       ptx::tma_wait_read<0>();
-      ptx::mbarrier_arrive(c_tiles.ring.freed[sent]);
-      c_tiles.places[Stage::warps].at = at;
+      ptx::mbarrier_arrive(c_tiles.freed[count - depth]);
     }
     ptx::warp_sync();
   }

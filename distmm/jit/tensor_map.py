@@ -46,18 +46,19 @@ def encode(
     strides: Sequence[int],
     box_lines: int,
     line_bytes: int = SWIZZLE_BYTES,
+    cut_bytes: int = 0,
     spanned: int = 0,
 ) -> "ctypes.Array[ctypes.c_uint64]":
     """Describe a tensor that moves in swizzled boxes of `box_lines` lines of 128 or 64 bytes.
 
     `sizes` run from the contiguous dimension outwards. `strides` are in bytes, and leave that
-    dimension out. `spanned` is the tensor's bytes, if those don't tell them. The GPU's context must
-    be current.
+    dimension out. The last `cut_bytes` of each line don't move, but keep their room in shared
+    memory. `spanned` is the tensor's bytes, if the sizes and strides don't tell them. The GPU's
+    context must be current.
     """
     tensor = _TYPES[itemsize], len(sizes), address, [*map(_wide, sizes)], [*map(_wide, strides)]
-    encoded = check(
-        cu.cuTensorMapEncodeTiled(*tensor, *_box(itemsize, len(sizes), box_lines, line_bytes))
-    )
+    box = _box(itemsize, len(sizes), box_lines, line_bytes, cut_bytes)
+    encoded = check(cu.cuTensorMapEncodeTiled(*tensor, *box))
     words = TensorMap.from_buffer_copy(TensorMap.from_address(encoded.getPtr()))
     if words[1] & _FAULTY_BIT:
         spanned = spanned or sum(map(mul, sizes, (itemsize, *strides))) - sum(strides)
@@ -67,7 +68,9 @@ def encode(
 
 
 @cache
-def _box(itemsize: int, dimensions: int, lines: int, line_bytes: int) -> tuple[object, ...]:
+def _box(
+    itemsize: int, dimensions: int, lines: int, line_bytes: int, cut_bytes: int
+) -> tuple[object, ...]:
     ones = [cu.cuuint32_t(1)] * dimensions
-    sides = [*map(cu.cuuint32_t, (line_bytes // itemsize, lines)), *ones[2:]]
+    sides = [*map(cu.cuuint32_t, ((line_bytes - cut_bytes) // itemsize, lines)), *ones[2:]]
     return sides, ones, _NO_INTERLEAVE, _SWIZZLES[line_bytes], *_MODES

@@ -33,7 +33,7 @@ def all_gather_build(
     scaled: bool = False,
 ) -> Build:
     """Without a `store` it takes a list of weights. If `scaled`, it sends block scales."""
-    element, one = CPP_TYPES[out], built_in(out, bool(tile.down))
+    element, one = CPP_TYPES[out], built_in(out, bool(tile.down), narrows=False)
     listed = f"ListStore<{element}, {one.cpp}>", list_store_params(one.maps)
     store = store or LocalWriter("writers/list_store.cuh", *listed)
     writer = f"AllGatherStore<{element}, {store.cpp}, {ranks}, {str(scaled).lower()}>"

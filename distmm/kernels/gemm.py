@@ -72,15 +72,16 @@ class Shape(Struct):
 
 
 class Trim(Struct):
-    _fields_ = fields(("tiles cols wide down_shift across_shift", c_int))
+    _fields_ = fields(("rows tiles_down tiles cols wide down_shift across_shift", c_int))
 
     @classmethod
-    def of(cls, side: int, tiles: int, sharing: tuple[int, int]) -> "Trim":
-        """As even as whole steps allow. The kernel sees a tile's `sharing` transposed."""
-        steps = ceil_div(side, ROW_STEP)
-        most = ceil_div(steps, tiles)
-        shifts = (count.bit_length() - 1 for count in reversed(sharing))
-        return cls(tiles, most * ROW_STEP, steps - tiles * (most - 1), *shifts)
+    def of(cls, tile: Tile, m: int, n: int) -> "Trim":
+        """M is shared as evenly as whole steps allow. The kernel sees the product transposed."""
+        steps, (down, across) = ceil_div(m, ROW_STEP), tile.grid(m, n)
+        most = ceil_div(steps, down)
+        shifts = (count.bit_length() - 1 for count in reversed(tile.sharing))
+        sides = tile.width, across, down, most * ROW_STEP, steps - down * (most - 1)
+        return cls(*sides, *shifts)
 
     @property
     def last_start(self) -> int:
@@ -145,7 +146,7 @@ def _streams_weights(call: MatmulCall, tile: Tile, sms: int) -> bool:
 
 
 def _early_k(call: MatmulCall, tile: Tile) -> int:
-    usual, most = (x * tile.splits // (tile.cols * call.dtype.itemsize) for x in _EARLY_BYTES)
+    usual, most = (x * tile.splits // (tile.width * call.dtype.itemsize) for x in _EARLY_BYTES)
     return min(call.k, most if tile.cols == PANEL_SIDE and call.k >= 3 * most else usual)
 
 
@@ -167,24 +168,25 @@ class Gemm:
         cols = tile.cols // (2 if call.gated else tile.cluster)
         self._swapped, self._lines, sides = bool(tile.down), (m, n), (m, call.n)
         if self._swapped:
-            tile, sides = tile.dividing(*sides), sides[::-1]
-            trim = Trim.of(m, tile.grid(m, n)[0], tile.sharing)
+            tile = tile.dividing(*sides)
+            trim, sides = Trim.of(tile, *sides), sides[::-1]
             m, n, rows, cols, used_cols, last_col = n, m, cols, rows, trim.cols, trim.last_start
         else:
             trim, used_cols, last_col = Trim(), cols, n - n % cols
         shape = Shape(call.batch, *sides, max(call.k, 1))
         hints = _streams_weights(call, tile, sms), _early_k(call, tile)
         self.problem = Problem(shape, call.alpha, *hints, trim)
-        edge_rows = edge_cols = 0
+        used_rows, edge_rows, edge_cols = rows - tile.cut, 0, 0
         if isinstance(loader, TensorLoader):
             if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
-                edge_rows = m % rows * (m > rows)
+                edge_rows = m % used_rows * (m > used_rows)
                 edge_cols = (n - last_col) % used_cols * (last_col > 0)
             loader.edge_row = m - edge_rows if edge_rows else -1
             loader.edge_col = n - edge_cols if edge_cols else -1
-        self._a_boxes = rows, min(rows, m), edge_rows
+        self._a_boxes = rows, min(used_rows, m), edge_rows
         self._b_boxes = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
         self._aim: object = None
+        self.cut = tile.cut
         self.order: Any = order
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
         self._launch_with = partial(Launch, gpu, build, *parameters)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distmm.jit.build import Struct
+from distmm.jit.tensor_map import SWIZZLE_BYTES
 from distmm.kernels.call import GATED, GroupedCall, MatmulCall
 from distmm.kernels.exchange import CPP_TYPES
 from distmm.kernels.slots import CELL_ROWS
@@ -66,6 +67,7 @@ def built_in(
     activation: Any = None,
     keeps: bool = False,
     accumulates: bool = False,
+    narrows: bool = True,
 ) -> LocalWriter:
     if not (trimmed or activation or accumulates):
         return LocalWriter(
@@ -77,7 +79,8 @@ def built_in(
     elif keeps:
         header, name, maps = "activated", "Keeping", 2 + gated
     elif trimmed:
-        header, name, maps = "transposed", "Transposed", 2
+        header, name, maps = "transposed", "Transposed", 2 + 2 * narrows
+        function += f", {str(narrows).lower()}"
     else:
         header, name, maps = "activated", "Activated", 1
     cpp = f"{name}Store<{CPP_TYPES[out]}, {function}>"
@@ -85,7 +88,7 @@ def built_in(
 
 
 def describe_for_trimmed(out: Tensor) -> tuple[tuple[Any, Any], Tensor]:
-    """As `describe_output`, with both of the descriptors that trimmed tiles need."""
+    """As `describe_output`, with both of the descriptors that a trimmed tile's cells need."""
     pieces, target = describe_output(out, (_PIECE_ROWS,))
     return (pieces, describe_target(target, (ROW_STEP,))), target
 
@@ -100,6 +103,8 @@ class StoreBinding:
         self._trimmed, self._accumulates = bool(tile.down), call.accumulate
         cols = tile.cols // (1 + call.gated)
         self._box = CELL_ROWS, line_bytes(cols, call.out_dtype.itemsize)
+        lines = SWIZZLE_BYTES, tile.cut * call.out_dtype.itemsize
+        self._cut_boxes = [(rows, *lines) for rows in (_PIECE_ROWS, ROW_STEP) if tile.cut]
         self._ragged = isinstance(call, GroupedCall)
         self._aim: object = None
         self.targets: list[tuple[int, int, int]] = []  # each one's address, pitch and row, in bytes
@@ -119,7 +124,8 @@ class StoreBinding:
         parts = () if kept is None else kept.tensor_split(len(maps) - 1, -1)
         for i, tensor in enumerate((out, *parts)):
             if self._trimmed:
-                maps[:], target = describe_for_trimmed(tensor)
+                whole, target = describe_for_trimmed(tensor)
+                maps[:] = *whole, *([describe_target(target, x) for x in self._cut_boxes] or whole)
             else:
                 maps[i], target = describe_output(tensor, self._box)
             if self._ragged:

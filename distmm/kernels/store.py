@@ -101,9 +101,9 @@ class FusedMatmul(Kernel):
         self._gpu = driver.gpu(call.device.index)
         self._writer = call.writer and user_writer(call.writer, call.out_dtype, arch)
         self._lock = threading.Lock()  # the parameters are edited in place
-        # By stream, since streams may differ in their SMs.
-        self._gemms: dict[int, tuple[gemm.Gemm, StoreBinding]] = {}
-        self._add(spec)
+        # By stream, since streams may differ in their SMs, and by whether the tile's cut is undone.
+        self._gemms: dict[tuple[int, bool], tuple[gemm.Gemm, StoreBinding]] = {}
+        self._add(False, spec)
         self._queues = queue_pool(self._gpu)  # made with the first kernel, so never in a capture
 
     def __call__(
@@ -119,7 +119,10 @@ class FusedMatmul(Kernel):
         gpu = self._gpu
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
-            kernel, store = self._gemms.get(stream) or self._add(self.specify(self._call))
+            kernel, store = self._gemms.get((stream, False)) or self._add(False)
+            # A weight with N contiguous comes in whole panels, which a cut would only misalign.
+            if kernel.cut and b.stride(-1) == 1 and not self.forced_tile:
+                kernel, store = self._gemms.get((stream, True)) or self._add(True)
             stand_ins = store.aim(bias, out, kept, params)
             _copies = self._aim(kernel, store, a, b, **named)
             # A writer with barrier hooks keeps to fixed shares of the tiles.
@@ -137,13 +140,15 @@ class FusedMatmul(Kernel):
             kernel.scale_by(**scales)
         return kernel.load_from(a, b)
 
-    def _add(self, spec: KernelSpec) -> tuple[gemm.Gemm, StoreBinding]:
-        call, tile = self._call, spec.tile
-        assert tile is not None and spec.build is not None
+    def _add(self, uncut: bool, spec: KernelSpec | None = None) -> tuple[gemm.Gemm, StoreBinding]:
+        call, spec = self._call, spec or self.specify(self._call)
+        assert spec.tile is not None and spec.build is not None
+        tile = spec.tile._replace(cut=0) if uncut else spec.tile
         params = spec.build.parameters[-1]()
-        kernel = self._new_gemm(spec, BandOrder(_band(call, tile, spec.sms)), params)
+        bands = BandOrder(_band(call, tile, spec.sms))
+        kernel = self._new_gemm(spec._replace(tile=tile), bands, params)
         store = self._new_store(tile, kernel, params)
-        self._gemms[current_stream(self._gpu.index)] = kernel, store
+        self._gemms[current_stream(self._gpu.index), uncut] = kernel, store
         return kernel, store
 
     def _new_store(self, tile: Tile, kernel: gemm.Gemm, params: Any) -> StoreBinding:

@@ -152,7 +152,7 @@ def _ragged(matrix: Matrix, box: Ints) -> Any:
     back = -pitch % (2**64 // _RAGGED_WINDOW)
     lines, width = (*box, SWIZZLE_BYTES)[:2]
     strides = pitch, pitch, back
-    return tensor_map.encode(address, itemsize, sizes, strides, lines, width, rows * pitch)
+    return tensor_map.encode(address, itemsize, sizes, strides, lines, width, spanned=rows * pitch)
 
 
 def _as_tma_sees(matrix: Matrix, swapped: bool) -> tuple[Ints, Ints] | None:

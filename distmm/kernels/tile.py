@@ -22,6 +22,9 @@ class Tile(NamedTuple):
     # How many such tiles, down M and across N, make a cluster that shares their operands. These
     # are powers of two, and the first is at most 2. The launch sets them too.
     sharing: tuple[int, int] = (1, 1)
+    # So many of such a tile's columns are left out, which makes more tiles. It is a multiple of
+    # `ROW_STEP` below 64, and the launch sets it as well.
+    cut: int = 0
 
     @property
     def name(self) -> str:
@@ -33,6 +36,10 @@ class Tile(NamedTuple):
     def compiled(self) -> "Tile":
         """Without what a launch sets, so that tiles which share a kernel are equal."""
         return Tile(self.rows, self.cols, self.cluster, 1, min(self.down, 1))
+
+    @property
+    def width(self) -> int:
+        return self.cols - self.cut
 
     def blocks_on(self, sms: int) -> int:
         """The largest grid of whole clusters."""
@@ -52,7 +59,7 @@ class Tile(NamedTuple):
         """Units down and across. A unit is one tile for each block of a cluster."""
         if self.down:
             down = min(max(self.down, ceil_div(m, self.rows)), ceil_div(m, ROW_STEP))
-            return down, ceil_div(n, self.cols)
+            return down, ceil_div(n, self.width)
         return ceil_div(m, self.rows * self.cluster), ceil_div(n, self.cols)
 
     def height(self, m: int) -> int:

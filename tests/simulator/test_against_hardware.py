@@ -8,7 +8,7 @@ import torch
 from distmm.kernels.call import MatmulCall
 
 from .machine import Machine
-from .workloads import PAIRED, SMALL, Output, Product, Tile, integers, kernel_class, stored
+from .workloads import PAIRED, SMALL, TRIMMED, Output, Product, Tile, integers, kernel_class, stored
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
@@ -28,8 +28,13 @@ def all_bytes(tensor):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tile", "dtype", "out_dtype"),
-    [(SMALL, BF16, BF16), (PAIRED, FP16, FP16), (Tile(128, 128, 1), E4M3, torch.float32)],
-    ids=["bf16", "fp16 in clusters", "e4m3"],
+    [
+        (SMALL, BF16, BF16),
+        (PAIRED, FP16, FP16),
+        (Tile(128, 128, 1), E4M3, torch.float32),
+        (TRIMMED._replace(cut=24), BF16, BF16),
+    ],
+    ids=["bf16", "fp16 in clusters", "e4m3", "short swizzled lines"],
 )
 def test_the_model_and_the_gpu_give_the_same_bits(compiler, tile, dtype, out_dtype):
     """The sums are exact, and alpha makes the result round. The edges are ragged."""

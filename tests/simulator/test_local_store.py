@@ -103,6 +103,17 @@ def test_trimmed_tiles_that_share_their_operands(compiler, sharing):
         check_matmul(compiler, product, tile, seed, high * wide, layout)
 
 
+@pytest.mark.parametrize("tile", [TRIMMED, trimmed.TILES[1]], ids=name)
+def test_tiles_that_are_cut_narrow(compiler, tile):
+    """The product ends anywhere in its last tile. A tile that stored too much would race."""
+    rng = random.Random(tile.name)
+    for seed, cut in enumerate(range(8, 64, 8)):
+        narrow = tile._replace(down=2, sharing=trimmed.SHARINGS[seed % 4], cut=cut)
+        n = 3 * narrow.width + rng.choice([rng.randint(1, narrow.width), narrow.width])
+        product = Product(1 + seed % 2, 2 * tile.rows - 37, n, 200, bias=True)
+        check_matmul(compiler, product, narrow, seed, 4, LAYOUTS[-seed % 4])
+
+
 @pytest.mark.parametrize(("m", "n"), [(7, 256), (40, 100), (150, 130)])
 def test_a_cluster_shrinks_until_it_divides_the_tiles(compiler, m, n):
     tile = TRIMMED._replace(down=2, sharing=(2, 4))

@@ -100,9 +100,12 @@ def _choose(
     if use == "grouped_matmul":
         offered = _for_experts(work, offered)
     elif use in ("matmul", "all_gather_matmul"):
-        if work.itemsize == work.stored_itemsize == 2 and (use == "matmul" or work.m > 64):
+        if work.itemsize == work.stored_itemsize == 2:
             found = list(tiles.candidates(work, offered, split_limit))
-            found += trimmed.candidates(work, sharing_limit, trimmed.offered(use, gated))
+            if use == "matmul" or work.m > 64:
+                found += trimmed.candidates(work, sharing_limit, trimmed.offered(use, gated))
+            if use == "matmul" and not gated:
+                found += trimmed.cut_to_fit(work, sharing_limit)
             return min(found, key=partial(in_any_layout if use == "matmul" else estimate, work))
     elif use != "grouped_outer":
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)

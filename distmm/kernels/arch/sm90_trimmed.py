@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import product
 
 from distmm.kernels.arch.sm90_tiles import Work
+from distmm.kernels.tensors import PANEL_SIDE
 from distmm.kernels.tile import ROW_STEP, Tile
-from distmm.splits import ceil_div
+from distmm.splits import ceil_div, round_up
 
 # Each kernel serves the eight heights up to its `rows`.
 TILES = tuple(
@@ -35,13 +37,10 @@ def offered(use: str, gated: bool = False) -> tuple[Tile, ...]:
 
 def candidates(work: Work, cluster_limit: int, kernels: Sequence[Tile] = TILES) -> Iterator[Tile]:
     batch, m, n, *_, sms = work
-    steps = ceil_div(m, ROW_STEP)
     for tile in kernels:
         rows, cols = tile[:2]
-        across, fewest = ceil_div(n, cols), ceil_div(m, rows)
-        # With more tiles than this, a lower kernel serves.
-        too_low = rows // ROW_STEP - HEIGHTS
-        most = (steps - 1) // too_low if too_low else steps
+        across, downs = ceil_div(n, cols), _downs(tile, m)
+        fewest, most = downs.start, downs.stop - 1
         for high, wide in SHARINGS:
             blocks = blocks_on(sms, high * wide)
             if high * wide > min(cluster_limit, blocks) or across % wide:
@@ -67,3 +66,23 @@ def mean_rows(tile: Tile, m: int, waves: int = 1) -> float:
     # The more waves, the nearer that block comes to their mean.
     mean = steps / down + (ceil_div(steps, down) - steps / down) / waves
     return ROW_STEP * max(mean, tile.rows // ROW_STEP - HEIGHTS + 1)
+
+
+def cut_to_fit(work: Work, cluster_limit: int) -> Iterator[Tile]:
+    """Tiles that are cut narrow, so as to fill one wave or two."""
+    batch, m, n, *_, sms = work
+    for tile, (high, wide) in product(TILES, SHARINGS):
+        blocks, downs = blocks_on(sms, high * wide), _downs(tile, m)
+        if high * wide > cluster_limit:
+            continue
+        for down, waves in product(downs[-downs.start % high :: high][:_WAVES], (1, 2)):
+            if across := waves * blocks // (batch * down * wide) * wide:
+                cut = tile.cols - round_up(ceil_div(n, across), ROW_STEP)
+                if 0 < cut < PANEL_SIDE and ceil_div(n, tile.cols - cut) % wide == 0:
+                    yield Tile(tile.rows, tile.cols, 1, 1, down, (high, wide), cut)
+
+
+def _downs(tile: Tile, m: int) -> range:
+    """Into how many tiles that kernel cuts M. For more, a lower kernel serves."""
+    steps, too_low = ceil_div(m, ROW_STEP), tile.rows // ROW_STEP - HEIGHTS
+    return range(ceil_div(m, tile.rows), 1 + ((steps - 1) // too_low if too_low else steps))

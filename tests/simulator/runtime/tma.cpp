@@ -15,7 +15,9 @@ struct TiledMap {
   u16 dimensions, span;  // the swizzle's, or 16 for none
 
   u32 line_bytes() const { return box[0] * strides[0]; }
-  u32 box_bytes() const { return line_bytes() * box[1] * box[2] * box[3] * box[4]; }
+  u32 lines() const { return box[1] * box[2] * box[3] * box[4]; }
+  // In shared memory, where a swizzled line takes the whole span however short it is.
+  u32 pitch() const { return std::max<u32>(line_bytes(), span); }
 };
 static_assert(sizeof(TiledMap) <= 128);
 
@@ -29,9 +31,8 @@ struct Copy {
   // Calls `visit(offset in shared memory, global address, bytes in bounds)` for each 16 bytes.
   template <class Visit>
   void for_each_unit(Visit&& visit) const {
-    const u32 line_bytes = map.line_bytes();
     const long long row_bytes = map.sizes[0] * map.strides[0];
-    for (u32 line = 0; line < map.box_bytes() / line_bytes; ++line) {
+    for (u32 line = 0; line < map.lines(); ++line) {
       u8* row = map.base;
       bool inside = true;
       for (u32 d = 1, rest = line; d < map.dimensions; rest /= map.box[d++]) {
@@ -39,9 +40,9 @@ struct Copy {
         inside &= at >= 0 && u64(at) < map.sizes[d];
         row += at * map.strides[d];
       }
-      for (u32 byte = 0; byte < line_bytes; byte += 16) {
+      for (u32 byte = 0; byte < map.line_bytes(); byte += 16) {
         const long long x = box.at[0] * static_cast<long long>(map.strides[0]) + byte;
-        const u32 address = kSharedStart + offset + line * line_bytes + byte;
+        const u32 address = kSharedStart + offset + line * map.pitch() + byte;
         visit(swizzled(address, map.span) - kSharedStart, row + x,
               inside && x >= 0 ? std::clamp(row_bytes - x, 0ll, 16ll) : 0);
       }
@@ -63,7 +64,7 @@ Copy issue(Thread& thread, const void* opaque, const void* shared, Coordinates b
   const TiledMap map = read_map(thread, opaque);
   if (box.count != map.dimensions) undefined(thread, "the tensor map has other dimensions");
   if (box.at[0] * map.strides[0] % 16 != 0) undefined(thread, "a box must start on 16 bytes");
-  const u32 offset = thread.block->offset_of(shared, map.box_bytes());
+  const u32 offset = thread.block->offset_of(shared, map.lines() * map.pitch());
   if (offset % 128 != 0) undefined(thread, "a box in shared memory must start on 128 bytes");
   return {map, box, offset, thread.view.release(), thread.pc};
 }
@@ -86,7 +87,7 @@ void load_into(Thread& thread, Block& block, const Copy& copy, Block& signalled,
     });
     --block.copies_in_flight;
     --barrier.block->copies_in_flight;
-    complete_bytes(barrier, copy.map.box_bytes());
+    complete_bytes(barrier, copy.map.lines() * copy.map.line_bytes());
   });
 }
 
@@ -219,8 +220,8 @@ extern "C" [[gnu::visibility("default")]] const char* model_encode_tiled(
     map.box[d] = box[d];
   }
   if (map.line_bytes() % 16 != 0) return "a box's lines are multiples of 16 bytes";
-  if (swizzle != 0 && map.line_bytes() != u32(swizzle)) {
-    return "a box's lines can't pass the swizzle's span, and shorter ones are not modelled";
+  if (swizzle != 0 && map.line_bytes() > u32(swizzle)) {
+    return "a box's lines can't pass the swizzle's span";
   }
   std::memcpy(opaque, &map, sizeof(map));
   return nullptr;
