@@ -103,7 +103,7 @@ struct MainloopSm100 {
     }
   };
 
-  // On every thread, after one has called the `init` of all shared memory.
+  // On every thread, after some have called the `init` of all shared memory.
   template <class Shared>
   DISTMM_DEVICE static void enter(Shared& shared) {
     // The other block has started, and its barriers exist.

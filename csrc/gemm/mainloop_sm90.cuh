@@ -10,6 +10,7 @@
 #include "gemm/scheduler.cuh"
 #include "gemm/split_sum.cuh"
 #include "gemm/weight_prefetch.cuh"
+#include "ptx/launch.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -97,7 +98,8 @@ struct MainloopSm90 {
     }
   };
 
-  // On the load warp, before `enter`: asks L2 for the first operands.
+  // On one warp: asks L2 for the first operands. A mainloop that has this also waits for the last
+  // launch by itself, just before its first copy.
   template <class Source, LoadWalk Walk>
   DISTMM_DEVICE static void prefetch(const Source& from, const Walk& walk, int end) {
     if (!ptx::elect_one()) return;
@@ -105,7 +107,7 @@ struct MainloopSm90 {
     prefetch_weights<Element, Tile::cols, kHopperKBlocks<Tile>>(from.b, walk, end);
   }
 
-  // On every thread, after one has called the `init` of all shared memory.
+  // On every thread, after some have called the `init` of all shared memory.
   template <class Shared>
   DISTMM_DEVICE static void enter(Shared&) {
     ptx::block_sync();
@@ -257,6 +259,7 @@ struct MainloopSm90 {
         from.a.template lines<down>() + from.b.template lines<share>() * Tile::cluster;
     const typename Scaling::template Fetcher<Tile> scales(from, walk.shape().k);
     const ptx::CachePolicy a_policy = ptx::cache_policy(false), b_policy = ptx::cache_policy(once);
+    ptx::wait_for_last_launch();
     DISTMM_NO_UNROLL
     for (int first = k.begin, end = ptx::redux_max<kWarpSize>(k.end); first < end;
          first += walk.splits() * stage_k) {

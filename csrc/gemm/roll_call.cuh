@@ -33,14 +33,15 @@ using Homes = u64[kMaxBlocks];
 // In shared memory.
 class RollCall {
  public:
-  // One thread calls either `init` before the block's first barrier, which answers the roll call.
-  // With this one, every cluster keeps its home work. With no queues, all blocks count as present.
-  DISTMM_DEVICE void init(Queues* queues, ClusterPlace cluster) {
-    if (queues) ptx::atomic_add_relaxed_gpu(&queues->roll, kCame);
-    reset(queues, nullptr, cluster);
+  // One thread calls `init` or either `open`, before the block's first barrier. With this one,
+  // every cluster keeps its home work. With no queues, all blocks count as present.
+  DISTMM_DEVICE void open(Queues* queues, ClusterPlace cluster) { reset(queues, nullptr, cluster); }
+  // Follows it, on that thread or else on the one that calls the roll.
+  DISTMM_DEVICE void answer() const {
+    if (queues_) ptx::atomic_add_relaxed_gpu(&queues_->roll, kCame);
   }
 
-  // With this one, the others may take a late cluster's home work.
+  // With this one, which also answers, the others may take a late cluster's home work.
   DISTMM_DEVICE void init(Queues& queues, Homes& homes, ClusterPlace cluster) {
     open(queues, homes, cluster);
     has_home_ = answer(cluster);
@@ -60,7 +61,7 @@ class RollCall {
   // In place of `call`, in a launch whose results are all dropped.
   DISTMM_DEVICE void call_off() { ptx::store_relaxed_shared(&outcome_, kAllPresent); }
 
-  // After the first `init`: the blocks draw their work even if all are present.
+  // Before that barrier, after `answer()`: the blocks draw their work even if all are present.
   DISTMM_DEVICE void waive() { outcome_ = queues_ ? kSomeMissing : kAllPresent; }
 
   // The warp that calls the roll: the first of the two that are spare.
@@ -100,7 +101,7 @@ class RollCall {
     return ptx::warp_ballot(outcome == kAllPresent);
   }
 
-  // After the second `init` or `open`: whether this block's cluster starts on its home work.
+  // With `homes`: whether this block's cluster starts on its home work.
   DISTMM_DEVICE bool has_home() const { return has_home_; }
 
   // Likewise: true in the grid's first block, and in all if that is late. It may wait.

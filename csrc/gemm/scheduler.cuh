@@ -44,9 +44,10 @@
 //                  and once more where a loader has b loaded first.
 //   split()        Says which of the `splits()` blocks this is.
 //   find_tile()    Is optional, for a walk that knows its first tile without the other threads. It
-//                  is called before `start`, unless there is no tile. `done`, `tile` and it may
-//                  then be called before the first barrier, so that operands can be prefetched.
-//                  `start` may still move the walk to another tile.
+//                  is called before `start`, and before the first barrier. A second warp may call
+//                  it, `done` and `tile` on a copy of the walk, to prefetch operands. `start` may
+//                  still move the walk to another tile, if home work `MayBeLeft`. Else such a
+//                  scheduler's walks may start while the launch before still runs.
 //
 // The sum walk also has:
 //
@@ -55,6 +56,7 @@
 //                        the load walk wrote in `k_range` can then be read.
 //   rows_left()          Gives `shape().m - tile().row`.
 //   trim()               Gives the problem's, for trimmed tiles.
+//   shape(tile)          Is `shape()`, for those too, without finding the tile again.
 //
 // Whole warps start their walks and move them on. The store warp does so before it stores a tile,
 // to learn whether that is the last.

@@ -23,9 +23,9 @@ struct BandOrder {
     }
     if (extent.batch == 1 && extent.col == 1) return {0, index, 0};
     const u32 per_batch = extent.row * extent.col;
-    const u32 batch = index / per_batch;
-    const u32 in_batch = index - batch * per_batch;
-    const u32 top = in_batch / (band * extent.col) * band;
+    const u32 batch = u32(index) < per_batch ? 0 : index / per_batch;
+    const u32 in_batch = index - batch * per_batch, per_band = band * extent.col;
+    const u32 top = in_batch < per_band ? 0 : in_batch / per_band * band;
     const u32 in_band = in_batch - top * extent.col;
     const u32 height = lesser<u32>(band, extent.row - top);
     return {int(batch), int(top + in_band % height), int(in_band / height)};

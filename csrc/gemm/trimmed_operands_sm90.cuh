@@ -7,6 +7,7 @@
 
 #include "gemm/operands_sm90.cuh"
 #include "gemm/scheduler.cuh"
+#include "ptx/launch.cuh"
 
 namespace distmm {
 
@@ -113,6 +114,7 @@ class TrimmedFetcher {
     const int row = trim_.row(ptx::block_index()), col = trim_.col(ptx::block_index());
     const Sharers a{1, col, u16((1 | 1 << height) << row)};
     const Sharers b{height - 1, row, u16(((1 << height) - 1) << col * height)};
+    ptx::wait_for_last_launch();
     DISTMM_NO_UNROLL
     for (int stage = 0; stage < stages; ++stage, places.advance(at_)) {
       shared_.ring.wait_freed(at_);

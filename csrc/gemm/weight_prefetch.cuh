@@ -7,7 +7,7 @@
 
 namespace distmm {
 
-// On one lane of the load warp, for its stages that start before `end` of K. Each has `KBlocks`
+// On one lane, for the walk's stages that start before `end` of K. Each has `KBlocks`
 // k-blocks of `Lines` lines of the weights.
 template <class Element, int Lines, int KBlocks, class Weights, LoadWalk Walk>
 DISTMM_DEVICE void prefetch_weights(const Weights& from, const Walk& walk, int end) {

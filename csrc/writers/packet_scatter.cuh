@@ -20,7 +20,7 @@ template <class Protocol>
 struct PacketScatter {
   static constexpr bool needs_sync = true;
   static constexpr int num_peers = 1;
-  static constexpr bool uses_no_descriptor = true;
+  static constexpr bool uses_no_descriptor = true, enters_early = true;
   using Params = PacketScatterParams;
   using Wire = typename Protocol::Wire;
 

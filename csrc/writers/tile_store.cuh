@@ -82,6 +82,7 @@ class TileStore {
     DISTMM_NO_UNROLL
     for (int slab = 0; slab < slabs; ++slab, at.advance()) {
       ring_.wait_filled(at);
+      ptx::fence_proxy_async_shared();  // the other warps' writes precede TMA's reads
       DISTMM_NO_UNROLL
       for (int i = 0; i < cells_down; ++i) {
         const int cell = slab * cells_down + i;
@@ -180,8 +181,7 @@ class TileStore {
     ring_.wait_freed(at);
     put_run<Slab * cell_cols>(accumulator, source, at.index, finish);
     if constexpr (Slab + 1 == slabs) accumulator.release();
-    ptx::fence_proxy_async_shared();  // this thread's writes precede TMA's reads
-    ptx::warp_sync();
+    ptx::warp_sync();  // every lane's writes precede the arrival
     if (ptx::lane_index() == 0) ptx::mbarrier_arrive(ring_.filled[at.index]);
     if constexpr (Slab + 1 < slabs) {
       at.advance();

@@ -12,7 +12,7 @@ from distmm.kernels.call import ROWS
 from .collectives import AllGather, Collectives, Reduction
 from .machine import Held, ModelError
 from .reductions import check_whole_block
-from .workloads import PAIRED, PORTABLE, SMALL, TRIMMED, Product, Ranks, Scatter, check_matmul
+from .workloads import PAIRED, PORTABLE, SMALL, TRIMMED, Product, Ranks, Scatter, Tile, check_matmul
 
 SEEDS = range(20)
 WRONG_RESULT = "Tensor-likes are not equal"
@@ -37,6 +37,11 @@ def trimmed_matmul(compiler, seed):
     """One cluster goes round its ring."""
     tile = TRIMMED._replace(down=2, sharing=(2, 2))
     check_matmul(compiler, Product(2, 128, 128, 700), tile, seed, sms=4)
+
+
+def wide_trimmed_matmul(compiler, seed):
+    """The store has room for half of each of two tiles."""
+    check_matmul(compiler, Product(2, 128, 256, 64), Tile(128, 256, 1, down=1), seed, sms=1)
 
 
 def scatter(compiler, seed, kernel=SMALL):
@@ -184,7 +189,7 @@ FAULTS = {
     ),
     "a late block's home tile sent again": fault(
         held_packets,
-        f"didn't join|{WRONG_RESULT}",
+        f"didn't join|would find it used|{WRONG_RESULT}",
         ("comm/head_start.cuh", " && wanted_", ""),
     ),
     "a row read before the other warps' flags": fault(
@@ -229,7 +234,7 @@ FAULTS = {
     "an epoch read beside the last launch": fault(
         scatter,
         "while the last launch may still be running",
-        ("gemm/kernel.cuh", r"ptx::wait_for_last_launch\(\);", ""),
+        ("gemm/kernel.cuh", rf"(!waits_late\) {{{GAP})ptx::wait_for_last_launch\(\);", r"\1"),
     ),
     "a flag that is never set": fault(
         scatter,
@@ -319,6 +324,26 @@ FAULTS = {
             r"\(\) < ptx::cluster_blocks",
             "() == ptx::block_in_cluster",
         ),
+    ),
+    "operands read beside the last launch": fault(
+        matmul,
+        "while the last launch may still be running",
+        ("gemm/mainloop_sm90.cuh", r"ptx::wait_for_last_launch\(\);", ""),
+    ),
+    "a trimmed tile's operands read beside the last launch": fault(
+        trimmed_matmul,
+        "while the last launch may still be running",
+        ("gemm/trimmed_operands_sm90.cuh", r"ptx::wait_for_last_launch\(\);", ""),
+    ),
+    "a piece freed before TMA has read it": fault(
+        wide_trimmed_matmul,
+        race("write by thread", "read by a TMA store"),
+        ("writers/transposed_store.cuh", r"tma_wait_read<1>", "tma_wait_read<2>"),
+    ),
+    "a tile over the last one's pieces": fault(
+        wide_trimmed_matmul,
+        race("write by thread", "read by a TMA store"),
+        ("writers/transposed_store.cuh", r"ptx::tma_wait_read<0>\(\);", ""),
     ),
     "a reduction that overtakes the last": fault(
         reductions,
