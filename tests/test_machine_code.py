@@ -146,12 +146,15 @@ def test_the_local_store_passes_no_data_through_global_memory(hopper):
         assert found == roll_call
 
 
-def test_a_slab_is_fenced_before_it_is_handed_to_tma(hopper):
-    for ptx in texts(hopper, "reduce_scatter-*.ptx", len(RANKS) * len(TILES)):
-        stream = " ".join(instructions(ptx))
-        handover = "fence.proxy.async.shared::cta bar.warp.sync mbarrier.arrive.shared::cta.b64"
-        # The other fence follows the barriers' set-up.
-        assert stream.count(handover) == stream.count("fence.proxy.async.shared::cta") - 1 > 0
+def test_the_store_warp_fences_between_each_wait_and_its_stores(hopper):
+    kernels = texts(hopper, "reduce_scatter-*.ptx", len(RANKS) * len(TILES))
+    for ptx in (*kernels, *texts(hopper, "matmul-*.ptx", LOCAL)):
+        lines = ptx.splitlines()
+        stores = {i for i, line in enumerate(lines) if ".global.shared::cta.bulk_group" in line}
+        waits = [i for i, line in enumerate(lines) if "mbarrier.try_wait" in line]
+        assert any(stores & reachable(lines, wait) for wait in waits)
+        for wait in waits:
+            assert not stores & reachable(lines, wait, "trap|fence.proxy.async.shared")
 
 
 def test_a_tile_is_written_and_fenced_before_its_flag(hopper):
