@@ -16,6 +16,7 @@ from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.sm90 import HOPPER
+from distmm.kernels.arch.sm90_cycles import estimate
 from distmm.kernels.call import (
     AllGatherCall,
     BlockScales,
@@ -219,6 +220,23 @@ def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):
     # Ranks that differ in K load one kernel.
     for m, n in itertools.product((8, 128, 256), (512, 2048, 8192)):
         assert len({choose(scatter, 132, m=m, n=n, k=k).name for k in (0, 100, 2000, 50000)}) == 1
+
+
+def test_a_cut_gains_more_than_the_weights_other_layout_loses(monkeypatch):
+    monkeypatch.setattr(driver, "gpu", lambda index: SimpleNamespace(sm_count=132))
+    dtypes = {"dtype": torch.bfloat16, "out_dtype": torch.bfloat16}
+    others = {"device": torch.device("cuda", 0), "alpha": 1, "has_bias": False, **dtypes}
+    cuts = 0
+    for m, n, k in itertools.product((1, 32, 160), (4096, 5120, 11008, 18944), (2048, 8192)):
+        call = MatmulCall(batch=1, m=m, n=n, k=k, batch_invariant=False, **others)
+        tile, work = HOPPER.choose(call, call.dtype, 132), tiles.Work(1, m, n, k, 2, 2, 132)
+        assert bool(tile.cut) == bool(tile.uncut)
+        if tile.cut:
+            cuts += 1
+            best = min(estimate(work, other) for other in trimmed.candidates(work, 8))
+            assert tile.uncut.compiled == tile.compiled and not tile.uncut.cut
+            assert best / estimate(work, tile) > estimate(work, tile.uncut) / best
+    assert cuts
 
 
 def test_only_weights_that_no_later_wave_reads_are_streamed():

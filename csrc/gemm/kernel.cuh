@@ -119,6 +119,7 @@ DISTMM_DEVICE void matmul_kernel(const Loader& loader,
   // passes its first barrier meanwhile. Without hooks, its warps wait only in their own branches.
   constexpr bool enters_early = prefetches && detail::kEntersEarly<Writer>;
   constexpr bool waits_late = enters_early && !Writer::needs_sync;
+  static_assert(!(waits_late && Config::Tile::gathered), "the gathering warps don't wait");
   // Unless it would hold the barrier up, the last warp prefetches in the load warp's place.
   constexpr int prefetching_warp =
       enters_early ? Config::threads / kWarpSize - 1 : Config::load_warp;

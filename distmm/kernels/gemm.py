@@ -158,7 +158,7 @@ class Gemm:
     ) -> None:
         """`units` bounds the work, where the shape doesn't tell it."""
         call, build, tile, sms = spec.call, spec.build, spec.tile, spec.sms
-        assert build is not None and tile is not None
+        assert build is not None and tile is not None and not (tile.cut and call.gated)
         self.c_tma_ops = build.parameters[1]()
         self.loader = build.parameters[0]()
         self.described = getattr(self.loader, "described", self.loader)
@@ -186,7 +186,7 @@ class Gemm:
         self._a_boxes = rows, min(used_rows, m), edge_rows
         self._b_boxes = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
         self._aim: object = None
-        self.cut = tile.cut
+        self.has_uncut = tile.uncut is not None
         self.order: Any = order
         parameters = (self.loader, self.c_tma_ops, self.problem, order, params)
         self._launch_with = partial(Launch, gpu, build, *parameters)

@@ -101,7 +101,7 @@ class FusedMatmul(Kernel):
         self._gpu = driver.gpu(call.device.index)
         self._writer = call.writer and user_writer(call.writer, call.out_dtype, arch)
         self._lock = threading.Lock()  # the parameters are edited in place
-        # By stream, since streams may differ in their SMs, and by whether the tile's cut is undone.
+        # By stream, since streams may differ in their SMs, and by whether the tile is `uncut`.
         self._gemms: dict[tuple[int, bool], tuple[gemm.Gemm, StoreBinding]] = {}
         self._add(False, spec)
         self._queues = queue_pool(self._gpu)  # made with the first kernel, so never in a capture
@@ -120,8 +120,7 @@ class FusedMatmul(Kernel):
         stream = current_stream(gpu.index)
         with self._lock, gpu.current():
             kernel, store = self._gemms.get((stream, False)) or self._add(False)
-            # A weight with N contiguous comes in whole panels, which a cut would only misalign.
-            if kernel.cut and b.stride(-1) == 1 and not self.forced_tile:
+            if kernel.has_uncut and b.stride(-1) == 1:
                 kernel, store = self._gemms.get((stream, True)) or self._add(True)
             stand_ins = store.aim(bias, out, kept, params)
             _copies = self._aim(kernel, store, a, b, **named)
@@ -143,7 +142,7 @@ class FusedMatmul(Kernel):
     def _add(self, uncut: bool, spec: KernelSpec | None = None) -> tuple[gemm.Gemm, StoreBinding]:
         call, spec = self._call, spec or self.specify(self._call)
         assert spec.tile is not None and spec.build is not None
-        tile = spec.tile._replace(cut=0) if uncut else spec.tile
+        tile = (uncut and spec.tile.uncut) or spec.tile
         params = spec.build.parameters[-1]()
         bands = BandOrder(_band(call, tile, spec.sms))
         kernel = self._new_gemm(spec._replace(tile=tile), bands, params)

@@ -25,6 +25,9 @@ class Tile(NamedTuple):
     # So many of such a tile's columns are left out, which makes more tiles. It is a multiple of
     # `ROW_STEP` below 64, and the launch sets it as well.
     cut: int = 0
+    # A weight with N contiguous comes in whole panels, which a cut would only misalign. It gets
+    # this tile of the same kernel instead.
+    uncut: "Tile | None" = None
 
     @property
     def name(self) -> str:

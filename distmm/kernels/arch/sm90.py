@@ -1,6 +1,7 @@
 """Hopper's mainloop and tiles, and its registration."""
 
 import math
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 
 import torch
@@ -104,14 +105,28 @@ def _choose(
             found = list(tiles.candidates(work, offered, split_limit))
             if use == "matmul" or work.m > 64:
                 found += trimmed.candidates(work, sharing_limit, trimmed.offered(use, gated))
-            if use == "matmul" and not gated:
-                found += trimmed.cut_to_fit(work, sharing_limit)
-            return min(found, key=partial(in_any_layout if use == "matmul" else estimate, work))
+            cost = partial(in_any_layout if use == "matmul" else estimate, work)
+            cut = trimmed.cut_to_fit(work, sharing_limit) if use == "matmul" and not gated else ()
+            return _cheapest(cost, found, cut)
     elif use != "grouped_outer":
         offered = (tiles.choose(work._replace(k=_USUAL_K), offered, split_limit).compiled,)
         if work.itemsize == 2:
             return min(tiles.candidates(work, offered, split_limit), key=partial(estimate, work))
     return tiles.choose(work, offered, split_limit)
+
+
+def _cheapest(cost: Callable[[Tile], float], uncut: list[Tile], cut: Iterable[Tile]) -> Tile:
+    """A kernel serves both layouts of a weight, so a cut must gain more than the other loses."""
+    costs = {tile: cost(tile) for tile in uncut}
+    best = min(costs, key=costs.__getitem__)
+    for cycles, tile in sorted((cost(tile), tile) for tile in cut):
+        if cycles >= costs[best]:
+            break
+        others = (other for other in costs if other.compiled == tile.compiled)
+        other = min(others, key=costs.__getitem__, default=None)
+        if other and cycles * costs[other] < costs[best] ** 2:
+            return tile._replace(uncut=other)
+    return best
 
 
 def _for_experts(work: tiles.Work, offered: tuple[Tile, ...]) -> tuple[Tile, ...]:
