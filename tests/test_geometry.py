@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -203,11 +204,17 @@ def test_every_grouped_call_has_a_tile():
         assert HOPPER.choose(call, out, 132) in HOPPER.tiles(dtype, call.operation)
 
 
-def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):
+@pytest.fixture
+def product(monkeypatch):
+    """Makes the call of a bfloat16 matmul, on a GPU of 132 SMs."""
     monkeypatch.setattr(driver, "gpu", lambda index: SimpleNamespace(sm_count=132))
     dtypes = {"dtype": torch.bfloat16, "out_dtype": torch.bfloat16}
     others = {"device": torch.device("cuda", 0), "alpha": 1, "has_bias": False, **dtypes}
-    call = MatmulCall(batch=1, m=8, n=512, k=8192, batch_invariant=False, **others)
+    return lambda m, n, k: MatmulCall(batch=1, m=m, n=n, k=k, batch_invariant=False, **others)
+
+
+def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(product):
+    call = product(8, 512, 8192)
     unread = dict.fromkeys(("group", "axis", "counts", "average", "wire_dtype", "network_dtype"))
     scatter = ReduceScatterCall(**vars(call), **unread, signature="")
 
@@ -222,14 +229,16 @@ def test_a_narrow_product_splits_k_unless_it_is_batch_invariant(monkeypatch):
         assert len({choose(scatter, 132, m=m, n=n, k=k).name for k in (0, 100, 2000, 50000)}) == 1
 
 
-def test_a_cut_gains_more_than_the_weights_other_layout_loses(monkeypatch):
-    monkeypatch.setattr(driver, "gpu", lambda index: SimpleNamespace(sm_count=132))
-    dtypes = {"dtype": torch.bfloat16, "out_dtype": torch.bfloat16}
-    others = {"device": torch.device("cuda", 0), "alpha": 1, "has_bias": False, **dtypes}
+def test_many_waves_with_a_short_k_take_whole_tiles(product):
+    for m, n, k in ((8192, 4096, 512), (3204, 5120, 640), (8192, 8192, 1024)):
+        assert not HOPPER.choose(product(m, n, k), torch.bfloat16, 132).down
+
+
+def test_a_cut_gains_more_than_the_weights_other_layout_loses(product):
     cuts = 0
     for m, n, k in itertools.product((1, 32, 160), (4096, 5120, 11008, 18944), (2048, 8192)):
-        call = MatmulCall(batch=1, m=m, n=n, k=k, batch_invariant=False, **others)
-        tile, work = HOPPER.choose(call, call.dtype, 132), tiles.Work(1, m, n, k, 2, 2, 132)
+        tile = HOPPER.choose(product(m, n, k), torch.bfloat16, 132)
+        work = tiles.Work(1, m, n, k, 2, 2, 132)
         assert bool(tile.cut) == bool(tile.uncut)
         if tile.cut:
             cuts += 1

@@ -40,6 +40,8 @@ _UNEVEN_COST = 1.11
 _APART_COST = 1.23
 _IDLE_MEMORY_COST = 0.917
 _MISALIGNED_COST = 1.05  # on an H100
+# Not fitted. Up to this K, three products of many waves took 5% to 22% longer in trimmed tiles.
+_SHORT_K, _SHORT_K_COST = 1024, 1.3
 
 
 def estimate(work: Work, tile: Tile) -> float:
@@ -53,7 +55,8 @@ def estimate(work: Work, tile: Tile) -> float:
     rounding_rate = _TRANSPOSING_RATE if trimmed else _ROUNDING_RATE
     ending = _TILE_CYCLES + rows * cols * stored_itemsize / rounding_rate
     k_blocks = ceil_div(k * itemsize, K_BLOCK_BYTES * splits)
-    busiest = waves * k_blocks * _k_block(tile, rows, m) + (waves - 1) * ending
+    between = ending * (_SHORT_K_COST if trimmed and k <= _SHORT_K else 1)
+    busiest = waves * k_blocks * _k_block(tile, rows, m) + (waves - 1) * between
     # Idle SMs leave their power and their bandwidth to the others.
     busiest *= (1 - _IDLE_REFUND * idle) * (_HIGHEST_COST if tile.rows > 192 else 1)
 
