@@ -39,11 +39,12 @@ struct NormedRow {
   // on, and `sum(loaded, i, col)` makes the ith of them.
   template <int Summed, int Scaled, class Load, class SumOf>
   DISTMM_DEVICE void write(Load&& load, SumOf&& sum) const {
+    const Places places = find();
     auto moments = Welford<Sum>::identity();
     DISTMM_NO_UNROLL
     for (int first = first_col(); first < sink.extent.col; first += Summed * stride()) {
       Words h[Summed];
-      sum_some(first, load, sum, h, moments);
+      sum_some(places, first, load, sum, h, moments);
     }
     const Scaling scaling = join(moments);
     with_weights<Scaled>([&](auto weights) {
@@ -52,10 +53,10 @@ struct NormedRow {
         Words h[decltype(weights)::count]{};
         weights = {};
         for_each_vector<decltype(weights)::count>(first, sink.extent.col, [&](int i, int col) {
-          h[i] = load_words<N>(sink.address<Out>(at) + col);
+          h[i] = load_words<N>(places.h + col);
           weights.load(norm, i, col);
         });
-        scale_some(first, h, weights, scaling);
+        scale_some(places, first, h, weights, scaling);
       }
     });
   }
@@ -64,6 +65,7 @@ struct NormedRow {
   // false, with nothing done, if they are too many.
   template <int Held, class Load, class SumOf>
   DISTMM_DEVICE bool write_from_registers(Load&& load, SumOf&& sum) const {
+    const Places places = find();
     bool fits = false;
     with_weights<Held>([&](auto weights) {
       if (!(fits = sink.extent.col <= weights.count * stride())) return;
@@ -71,8 +73,8 @@ struct NormedRow {
           first_col(), sink.extent.col, [&](int i, int col) { weights.load(norm, i, col); });
       Words h[decltype(weights)::count]{};
       auto moments = Welford<Sum>::identity();
-      sum_some(first_col(), load, sum, h, moments);
-      scale_some(first_col(), h, weights, join(moments));
+      sum_some(places, first_col(), load, sum, h, moments);
+      scale_some(places, first_col(), h, weights, join(moments));
     });
     return fits;
   }
@@ -80,6 +82,13 @@ struct NormedRow {
  private:
   static constexpr bool kQuantizes = is_same<Normed, e4m3>;
   using Values = Vector<Sum, N>;
+
+  // Where the row starts. The compiler would otherwise work that out again for each vector.
+  struct Places {
+    const Out* residual;
+    Out* h;
+    Normed* normed;
+  };
 
   struct Scaling {
     Sum mean, scale;
@@ -104,6 +113,11 @@ struct NormedRow {
   // Of the second pass, in which a warp quantises together.
   DISTMM_DEVICE int end_col() const {
     return sink.extent.col + (kQuantizes ? team.thread() % kWarpSize * N : 0);
+  }
+
+  DISTMM_DEVICE Places find() const {
+    return {residual(), sink.address<Out>(at),
+            row_of(static_cast<Normed*>(norm.normed), norm.normed_strides, at)};
   }
 
   DISTMM_DEVICE const Out* residual() const {
@@ -148,20 +162,21 @@ struct NormedRow {
 
   // Writes some of the lane's share of h, and adds their moments: about zero, unless `centred`.
   template <int Count, class Load, class SumOf>
-  DISTMM_DEVICE void sum_some(int first, Load& load, SumOf& sum, Words (&h)[Count],
-                              Welford<Sum>& moments) const {
+  DISTMM_DEVICE void sum_some(const Places& places, int first, Load& load, SumOf& sum,
+                              Words (&h)[Count], Welford<Sum>& moments) const {
     const int cols = sink.extent.col, count = ceil_div(cols - first, stride());
     Words added[Count]{};
     DISTMM_UNROLL
     for (int i = 0; i < Count; ++i) {
-      if (norm.residual && i < count) added[i] = load_words<N>(residual() + first + i * stride());
+      if (norm.residual && i < count)
+        added[i] = load_words<N>(places.residual + first + i * stride());
     }
     const auto loaded = load(first, lesser(count, Count));
     for_each_vector<Count>(first, cols, [&](int i, int col) {
       const int inside = lesser(N, cols - col);
       h[i] = sum(loaded, i, col);
       if (norm.residual) h[i] = add(h[i], added[i]);
-      store_words(sink.address<Out>(at) + col, h[i]);
+      store_words(places.h + col, h[i]);
       Values x = ptx::widen_vector<Sum, Out>(h[i]);
       if (inside < N) {
         DISTMM_UNROLL
@@ -198,11 +213,11 @@ struct NormedRow {
   }
 
   template <class Weight, int Count, bool MayHaveBias>
-  DISTMM_DEVICE void scale_some(int first, const Words (&h)[Count],
+  DISTMM_DEVICE void scale_some(const Places& places, int first, const Words (&h)[Count],
                                 const Weights<Weight, Count, MayHaveBias>& weights,
                                 Scaling scaling) const {
     const int cols = sink.extent.col;
-    Normed* const normed = row_of(static_cast<Normed*>(norm.normed), norm.normed_strides, at);
+    Normed* const normed = places.normed;
     for_each_vector<Count>(first, end_col(), [&](int i, int col) {
       Values x = ptx::widen_vector<Sum, Out>(h[i]);
       const Values weight = ptx::widen_vector<Sum, Weight>(weights.factors[i]);
