@@ -16,37 +16,53 @@ template <int Ranks, int Half, bool Swapped>
 struct GatherLoader {
   static constexpr int b_panel_cols = gated_panel_cols(Half);
 
-  ptx::TensorMap a_map;
-  ptx::TensorMap gathered_maps[2];  // by the epoch's parity
+  // As in TensorLoader, a tile at an operand's edge has boxes that end there. For `a` those are the
+  // second of each pair. A short list of weights has them in the second half of its arrays.
+  static constexpr int kMostEdges = kMostWeights / 2;
+
+  ptx::TensorMap a_maps[2];
+  ptx::TensorMap gathered_maps[2][2];  // by the epoch's parity first
   ptx::TensorMap b_maps[kMostWeights];
   i64 row_bytes;
   int own_first, own_rows;
+  int edge_row, edge_cols[kMostEdges];  // where those tiles start, or -1
   WeightList weights;
-  OperandLayout a, b[kMostWeights];  // all weights are transposed, or none is
+  OperandLayout a[2], b[kMostWeights];  // all weights are transposed, or none is
   Scale own_scale, gathered_scales[2], b_scales[kMostWeights];
 
   DISTMM_DEVICE bool a_transposed() const { return Swapped && b[0].transposed; }
   DISTMM_DEVICE bool b_transposed() const { return !Swapped && b[0].transposed; }
 
   DISTMM_DEVICE void prefetch() const {
-    ptx::tma_prefetch_map(a_map);
+    ptx::tma_prefetch_map(a_maps[0]);
     ptx::tma_prefetch_map(b_maps[0]);
     if constexpr (Half > 0) ptx::tma_prefetch_map(b_maps[1]);
-    for (const auto& map : gathered_maps) ptx::tma_prefetch_map(map);
+    for (const auto& maps : gathered_maps) ptx::tma_prefetch_map(maps[0]);
   }
 
   DISTMM_DEVICE auto weights_of(Coord tile) const {
+    int first = 0;
+    DISTMM_UNROLL
+    for (int i = 0; i < kMostEdges; ++i) {
+      if (tile.col == edge_cols[i]) first = kMostEdges;
+    }
     if constexpr (Half > 0) {
-      const OperandSource gate{b_maps[0], b[0], tile.batch, tile.col / 2, b_scales[0]};
-      return GatedSource<Half>::of(gate, b_maps[1], b_scales[1]);
+      const OperandSource gate{b_maps[first], b[first], tile.batch, tile.col / 2, b_scales[0]};
+      return GatedSource<Half>::of(gate, b_maps[first + 1], b_scales[1]);
     } else {
       const auto [weight, col] = weights.find(tile.col);
-      return OperandSource{b_maps[weight], b[weight], tile.batch, col, b_scales[weight]};
+      const int place = first + weight;
+      return OperandSource{b_maps[place], b[place], tile.batch, col, b_scales[weight]};
     }
   }
 
-  DISTMM_DEVICE auto with_weights(const OperandSource& rows, Coord tile) const {
-    const auto columns = weights_of(swapped_if<Swapped>(tile));
+  // The tile's rows start at `row` of those maps.
+  DISTMM_DEVICE auto with_rows(Coord tile, const ptx::TensorMap (&maps)[2], int row,
+                               const Scale& scale) const {
+    tile = swapped_if<Swapped>(tile);
+    const bool low = tile.row == edge_row;
+    const OperandSource rows{maps[low], a[low], tile.batch, row, scale};
+    const auto columns = weights_of(tile);
     if constexpr (Swapped) {
       return TileSource<decltype(columns), OperandSource>{columns, rows};
     } else {
@@ -55,13 +71,11 @@ struct GatherLoader {
   }
 
   // With this rank's first rows in place of the tile's.
-  DISTMM_DEVICE auto source(Coord tile) const {
-    return with_weights({a_map, a, tile.batch, 0, own_scale}, tile);
-  }
+  DISTMM_DEVICE auto source(Coord tile) const { return with_rows(tile, a_maps, 0, own_scale); }
 
   // Such scales have been gathered before the launch.
   DISTMM_DEVICE auto scale_source(Coord tile) const {
-    return with_weights({a_map, a, tile.batch, tile.row, gathered_scales[0]}, tile);
+    return with_rows(tile, a_maps, tile.row, gathered_scales[0]);
   }
 
   template <class CTiles, class Params>
@@ -75,9 +89,9 @@ struct GatherLoader {
     const auto own = source(tile);
     const Shape& shape = params.problem.shape;
     const int row = swapped_if<Swapped>(tile).row;
-    const int end = lesser(row + a.lines, Swapped ? shape.n : shape.m);
+    const int end = lesser(row + a[0].lines, Swapped ? shape.n : shape.m);
     if (own_first <= row && row < end && end <= own_first + own_rows) {
-      return with_weights({a_map, a, tile.batch, row - own_first, own_scale}, tile);
+      return with_rows(tile, a_maps, row - own_first, own_scale);
     }
     load_b(own);
     const auto pause = [] { ptx::sleep(32); };
@@ -94,7 +108,7 @@ struct GatherLoader {
     }
     ptx::fence_proxy_async_global();  // the rows' plain stores precede TMA's reads
     const int buffer = state.epoch % 2;
-    return with_weights({gathered_maps[buffer], a, tile.batch, row, gathered_scales[buffer]}, tile);
+    return with_rows(tile, gathered_maps[buffer], row, gathered_scales[buffer]);
   }
 };
 

@@ -160,6 +160,8 @@ class FusedAllGather(LinkKernel):
         loader = self._gemm.loader
         loader.row_bytes = _row_bytes(call)
         loader.own_first, loader.own_rows = call.starts[link.rank], call.counts[link.rank]
+        edge_rows = self._gemm.a_boxes[2]
+        loader.edge_row = call.m - edge_rows if edge_rows else -1
         widths = (call.n // 2,) * 2 if call.gated else (call.n, *call._other_widths)
         self._weights = WeightsBinding(widths, tile, call.gated, loader)
         self._store: StoreBinding | ListBinding
@@ -168,7 +170,7 @@ class FusedAllGather(LinkKernel):
             self._store = StoreBinding(call, tile, maps, params.store, self._user_writer(call))
         else:
             self._store = ListBinding(call, widths, loader, params.store)
-        self._a_boxes, self._a_address = (tile.rows, min(tile.height(call.m), call.m), 0), -1
+        self._a_address = -1
 
     def __call__(
         self,
@@ -217,8 +219,10 @@ class FusedAllGather(LinkKernel):
             # A rank with no rows still needs a descriptor, if only for a fault.
             rows = a if a.numel() else self._stand_in(a)
             if (address := rows.data_ptr()) != self._a_address:  # its strides are always the same
-                described, *_ = describe_operand(rows, True, self._a_boxes)
-                kernel.loader.a_map, kernel.loader.a = described
+                whole, edge, _ = describe_operand(rows, True, kernel.a_boxes)
+                kernel.loader.a_maps[0], kernel.loader.a[0] = whole
+                if edge:
+                    kernel.loader.a_maps[1], kernel.loader.a[1] = edge
                 self._a_address = gather.own = address
             _copies = self._weights.load_from(weights[0].b if gated else [x.b for x in weights])
             if scale_a is not None:
@@ -262,12 +266,13 @@ class FusedAllGather(LinkKernel):
 
     def _describe_workspace(self) -> None:
         call, gather = self._call, self._binding.gather
-        sizes, lines = (call.k, call.m, call.batch), self._a_boxes[1]
+        sizes, (_, *heights) = (call.k, call.m, call.batch), self._gemm.a_boxes
         strides = (_row_bytes(call), call.m * _row_bytes(call))
         for buffer in range(2):
             address = gather.landings[self._link.rank] + buffer * gather.buffer_bytes
-            encoded = tensor_map.encode(address, call.dtype.itemsize, sizes, strides, lines)
-            self._gemm.loader.gathered_maps[buffer] = encoded
+            for i, lines in enumerate(filter(None, heights)):
+                encoded = tensor_map.encode(address, call.dtype.itemsize, sizes, strides, lines)
+                self._gemm.loader.gathered_maps[buffer][i] = encoded
             if k_blocks := gather.scales.k_blocks:
                 first = address + self._binding.scales_offset
                 scale = Scale(first, call.m * k_blocks, k_blocks, torch.float32.itemsize, call.m)

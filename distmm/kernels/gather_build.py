@@ -15,7 +15,7 @@ from distmm.kernels.exchange import CPP_TYPES, BandOrder, TensorSink
 from distmm.kernels.local_writer import LocalWriter, built_in
 from distmm.kernels.tensors import Layout
 from distmm.kernels.tile import Tile
-from distmm.kernels.weights import MOST_WEIGHTS, WeightList, list_store_params
+from distmm.kernels.weights import MOST_EDGES, MOST_WEIGHTS, WeightList, list_store_params
 
 
 class ArrivalOrder(Struct):
@@ -67,13 +67,14 @@ def _params(store: type[Struct]) -> type[Struct]:
 @cache
 def _loader(ranks: int, half: int, swapped: bool) -> type[Struct]:
     members = fields(
-        ("a_map", TensorMap),
-        ("gathered_maps", TensorMap * 2),
+        ("a_maps", TensorMap * 2),
+        ("gathered_maps", TensorMap * 2 * 2),
         ("b_maps", TensorMap * MOST_WEIGHTS),
         ("row_bytes", c_int64),
-        ("own_first own_rows", c_int),
+        ("own_first own_rows edge_row", c_int),
+        ("edge_cols", c_int * MOST_EDGES),
         ("weights", WeightList),
-        ("a", Layout),
+        ("a", Layout * 2),
         ("b", Layout * MOST_WEIGHTS),
         ("own_scale", gemm.Scale),
         ("gathered_scales", gemm.Scale * 2),

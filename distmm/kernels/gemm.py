@@ -177,14 +177,16 @@ class Gemm:
         hints = _streams_weights(call, tile, sms), _early_k(call, tile)
         self.problem = Problem(shape, call.alpha, *hints, trim)
         used_rows, edge_rows, edge_cols = rows - tile.cut, 0, 0
+        if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
+            edge_rows = m % used_rows * (m > used_rows)
+            edge_cols = (n - last_col) % used_cols * (last_col > 0)
         if isinstance(loader, TensorLoader):
-            if tile.cluster == 1:  # the blocks of a cluster count on each other's boxes being whole
-                edge_rows = m % used_rows * (m > used_rows)
-                edge_cols = (n - last_col) % used_cols * (last_col > 0)
             loader.edge_row = m - edge_rows if edge_rows else -1
             loader.edge_col = n - edge_cols if edge_cols else -1
-        self._a_boxes = rows, min(used_rows, m), edge_rows
-        self._b_boxes = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
+        down = rows, min(used_rows, m), edge_rows
+        across = cols, min(used_cols, n) if tile.cluster == 1 else cols, edge_cols
+        # Of the caller's operands, as `describe_operand` takes them.
+        self.a_boxes, self._b_boxes = (across, down) if self._swapped else (down, across)
         self._aim: object = None
         self.has_uncut = tile.uncut is not None
         self.order: Any = order
@@ -221,16 +223,13 @@ class Gemm:
         if aim == self._aim:
             return None
         self._aim, loader, swapped = None, self._tensors, self._swapped
-        a_boxes, b_boxes = (
-            (self._b_boxes, self._a_boxes) if swapped else (self._a_boxes, self._b_boxes)
-        )
-        up_copy = None
+        b_boxes, up_copy = self._b_boxes, None
         if gated:
             weight, (up, up_edge, up_copy) = describe_pair(b, False, b_boxes)
             self.described.up_map, self.described.up_edge_map = up[0], (up_edge or up)[0]
         else:
             weight = describe_operand(b, False, b_boxes)
-        rows = weight if a is None else describe_operand(a, True, a_boxes)
+        rows = weight if a is None else describe_operand(a, True, self.a_boxes)
         (loader.a_map, loader.a), a_edge, a_copy = weight if swapped else rows
         (loader.b_map, loader.b), b_edge, b_copy = rows if swapped else weight
         if a_edge:

@@ -19,6 +19,7 @@ from distmm.kernels.tile import Tile
 from distmm.splits import round_up
 
 MOST_WEIGHTS = 8
+MOST_EDGES = MOST_WEIGHTS // 2  # a longer list leaves no room for its edges' descriptors
 _NO_START = 2**31 - 1
 
 
@@ -61,7 +62,16 @@ class WeightsBinding:
         starts = [*accumulate(spans[:-1], initial=0), *[_NO_START] * MOST_WEIGHTS]
         loader.weights.starts[:] = starts[:MOST_WEIGHTS]
         cols = tile.cols // (2 if gated else tile.cluster)
-        self._boxes = [(cols, min(cols, n) if tile.cluster == 1 else cols, 0) for n in widths]
+        alone = tile.cluster == 1  # the blocks of a cluster count on each other's boxes being whole
+        edges = [n % cols * (alone and n > cols and len(widths) <= MOST_EDGES) for n in widths]
+        self._boxes = [
+            (cols, min(cols, n) if alone else cols, edge)
+            for n, edge in zip(widths, edges, strict=True)
+        ]
+        loader.edge_cols[:] = [-1] * MOST_EDGES
+        for i, edge in enumerate(edges[:1] if gated else edges):
+            if edge:
+                loader.edge_cols[i] = starts[i] + (widths[i] - edge) * (1 + gated)
         self._aim: object = None
 
     def load_from(self, weights: Sequence[Tensor]) -> object:
@@ -74,8 +84,10 @@ class WeightsBinding:
             found = describe_pair(weights, False, boxes[0])
         else:
             found = describe_alike(weights, False, boxes)
-        for i, (described, *_) in enumerate(found):
-            loader.b_maps[i], loader.b[i] = described
+        for i, (whole, edge, _) in enumerate(found):
+            loader.b_maps[i], loader.b[i] = whole
+            if edge:
+                loader.b_maps[MOST_EDGES + i], loader.b[MOST_EDGES + i] = edge
         copies = [copy for *_, copy in found if copy is not None]
         self._aim = None if copies else aim
         return copies

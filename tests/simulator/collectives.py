@@ -41,6 +41,7 @@ class AllGather:
     packets: bool = False
     scaled: bool = False  # FP8 rows, whose block scales travel with them
     other_widths: tuple[int, ...] = ()  # of a list, whose weights take turns to have a bias
+    k_contiguous: bool = False  # in all weights, whose layouts are otherwise drawn
 
 
 class Collectives(Ranks):
@@ -135,7 +136,7 @@ class Collectives(Ranks):
                 scale_b = own_product.scales(rng).get("scale_b")
                 exact = whole @ b * scales["scale_a"] * scale_b if scales else whole @ b
                 outputs.append(Output(exact + bias, product.out_dtype))
-                b = stored(b, product.dtype, rng.random() < 0.5)
+                b = stored(b, product.dtype, rng.random() < 0.5 or gather.k_contiguous)
                 bias = bias.to(product.out_dtype) if biased else None
                 weights.append(Weight(b, bias, outputs[-1].tensor, scale_b))
             call = AllGatherCall(

@@ -39,6 +39,11 @@ def issued_mmas(compiler: Compiler) -> list[tuple[int, ...]]:
     return [tuple(words[i : i + 3]) for i in range(0, count, 3)]
 
 
+def filled_bytes(compiler: Compiler) -> int:
+    """How many zeros the latest machine's TMA loads gave for elements outside their tensors."""
+    return compiler.runtime.model_filled_bytes()
+
+
 class Held(NamedTuple):
     """Another kernel holds some of a GPU's SMs whenever a launch starts."""
 

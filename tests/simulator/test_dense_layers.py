@@ -140,7 +140,9 @@ def test_a_missing_rank_leaves_nan_for_its_scales(compiler):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tile"), [(BF16, SMALL), (FP8, SMALL), (BF16, WIDE._replace(down=2))], ids=name_of
+    ("dtype", "tile"),
+    [(BF16, SMALL), (FP8, SMALL), (FP8, Tile(64, 192, 1)), (BF16, WIDE._replace(down=2))],
+    ids=name_of,
 )
 def test_a_gated_gather(compiler, dtype, tile):
     """On a mirror, the gathered rows are this rank's, repeated."""

@@ -12,7 +12,7 @@ from distmm.kernels.call import ROWS
 from distmm.kernels.chunks import DeviceGather, Transfer
 
 from .collectives import AllGather, Collectives, Reduction
-from .machine import Held, ModelError
+from .machine import Held, ModelError, filled_bytes
 from .test_planted_faults import WRONG_RESULT, check_fault, fault, race, without
 from .workloads import PORTABLE, SMALL, TRIMMED, Product, Scatter, expect
 
@@ -119,6 +119,19 @@ def test_trimmed_tiles_beside_whole_ones(compiler, counts):
         with group_of(compiler, seed, kernels[seed:] + kernels[:seed]) as group:
             group.gpus[0].delay_ns = 10_000_000
             group.check(call, replace(call, packets=True), call)
+
+
+@pytest.mark.parametrize("tile", [SMALL, SHARING], ids=["whole", "trimmed"])
+@pytest.mark.parametrize("others", [(), (8, 136, 64)], ids=["one weight", "a list"])
+def test_tiles_at_an_edge_load_only_what_exists(compiler, tile, others):
+    """TMA is slow at filling in zeros. The last rank's own rows cover the last tile."""
+    product = Product(1, 90, 104, 128)
+    call = AllGather(product, (30, 20, 40), other_widths=others, k_contiguous=True)
+    with group_of(compiler, 0, [tile] * RANKS) as group:
+        group.check(call, call)
+        assert filled_bytes(compiler) == 0
+        group.check(replace(call, product=replace(product, k=120)))
+        assert filled_bytes(compiler) > 0
 
 
 @pytest.mark.parametrize("held", [None, Held(4)], ids=["all present", "blocks missing"])

@@ -199,6 +199,7 @@ struct Machine {
   std::map<const void*, Region, std::greater<>> allocations;
   std::map<const void*, Word> words;
   std::vector<u64> mma_log;
+  u32 filled_bytes = 0;  // with zeros, by loads that reach outside their tensors
 };
 
 inline std::unique_ptr<Machine> machine;

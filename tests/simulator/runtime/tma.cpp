@@ -81,6 +81,7 @@ void load_into(Thread& thread, Block& block, const Copy& copy, Block& signalled,
       u8* const to = block.shared() + offset;
       block.region->touch(to, 16, copy.before, {stamp, copy.pc, true, false, true});
       std::memset(to, 0, 16);
+      machine->filled_bytes += 16 - bytes;
       if (bytes == 0) return;
       touch_global(from, bytes, copy.before, {stamp, copy.pc, false, false, true});
       std::memcpy(to, from, bytes);
@@ -199,6 +200,9 @@ void bulk_wait(u32 pending, bool reads_only) {
   groups.write_through(group);
   thread.view.acquire({nullptr, {groups.writer, group}});
 }
+
+// For machine.py.
+extern "C" [[gnu::visibility("default")]] int model_filled_bytes() { return machine->filled_bytes; }
 
 // cuTensorMapEncodeTiled, for machine.py. `strides` leave out the first dimension, and `swizzle` is
 // a span in bytes or zero. Returns the rule that is broken, or null.
