@@ -234,6 +234,14 @@ def test_many_waves_with_a_short_k_take_whole_tiles(product):
         assert not HOPPER.choose(product(m, n, k), torch.bfloat16, 132).down
 
 
+def test_a_gather_that_memory_bounds_reads_each_weight_in_one_cluster(product):
+    unread = dict.fromkeys(("group", "counts", "by_rows"))
+    for k in (4096, 8192):
+        call = AllGatherCall(**vars(product(256, 3584, k)), **unread, signature="")
+        tile = HOPPER.choose(call, call.dtype, 64)
+        assert tile.grid(call.m, call.n)[0] == tile.sharing[0]
+
+
 def test_a_cut_gains_more_than_the_weights_other_layout_loses(product):
     cuts = 0
     for m, n, k in itertools.product((1, 32, 160), (4096, 5120, 11008, 18944), (2048, 8192)):

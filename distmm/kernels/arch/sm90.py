@@ -10,7 +10,7 @@ from distmm.jit import driver
 from distmm.kernels.arch import sm90_tiles as tiles
 from distmm.kernels.arch import sm90_trimmed as trimmed
 from distmm.kernels.arch.register import register_architecture
-from distmm.kernels.arch.sm90_cycles import estimate, in_any_layout
+from distmm.kernels.arch.sm90_cycles import as_rows_arrive, estimate, in_any_layout
 from distmm.kernels.architecture import Architecture
 from distmm.kernels.call import GroupedCall, MatmulCall, typical_experts
 from distmm.kernels.exchange import CPP_TYPES
@@ -105,7 +105,7 @@ def _choose(
             found = list(tiles.candidates(work, offered, split_limit))
             if use == "matmul" or work.m > 64:
                 found += trimmed.candidates(work, sharing_limit, trimmed.offered(use, gated))
-            cost = partial(in_any_layout if use == "matmul" else estimate, work)
+            cost = partial(in_any_layout if use == "matmul" else as_rows_arrive, work)
             cut = trimmed.cut_to_fit(work, sharing_limit) if use == "matmul" and not gated else ()
             return _cheapest(cost, found, cut)
     elif use != "grouped_outer":

@@ -37,14 +37,14 @@ _THIRD_COST = 1.04
 _HIGHEST_COST = 1.03
 _SPLIT_COST = 1.39
 _UNEVEN_COST = 1.11
-_APART_COST = 1.23
+_APART_COST, _GATHERED_APART_COST = 1.23, 1.4
 _IDLE_MEMORY_COST = 0.917
 _MISALIGNED_COST = 1.05  # on an H100
 # Not fitted. Up to this K, three products of many waves took 5% to 22% longer in trimmed tiles.
 _SHORT_K, _SHORT_K_COST = 1024, 1.3
 
 
-def estimate(work: Work, tile: Tile) -> float:
+def estimate(work: Work, tile: Tile, apart_cost: float = _APART_COST) -> float:
     batch, m, n, k, itemsize, stored_itemsize, sms = work
     cols, splits, trimmed, (high, wide) = tile.width, tile.splits, tile.down, tile.sharing
     down, across = tile.grid(m, n)
@@ -65,7 +65,7 @@ def estimate(work: Work, tile: Tile) -> float:
     from_l2 *= _SPLIT_COST if splits > 1 else 1
     # Memory is fastest where the blocks are many, spread evenly, and read each weight together.
     from_memory = n * line_bytes / _MEMORY_RATE * (1 + _IDLE_MEMORY_COST * idle)
-    from_memory *= (_APART_COST if down > high else 1) * (_UNEVEN_COST if high * wide <= 2 else 1)
+    from_memory *= (apart_cost if down > high else 1) * (_UNEVEN_COST if high * wide <= 2 else 1)
 
     cycles = _start(tile, idle) + _slowest(_SHARPNESS, busiest, from_l2, from_memory) + ending
     if splits > 1:  # rows go in pairs, 8 apart
@@ -81,6 +81,11 @@ def in_any_layout(work: Work, tile: Tile) -> float:
     """
     misaligned = tile.down and work.m > 512 and work.m % 64 == 0 and work.m % (64 * tile.down)
     return estimate(work, tile) * (_MISALIGNED_COST if misaligned else 1)
+
+
+def as_rows_arrive(work: Work, tile: Tile) -> float:
+    """In an all-gather, tiles that share a weight start at different times, unless in a cluster."""
+    return estimate(work, tile, _GATHERED_APART_COST)
 
 
 def _start(tile: Tile, idle: float) -> float:
